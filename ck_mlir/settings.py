@@ -1,0 +1,44 @@
+"""The one module that reads or sets the environment. Every value is read when it is used."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+import platformdirs
+
+from ck_mlir.errors import Error
+
+
+def cache_dir() -> Path:
+    """Where compiled kernels are kept."""
+    chosen = os.environ.get("CK_MLIR_CACHE_DIR")
+    return Path(os.path.expanduser(chosen)).absolute() if chosen else platformdirs.user_cache_path("ck_mlir")
+
+
+def cache_bytes() -> int:
+    """The size above which the cache evicts. With 0 it stores nothing."""
+    text = os.environ.get("CK_MLIR_CACHE_BYTES", "").strip()
+    if not text:
+        return 1 << 30
+    if not text.isdecimal():
+        raise Error(f"CK_MLIR_CACHE_BYTES={text} is not a whole number of bytes. Try {1 << 30}, or unset it.")
+    return int(text)
+
+
+def compile_timeout() -> float:
+    """The seconds that one run of the compiler may take."""
+    text = os.environ.get("CK_MLIR_COMPILE_TIMEOUT", "").strip()
+    if not text:
+        return 300.0
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise Error(
+            f"CK_MLIR_COMPILE_TIMEOUT={text} is not a number of seconds above 0 and up to 1000000. "
+            "Try 300, or unset it."
+        )
+    return seconds
