@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
 
 from ck_mlir.errors import Error
+
+_HIP_PATH = "IREE_HIP_DYLIB_PATH"
 
 
 def cache_dir() -> Path:
@@ -42,3 +46,31 @@ def compile_timeout() -> float:
             "Try 300, or unset it."
         )
     return seconds
+
+
+def hip_libraries() -> list[str]:
+    """The HIP libraries that the user chose in IREE's way: folders and `file:` paths between semicolons."""
+    entries = filter(None, os.environ.get(_HIP_PATH, "").split(";"))
+    return [e.removeprefix("file:") if e.startswith("file:") else f"{e}/libamdhip64.so" for e in entries]
+
+
+def rocm_dir() -> Path:
+    """Where ROCm is installed, if it is."""
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+
+
+@contextmanager
+def iree_hip_library(path: str) -> Iterator[None]:
+    """Make a hip driver that IREE creates in this block load `path`.
+
+    IREE's flag for this can only be appended to, so it cannot give two drivers different libraries.
+    """
+    previous = os.environ.get(_HIP_PATH)
+    os.environ[_HIP_PATH] = f"file:{path}"
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[_HIP_PATH]
+        else:
+            os.environ[_HIP_PATH] = previous

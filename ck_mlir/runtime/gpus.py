@@ -1,0 +1,106 @@
+"""Finds the AMD and NVIDIA GPUs of this machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ck_mlir import settings
+from ck_mlir.errors import DeviceError
+from ck_mlir.runtime import hal
+from ck_mlir.runtime.device import Device, DeviceInfo
+from ck_mlir.runtime.memory import GpuLibrary, GpuMemory
+
+# CUDA's device attributes.
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """One vendor's GPUs, in the order of their ordinals. There is at least one."""
+
+    library: GpuLibrary
+    driver: Any
+    infos: list[DeviceInfo]
+
+    def open(self, ordinal: int) -> Device:
+        return Device(self.infos[ordinal], GpuMemory(self.library, ordinal), self.driver, ordinal)
+
+
+def find_nvidia() -> Gpus:
+    try:
+        library = GpuLibrary("libcuda.so.1", "cu")
+    except OSError:
+        raise DeviceError("libcuda.so.1 was not found. Install NVIDIA's driver.") from None
+    _start(library)
+    driver = hal.create_driver("cuda")
+    infos = []
+    for ordinal, record in enumerate(driver.query_available_devices()):
+        handle = library.integer("DeviceGet", ordinal)
+        major, minor, units = (
+            library.integer("DeviceGetAttribute", attribute, handle)
+            for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MULTIPROCESSOR_COUNT)
+        )
+        target = "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+        infos.append(DeviceInfo(f"cuda:{ordinal}", target, record["name"], units))
+    return Gpus(library, driver, infos)
+
+
+def find_amd() -> Gpus:
+    library = _load_hip()
+    _start(library)
+    driver = hal.create_hip_driver(library.path, recycle_memory=True)
+    infos = []
+    for ordinal, record in enumerate(driver.query_available_devices()):
+        # IREE knows the layout of hipDeviceProp_t, which is where HIP keeps the chip's name.
+        properties = dict(
+            re.findall(r"^- ([\w-]+): (.*)$", driver.dump_device_info(record["device_id"]), re.M)
+        )
+        target = properties["gpu-arch-name"].partition(":")[0]  # as in gfx942:sramecc+:xnack-
+        units = int(properties["gpu-compute-unit-count"])
+        infos.append(DeviceInfo(f"hip:{ordinal}", target, record["name"] or f"AMD {target}", units))
+    return Gpus(library, driver, infos)
+
+
+def _start(library: GpuLibrary) -> None:
+    try:
+        library.call("Init", 0)
+        problem = (
+            None if library.integer("GetDeviceCount" if library.is_hip else "DeviceGetCount") else "no GPU"
+        )
+    except DeviceError as error:
+        problem = f"no usable GPU ({error})"
+    if problem:
+        visible = "HIP_VISIBLE_DEVICES and access to /dev/kfd" if library.is_hip else "CUDA_VISIBLE_DEVICES"
+        raise DeviceError(f"{library.path} finds {problem}. Check the driver, {visible}.")
+
+
+def _load_hip() -> GpuLibrary:
+    chosen = settings.hip_libraries()
+    for path in chosen or _usual_hip_libraries():
+        with suppress(OSError):
+            library = GpuLibrary(path, "hip")
+            # The emulator's stand-in has no use for this function, and IREE would call it without looking.
+            if hasattr(library.symbols, "hipGetDeviceProperties"):
+                return library
+    if chosen:
+        raise DeviceError(
+            f"IREE_HIP_DYLIB_PATH names no HIP runtime that loads: {', '.join(chosen)}. Mend or unset it."
+        )
+    raise DeviceError("libamdhip64.so was not found. Install ROCm, or set ROCM_PATH to where it is.")
+
+
+def _usual_hip_libraries() -> Iterator[str]:
+    # torch brings its own copy, and only the copy that allocated a tensor knows its address.
+    with suppress(OSError):
+        yield from sorted(
+            set(re.findall(r"/.*/libamdhip64[^/\n]*$", Path("/proc/self/maps").read_text(), re.M))
+        )
+    # The name without a version comes only with ROCm's development package.
+    for name in ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"):
+        yield name
+        yield str(settings.rocm_dir() / "lib" / name)
