@@ -100,7 +100,7 @@ def empty_like(example: Any, shape: Sequence[int], strides: Sequence[int], dtype
 def wait_for_producer(*tensors: Any) -> None:
     """Put the work that is queued for these tensors before the next kernel.
 
-    Afterwards that work is done, or the GPU's default stream waits for it, and every kernel waits for that stream.
+    Afterwards that work is done, or the GPU's default stream waits for it. The runtime waits for that stream.
     """
     torch_gpus = set()
     for tensor in tensors:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,11 +56,9 @@ class Device:
         self._memory = memory
         self._lock = threading.Lock()
         self._process = os.getpid()
-        try:
-            with memory.current():
-                self._hal = hal.HalDevice(driver, ordinal)
-        except hal.FAILURES as failure:
-            raise DeviceError(f"cannot open {self.name}: {hal.explain(failure)}") from failure
+        self._connect = functools.partial(hal.HalDevice, driver, ordinal)
+        with self._turn(f"cannot open {self.name}"):
+            self._hal = self._connect()
 
     def __repr__(self) -> str:
         return f"<Device {self.name}: {self.description}>"
@@ -108,14 +107,33 @@ class Device:
 
     def load(self, vmfb: bytes) -> Module:
         """Load a module that was compiled for this device's target."""
-        self._require_same_process()
-        try:
-            with self._lock, self._memory.current(), self._watch():
-                return Module(self, *self._hal.load(vmfb))
-        except hal.FAILURES as failure:
+        module = Module(self, vmfb)
+        with (
+            self._turn(f"{self.name} cannot load the module, which must be for {self.target}"),
+            self._watch(),
+        ):
+            module._load()
+        return module
+
+    @contextmanager
+    def _turn(self, complaint: str) -> Iterator[None]:
+        """A block in which this thread has the device to itself, and IREE's errors become ours."""
+        if os.getpid() != self._process:  # a fork does not copy IREE's threads, so a call would never end
             raise DeviceError(
-                f"{self.name} cannot load the module: {hal.explain(failure)}. Was it compiled for {self.target}?"
-            ) from failure
+                f"{self.name} was opened before this process was forked, and cannot be used in it. "
+                "Start processes with multiprocessing's 'spawn' method."
+            )
+        try:
+            with self._lock, self._memory.current():
+                yield
+        except hal.FAILURES as failure:
+            raise DeviceError(f"{complaint}: {hal.explain(failure)}") from failure
+
+    def _working_hal(self) -> hal.HalDevice:
+        """IREE gives a device up after one refused launch, though the GPU is fine. Then take a new one."""
+        if self._hal.failed:
+            self._hal = self._connect()
+        return self._hal
 
     def _watch(self) -> AbstractContextManager[list[Any] | None]:
         """Surrounds whatever loads or launches kernels, and yields the reports of the launches."""
@@ -127,22 +145,14 @@ class Device:
                 f"a buffer of {buffer.device.name} cannot be used on {self.name}. Copy it there."
             )
 
-    def _require_same_process(self) -> None:
-        # A fork does not copy IREE's threads, so the call would wait for ever.
-        if os.getpid() != self._process:
-            raise DeviceError(
-                f"{self.name} was opened before this process was forked, and cannot be used in it. "
-                "Start processes with multiprocessing's 'spawn' method."
-            )
-
 
 class Module:
-    """A compiled module, loaded on a device."""
+    """A compiled module on a device. Get one from `Device.load`."""
 
-    def __init__(self, device: Device, context: Any, functions: dict[str, Any]) -> None:
+    def __init__(self, device: Device, vmfb: bytes) -> None:
         self.device = device
-        self._context = context
-        self._functions = functions
+        self._vmfb = vmfb
+        self._loaded: hal.HalModule | None = None
 
     def call(self, function: str, arguments: Sequence[Buffer | int]) -> list[Any] | None:
         """Run a function of buffers and 64-bit integers that returns nothing, and wait for its kernels.
@@ -150,9 +160,6 @@ class Module:
         On the emulator the result is a `LaunchReport` for each launch, and elsewhere None.
         """
         device = self.device
-        device._require_same_process()
-        if function not in self._functions:
-            raise DeviceError(f"the module has no function {function!r}, only {', '.join(self._functions)}.")
         packed = hal.ArgumentList(len(arguments))
         for argument in arguments:
             if isinstance(argument, Buffer):
@@ -160,13 +167,16 @@ class Module:
                 packed.push_ref(argument._handle)
             else:
                 packed.push_int(argument)
-        try:
-            with device._lock, device._memory.current(), device._watch() as reports:
-                device._memory.wait()
-                self._context.invoke(self._functions[function], packed, hal.ArgumentList(0))
-        except hal.FAILURES as failure:
-            raise DeviceError(f"{function} failed on {device.name}: {hal.explain(failure)}") from failure
+        with device._turn(f"{function} failed on {device.name}"), device._watch() as reports:
+            device._memory.wait()
+            self._load().invoke(function, packed)
         return reports
+
+    def _load(self) -> hal.HalModule:
+        working = self.device._working_hal()
+        if self._loaded is None or self._loaded.device is not working:
+            self._loaded = hal.HalModule(working, self._vmfb)
+        return self._loaded
 
 
 def _in_whole_words(nbytes: int) -> int:

@@ -59,23 +59,33 @@ class HalDevice:
     """One of a driver's devices."""
 
     def __init__(self, driver: Any, ordinal: int) -> None:
-        self._instance = _instance()
-        self._device = driver.create_device(driver.query_available_devices()[ordinal]["device_id"])
-        self._hal_module = iree.create_hal_module(self._instance, self._device)
-        self._importer = _Importer(self._device)
+        device = driver.create_device(driver.query_available_devices()[ordinal]["device_id"])
+        self.builtins = iree.create_hal_module(_instance(), device)
+        self.wrap = _Importer(device).wrap
+        self.failed = False
         # Never closed. Closing joins IREE's threads, which a forked child lacks, and which may be waiting
         # for an interpreter that is shutting down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def wrap(self, address: int, size: int) -> Any:
-        """A `!hal.buffer` over memory that something else owns."""
-        return self._importer.wrap(address, size)
 
-    def load(self, vmfb: bytes) -> tuple[Any, dict[str, Any]]:
-        """A context in which the module's kernels are loaded, and its functions by name."""
-        module = iree.VmModule.copy_buffer(self._instance, vmfb)
-        context = iree.VmContext(self._instance, [self._hal_module, module])
-        return context, {name: module.lookup_function(name) for name in module.function_names}
+class HalModule:
+    """A module whose kernels are loaded on a device. It serves one thread at a time."""
+
+    def __init__(self, device: HalDevice, vmfb: bytes) -> None:
+        module = iree.VmModule.copy_buffer(_instance(), vmfb)
+        self.device = device
+        self._context = iree.VmContext(_instance(), [device.builtins, module])
+        self._functions = {name: module.lookup_function(name) for name in module.function_names}
+
+    def invoke(self, function: str, arguments: Any) -> None:
+        if function not in self._functions:
+            raise DeviceError(f"the module has no function {function!r}, only {', '.join(self._functions)}.")
+        try:
+            self._context.invoke(self._functions[function], arguments, ArgumentList(0))
+        except FAILURES as failure:
+            # Bad arguments are refused before anything is queued, and leave the device as it was.
+            self.device.failed = bool(re.search(r"hal\.(fence|device\.queue)", str(failure)))
+            raise
 
 
 _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
@@ -103,6 +113,7 @@ class _Importer:
         self._tensor.shape = ctypes.pointer(self._size)
 
     def wrap(self, address: int, size: int) -> Any:
+        """A `!hal.buffer` over memory that something else owns."""
         with self._lock:
             self._tensor.data, self._size.value = address, size
             view = self._device.from_dlpack_capsule(_new_capsule(self._descriptor, b"dltensor", None))
