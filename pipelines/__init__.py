@@ -1,0 +1,25 @@
+"""From linalg to a module that iree-compile can finish. All that is known of an op is read from its IR."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ck_mlir.errors import ScheduleError
+from ck_mlir.pipelines import iree, tiled
+from ck_mlir.pipelines.program import Program
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.problem import Unsupported
+from ck_mlir.targets import Target
+
+
+def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
+    """Lower with the schedule's pipeline. With none, take `tiled` if it accepts the IR, or say why not."""
+    if schedule.pipeline == "iree" or (schedule.pipeline is None and target.family == "cpu"):
+        return iree.lower(linalg, target, schedule)
+    try:
+        return tiled.lower(linalg, target, schedule)
+    except Unsupported as reason:
+        if schedule.pipeline == "tiled":
+            raise ScheduleError(f"pipeline='tiled' cannot lower this: {reason}. Use pipeline='iree'.") from None
+        program = iree.lower(linalg, target, schedule)
+        return replace(program, note=f"lowered by the iree pipeline, because {reason}. {program.note}".strip())

@@ -1,0 +1,181 @@
+"""Small helpers over MLIR's Python builders, and how a `Signature` is written on a function.
+
+A function's tensors are logical: `tensor<MxKxf16>` whatever the memory holds. Argument attributes say
+the rest, and each may be left out: `ck.name`, `ck.shape` (names for the `?` sizes), `ck.strides` and
+`ck.offset` (constants or names), and `ck.role` ("output" or "accumulate").
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import func
+
+from ck_mlir.dtypes import DType, as_dtype
+from ck_mlir.errors import CompileError, OperandError
+from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType, packed_strides
+
+Value = Any  # ir.Value; the bindings' types are too loose for mypy to help
+Type = Any
+Operation = Any
+
+
+@contextmanager
+def context() -> Iterator[None]:
+    with ir.Context() as current, ir.Location.unknown():
+        current.enable_multithreading(False)
+        yield
+
+
+def parse(text: str) -> Any:
+    try:
+        return ir.Module.parse(text)
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0]
+        raise CompileError(f"the MLIR is invalid at {first.location}: {first.message}") from None
+
+
+def create(name: str, result: Type, *operands: Value, **attributes: Any) -> Value:
+    """An op with one result."""
+    return ir.Operation.create(name, [result], operands, attributes).result
+
+
+def effect(name: str, *operands: Value, **attributes: Any) -> Operation:
+    """An op with no result."""
+    return ir.Operation.create(name, [], operands, attributes)
+
+
+def attribute(text: str) -> Any:
+    """An attribute for which the bindings have no builder."""
+    return ir.Attribute.parse(text)
+
+
+def element(dtype: DType) -> Type:
+    return ir.Type.parse(dtype.name)
+
+
+def dtype_of(value_type: Type) -> DType:
+    return as_dtype(str(getattr(value_type, "element_type", value_type)))
+
+
+def integer(bits: int) -> Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def index_type() -> Type:
+    return ir.IndexType.get()
+
+
+def tensor(shape: Sequence[Extent], element_type: Type) -> Type:
+    unknown = ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get([size if isinstance(size, int) else unknown for size in shape], element_type)
+
+
+def constant(value: float, value_type: Type) -> Value:
+    """A scalar, or a vector that repeats it."""
+    scalar_type = getattr(value_type, "element_type", value_type)
+    if isinstance(scalar_type, ir.FloatType):
+        number = ir.FloatAttr.get(scalar_type, float(value))
+    else:
+        number = ir.IntegerAttr.get(scalar_type, int(value))
+    if scalar_type is not value_type:
+        number = ir.DenseElementsAttr.get_splat(value_type, number)
+    return create("arith.constant", value_type, value=number)
+
+
+def affine_map(loops: int, results: Sequence[Any]) -> Any:
+    return ir.AffineMap.get(loops, 0, list(results))
+
+
+def _extent(extent: Extent) -> Any:
+    return ir.StringAttr.get(extent) if isinstance(extent, str) else ir.IntegerAttr.get(integer(64), extent)
+
+
+def declare(name: str, signature: Signature) -> Operation:
+    """An empty function that takes every parameter and returns the outputs."""
+
+    def value_type(p: Parameter) -> Type:
+        return tensor(p.type.shape, element(p.dtype)) if isinstance(p.type, TensorType) else element(p.type)
+
+    def annotations(p: Parameter) -> Any:
+        notes = {"ck.name": ir.StringAttr.get(p.name)}
+        if p.role is not Role.INPUT:
+            notes["ck.role"] = ir.StringAttr.get(p.role.value)
+        if isinstance(p.type, TensorType):
+            if not p.type.is_static:
+                notes["ck.shape"] = ir.ArrayAttr.get(list(map(_extent, p.type.shape)))
+            if not p.type.is_static or p.type.strides != packed_strides(p.type.shape_at({})):
+                notes["ck.strides"] = ir.ArrayAttr.get(list(map(_extent, p.type.strides)))
+            if p.type.offset:
+                notes["ck.offset"] = _extent(p.type.offset)
+        return ir.DictAttr.get(notes)
+
+    function = func.FuncOp(name, (list(map(value_type, signature)), list(map(value_type, signature.outputs))))
+    function.arg_attrs = ir.ArrayAttr.get(list(map(annotations, signature)))
+    if signature.grouped:
+        function.attributes["ck.grouped"] = ir.UnitAttr.get()
+    function.add_entry_block()
+    return function
+
+
+def only_function(module: Any) -> Operation:
+    functions = [op for op in module.body.operations if op.operation.name in ("func.func", "util.func")]
+    if len(functions) != 1 or not len(functions[0].regions[0].blocks):
+        raise CompileError(f"the module must hold one function with a body; it has {len(functions)}.")
+    return functions[0]
+
+
+def read_signature(function: Operation) -> Signature:
+    """The function's parameters. Where no argument is an output, one is added for each result."""
+    block = function.regions[0].blocks[0]
+    annotated = function.attributes["arg_attrs"] if "arg_attrs" in function.attributes else []  # noqa: SIM401
+    notes = [{note.name: note.attr for note in argument} for argument in annotated] or [{}] * len(block.arguments)
+    parameters = [_parameter(f"arg{i}", x.type, notes[i]) for i, x in enumerate(block.arguments)]
+    results = [value.type for value in block.operations[len(block.operations) - 1].operands]
+    outputs = [x.type for x, p in zip(block.arguments, parameters, strict=True) if p.role is not Role.INPUT]
+    if not results or not all(isinstance(result, ir.RankedTensorType) for result in results):
+        raise CompileError("the function must return one or more tensors, and nothing else.")
+    if outputs and outputs != results:
+        raise CompileError("the arguments that have a ck.role must match the function's results, in order.")
+    if not outputs:
+        role = {"ck.role": ir.StringAttr.get("output")}
+        parameters += [_parameter(f"out{i or ''}", result, role) for i, result in enumerate(results)]
+    if len({p.name for p in parameters}) < len(parameters):
+        raise CompileError(f"the arguments' names must differ; they are {[p.name for p in parameters]}.")
+    return Signature(tuple(parameters), "ck.grouped" in function.attributes)
+
+
+def _parameter(name: str, value_type: Type, notes: dict[str, Any]) -> Parameter:
+    try:
+        name = _identifier(notes["ck.name"].value) if "ck.name" in notes else name
+        role = Role(notes["ck.role"].value) if "ck.role" in notes else Role.INPUT
+        dtype = dtype_of(value_type)
+        if not isinstance(value_type, ir.RankedTensorType):
+            return Parameter(name, as_dtype(str(value_type)))
+        shape = _extents(notes["ck.shape"]) if "ck.shape" in notes else tuple(value_type.shape)
+        if tensor(shape, value_type.element_type) != value_type or any(isinstance(n, int) and n < 0 for n in shape):
+            raise ValueError('each ? needs a name, as in {ck.shape = ["m", 64], ck.strides = [64, 1]}, on an argument')
+        strides = _extents(notes["ck.strides"]) if "ck.strides" in notes else packed_strides(value_type.shape)
+        if len(strides) != len(shape) or not ("ck.strides" in notes or all(isinstance(n, int) for n in shape[1:])):
+            raise ValueError("ck.strides needs one entry per axis")
+        offset = _extents([notes["ck.offset"]])[0] if "ck.offset" in notes else 0
+    except (OperandError, ValueError, AttributeError, TypeError) as error:
+        raise CompileError(f"{name} of type {value_type} cannot be passed to a kernel: {error}") from None
+    return Parameter(name, TensorType(dtype, shape, strides, offset), role)
+
+
+def _extents(attributes: Any) -> tuple[Extent, ...]:
+    extents = tuple(x.value for x in attributes)
+    if not all(isinstance(x, str) or (isinstance(x, int) and x >= 0) for x in extents):
+        raise ValueError(f"{list(extents)} must be names or non-negative integers")
+    return tuple(_identifier(x) if isinstance(x, str) else x for x in extents)
+
+
+def _identifier(name: str) -> str:
+    # Names that start with an underscore are the generator's.
+    if not (name.isascii() and name.isidentifier() and name[0] != "_"):
+        raise ValueError(f"the name {name!r} must be a letter, then letters, digits or underscores")
+    return name

@@ -1,0 +1,84 @@
+"""What all ops share: out = epilogue(product(A, B), extras), in CK's words E = f(A B, D...)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ck_mlir.dtypes import DType, accumulator_for, f32
+from ck_mlir.epilogue import Function, trace
+from ck_mlir.errors import OperandError
+from ck_mlir.ops.operands import Operand, argument_type, element_type, output_type
+from ck_mlir.signature import Parameter, Role, Signature, TensorType
+
+Epilogue = Callable[..., Any] | None
+
+
+@dataclass(frozen=True)
+class Op:
+    _a: Operand
+    _b: Operand
+    _extras: tuple[TensorType | DType, ...]
+    _epilogue: Function
+    _out: TensorType
+    _accumulate: bool
+
+    _NAMES = ("a", "b")
+
+    @property
+    def _accumulator(self) -> DType:
+        return accumulator_for(self._a.dtype, self._b.dtype)
+
+    @property
+    def _signature(self) -> Signature:
+        operands = zip(self._NAMES, (self._a, self._b), strict=True)
+        return Signature(
+            (
+                *(Parameter(f"{name}{i or ''}", x) for name, o in operands for i, x in enumerate(o.inputs)),
+                *(Parameter(f"d{i}", extra) for i, extra in enumerate(self._extras)),
+                Parameter("out", self._out, Role.ACCUMULATE if self._accumulate else Role.OUTPUT),
+            )
+        )
+
+    def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The op's sums of products in numpy, before the epilogue."""
+        raise NotImplementedError
+
+    def _terms(self, a_shape: Sequence[int]) -> int:
+        """The most products that one of those sums has."""
+        raise NotImplementedError
+
+    def _against_output(self, extra: np.ndarray) -> np.ndarray:
+        """An extra operand, shaped so that numpy broadcasts it as the op does."""
+        return extra
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{p.name}: {p.type}" for p in self._signature.inputs)
+        return f"{type(self).__name__}({inputs}) -> {', '.join(str(p.type) for p in self._signature.outputs)}"
+
+
+def common_fields(
+    a: Operand,
+    b: Operand,
+    extras: Sequence[Any],
+    epilogue: Epilogue,
+    shape: Sequence[int],
+    out: Any,
+    out_dtype: Any,
+    accumulate: bool,
+    order: Sequence[int] | None = None,
+) -> tuple[Operand, Operand, tuple[TensorType | DType, ...], Function, TensorType, bool]:
+    """The fields of `Op`, for a result of `shape` whose axes lie in memory in `order`."""
+    accumulator = accumulator_for(a.dtype, b.dtype)
+    extra_types = tuple(argument_type(x, f"d{i}", accumulator) for i, x in enumerate(extras))
+    function = trace(epilogue, [accumulator, *map(element_type, extra_types)], accumulator, "epilogue")
+    wider = a.dtype if a.dtype.holds(b.dtype) else b.dtype if b.dtype.holds(a.dtype) else f32
+    result = output_type(out, out_dtype, wider, shape, order)
+    if accumulate and out is None:
+        raise OperandError("accumulate=True adds into out=, which is missing. Pass the tensor to add into.")
+    if accumulate and result.dtype.size == 1:
+        raise OperandError(f"no chip adds {result.dtype} atomically. Accumulate into f16, bf16, f32, f64 or i32.")
+    return a, b, extra_types, function, result, bool(accumulate)

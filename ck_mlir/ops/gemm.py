@@ -1,0 +1,301 @@
+"""The GEMM family: matrix products, general contractions, row reductions and groups."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ck_mlir.dtypes import DType, f32
+from ck_mlir.epilogue import Function, trace
+from ck_mlir.errors import OperandError
+from ck_mlir.ops.base import Epilogue, Op, common_fields
+from ck_mlir.ops.operands import Operand, check_broadcast, describe_operand, is_scalar, output_type
+from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
+
+Labels = tuple[str, ...]
+BROADCAST = ""  # the label of an axis of size 1 that is repeated
+
+
+@dataclass(frozen=True, repr=False)
+class Contraction(Op):
+    """A product of two tensors whose axes are labelled, as in `numpy.einsum`."""
+
+    _labels: tuple[Labels, Labels, Labels]  # of A, B and the output
+
+    @classmethod
+    def like(
+        cls,
+        subscripts: str,
+        a: Any,
+        b: Any,
+        *extras: Any,
+        epilogue: Epilogue = None,
+        out: Any = None,
+        out_dtype: Any = None,
+        accumulate: bool = False,
+        dynamic: str = "",
+    ) -> Self:
+        """The op that `ck.contract` runs for these arguments. `dynamic` lists run-time subscripts."""
+        a, b = describe_operand(a, "a"), describe_operand(b, "b")
+        labels = _parse_subscripts(subscripts, a, b)
+        return _describe(cls, a, b, labels, extras, epilogue, out, out_dtype, accumulate, dynamic)
+
+    def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        number = {label: i for i, label in enumerate(dict.fromkeys(sum(self._labels, ())))}
+        a_axes, b_axes, out_axes = ([number[label] for label in labels] for labels in self._labels)
+        return np.asarray(np.einsum(a, a_axes, b, b_axes, out_axes, optimize=True))
+
+    def _terms(self, a_shape: Sequence[int]) -> int:
+        return math.prod(n for n, x in zip(a_shape, self._labels[0], strict=True) if x not in self._labels[2])
+
+
+@dataclass(frozen=True, repr=False)
+class Gemm(Contraction):
+    """`epilogue(a @ b, *extras)`, with numpy's rules for shapes."""
+
+    @classmethod
+    def like(  # type: ignore[override]
+        cls,
+        a: Any,
+        b: Any,
+        *extras: Any,
+        epilogue: Epilogue = None,
+        out: Any = None,
+        out_dtype: Any = None,
+        accumulate: bool = False,
+        dynamic: str = "",
+    ) -> Self:
+        """The op that `ck.gemm` runs for these arguments.
+
+        `dynamic` names the sizes left to run time: any of "m", "n", "k" and "b" (the batch axes).
+        The strides of the tensors that have such a size are then run-time values too.
+        """
+        a, b = describe_operand(a, "a"), describe_operand(b, "b")
+        return _describe(cls, a, b, _matmul_labels(a, b), extras, epilogue, out, out_dtype, accumulate, dynamic)
+
+
+@dataclass(frozen=True)
+class RowReduction:
+    """The "sum", "mean", "max" or "min" along each row of `function(c)`."""
+
+    kind: str
+    function: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("sum", "mean", "max", "min"):
+            raise OperandError(f"{self.kind!r} is not a row reduction. Use 'sum', 'mean', 'max' or 'min'.")
+
+
+MEAN_AND_MEAN_SQUARE = (RowReduction("mean"), RowReduction("mean", lambda c: 1.0 * c * c))
+
+
+@dataclass(frozen=True)
+class TracedReduction:
+    kind: str
+    function: Function
+    out: TensorType
+
+    @property
+    def dtype(self) -> DType:
+        """The type in which the row is combined."""
+        return f32 if self.kind == "mean" and not self.function.dtype.is_float else self.function.dtype
+
+
+@dataclass(frozen=True, repr=False)
+class GemmReduce(Contraction):
+    """A GEMM, and reductions along the rows of its result before that is rounded."""
+
+    _reductions: tuple[TracedReduction, ...]
+
+    @classmethod
+    def like(  # type: ignore[override]
+        cls,
+        a: Any,
+        b: Any,
+        *extras: Any,
+        reductions: Sequence[RowReduction] = MEAN_AND_MEAN_SQUARE,
+        epilogue: Epilogue = None,
+        out: Any = None,
+        out_dtype: Any = None,
+        dynamic: str = "",
+    ) -> Self:
+        """The op that `ck.gemm_reduce` runs. `out` is C, or a tuple of C and one tensor per reduction."""
+        outs = out if isinstance(out, tuple) else (out, *[None] * len(reductions))
+        if len(outs) != 1 + len(reductions):
+            raise OperandError(f"out has {len(outs)} tensors, but there are {1 + len(reductions)} results.")
+        gemm = Gemm.like(a, b, *extras, epilogue=epilogue, out=outs[0], out_dtype=out_dtype)
+        if "n" not in gemm._labels[2]:
+            raise OperandError("b is a vector, so the result has no rows to reduce. Pass b[:, None].")
+        traced, c = [], gemm._epilogue.dtype
+        for reduction, row_out in zip(reductions, outs[1:], strict=True):
+            if not isinstance(reduction, RowReduction):
+                raise OperandError(f"reductions must be ck.RowReduction values, not {reduction!r}.")
+            partial = TracedReduction(reduction.kind, trace(reduction.function, [c], c, "reduction"), gemm._out)
+            rows = output_type(row_out, None, partial.dtype, gemm._out.shape_at({})[:-1])
+            rows = _with_symbols(rows, gemm._labels[2][:-1], _dynamic_labels(gemm, dynamic), f"row{len(traced)}")
+            traced.append(replace(partial, out=rows))
+        return cls(**vars(_make_dynamic(gemm, dynamic)), _reductions=tuple(traced))
+
+    @property
+    def _signature(self) -> Signature:
+        rows = (Parameter(f"row{i}", r.out, Role.OUTPUT) for i, r in enumerate(self._reductions))
+        return Signature((*super()._signature, *rows))
+
+
+@dataclass(frozen=True, repr=False)
+class GroupedGemm(Contraction):
+    """GEMMs that share types and layouts, each with its own sizes, strides and tensors."""
+
+    @classmethod
+    def like(  # type: ignore[override]
+        cls,
+        a: Sequence[Any],
+        b: Sequence[Any],
+        *extras: Any,
+        epilogue: Epilogue = None,
+        out: Sequence[Any] | None = None,
+        out_dtype: Any = None,
+        accumulate: bool = False,
+    ) -> Self:
+        """The op that `ck.grouped_gemm` runs. It serves any number of groups, of any sizes."""
+        groups = [
+            Gemm.like(*group[:-1], epilogue=epilogue, out=group[-1], out_dtype=out_dtype, accumulate=accumulate)
+            for group in split_groups([a, b, *extras, out])
+        ]
+        if not groups:
+            raise OperandError("a grouped GEMM is described by at least one group, and the lists are empty.")
+        # Axes of size 0 or 1 hide a layout, so the group with the fewest of them speaks for all.
+        clearest = max(groups, key=lambda gemm: sum(n > 1 for n in (*gemm._a.shape, *gemm._b.shape)))
+        return cls(**vars(_make_dynamic(clearest, "bmnk")))
+
+    @property
+    def _signature(self) -> Signature:
+        return replace(super()._signature, grouped=True)
+
+
+def split_groups(arguments: Sequence[Any]) -> list[list[Any]]:
+    """One list of arguments per group. A scalar, or None, is shared by all groups."""
+    lists = [x for x in arguments if not (x is None or is_scalar(x))]
+    if not all(isinstance(x, list | tuple) for x in lists):
+        raise OperandError("every tensor operand of a grouped GEMM is a list, with one tensor per group.")
+    if len({len(x) for x in lists}) != 1:
+        raise OperandError(f"the lists have {[len(x) for x in lists]} entries; each needs one per group.")
+    return [[x if x is None or is_scalar(x) else x[i] for x in arguments] for i in range(len(lists[0]))]
+
+
+def broadcast_labels(shape: Sequence[Extent], full: Sequence[Extent], labels: Labels) -> Labels:
+    """The labels of a tensor that is broadcast to one of shape `full`."""
+    skipped = len(full) - len(shape)
+    axes = zip(shape, full[skipped:], labels[skipped:], strict=True)
+    return tuple(label if size == whole else BROADCAST for size, whole, label in axes)
+
+
+def _matmul_labels(a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
+    if not a.shape or not b.shape:
+        raise OperandError(f"a has shape {a.shape} and b has shape {b.shape}; each needs at least one axis.")
+    a_own, b_own = ("m", "k")[-len(a.shape) :], ("k", "n")[: len(b.shape)]
+    if a.shape[-1] != b.shape[-len(b_own)]:
+        raise OperandError(
+            f"a has shape {a.shape} and b has shape {b.shape}: K is {a.shape[-1]} in a "
+            f"but {b.shape[-len(b_own)]} in b. Pass b as [K, N]; b.T makes no copy."
+        )
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise OperandError(
+            f"the batch axes {a.shape[:-2]} of a and {b.shape[:-2]} of b do not broadcast; each must match or be 1."
+        ) from None
+    names = tuple(f"b{i}" for i in range(len(batch)))
+    a_batch, b_batch = (broadcast_labels(x.shape[:-2], batch, names) for x in (a, b))
+    return (*a_batch, *a_own), (*b_batch, *b_own), (*names, *a_own[:-1], *b_own[1:])
+
+
+def _parse_subscripts(subscripts: str, a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
+    match = re.fullmatch(r"([a-zA-Z]*),([a-zA-Z]*)->([a-zA-Z]*)", "".join(str(subscripts).split()))
+    if not match:
+        raise OperandError(f"subscripts {subscripts!r} must be letters in the form 'gmk,gnk->mgn'.")
+    for name, operand, letters in zip("ab", (a, b), match.groups(), strict=False):
+        if len(letters) != len(operand.shape):
+            raise OperandError(f"{name} has shape {operand.shape}, but {len(letters)} subscripts {letters!r}.")
+    for letter in sorted(set("".join(match.groups()))):
+        counts = [letters.count(letter) for letters in match.groups()]
+        if max(counts) > 1 or sum(counts) < 2:
+            raise OperandError(
+                f"subscript {letter!r} of {subscripts!r} must be in two or three of the tensors, once in each."
+            )
+    return tuple(match[1]), tuple(match[2]), tuple(match[3])
+
+
+def _describe(
+    cls: type[Any],
+    a: Operand,
+    b: Operand,
+    labels: tuple[Labels, Labels, Labels],
+    extras: Sequence[Any],
+    epilogue: Epilogue,
+    out: Any,
+    out_dtype: Any,
+    accumulate: bool,
+    dynamic: str,
+) -> Any:
+    sizes = dict(zip(labels[0], a.shape, strict=True))
+    for label, size in zip(labels[1], b.shape, strict=True):
+        if sizes.setdefault(label, size) != size:
+            raise OperandError(f"axis {label!r} has size {sizes[label]} in a but {size} in b; they must match.")
+    shape = [sizes[label] for label in labels[2]]
+    op = cls(*common_fields(a, b, extras, epilogue, shape, out, out_dtype, accumulate), labels)
+    for i, extra in enumerate(op._extras):
+        check_broadcast(extra, shape, f"d{i}", "the result's")
+    return _make_dynamic(op, dynamic)
+
+
+def _dynamic_labels(op: Contraction, dynamic: str) -> set[str]:
+    labels = {label for tensor in op._labels for label in tensor if label}
+    known = sorted({label[0] for label in labels} if type(op) is Contraction else "bmnk")
+    if not isinstance(dynamic, str) or not set(dynamic) <= set(known):
+        raise OperandError(f"dynamic={dynamic!r} must be a string of the letters {', '.join(known)}.")
+    return {label for label in labels if label[0] in dynamic}
+
+
+def _make_dynamic(op: Any, dynamic: str) -> Any:
+    if dynamic == "":
+        return op
+    labels = _dynamic_labels(op, dynamic)
+
+    def broadcast(arguments: Mapping[str, TensorType | DType], full: TensorType, axes: Labels) -> tuple[Any, ...]:
+        return tuple(
+            _with_symbols(x, broadcast_labels(x.shape, full.shape, axes), labels, name)
+            if isinstance(x, TensorType)
+            else x
+            for name, x in arguments.items()
+        )
+
+    def operand(x: Operand, name: str, axes: Labels) -> Operand:
+        named = {f"{name}{i or ''}": argument for i, argument in enumerate(x.inputs)}
+        return replace(x, inputs=broadcast(named, x.tensor, axes))
+
+    return replace(
+        op,
+        _a=operand(op._a, "a", op._labels[0]),
+        _b=operand(op._b, "b", op._labels[1]),
+        _extras=broadcast({f"d{i}": x for i, x in enumerate(op._extras)}, op._out, op._labels[2]),
+        _out=_with_symbols(op._out, op._labels[2], labels, "out"),
+    )
+
+
+def _with_symbols(tensor: TensorType, axes: Labels, dynamic: set[str], name: str) -> TensorType:
+    """Leave the `dynamic` axes to run time, with the offset and all strides but the contiguous one."""
+    if dynamic.isdisjoint(axes):
+        return tensor
+    contiguous = max((i for i, stride in enumerate(tensor.strides) if stride == 1 and axes[i]), default=None)
+    return TensorType(
+        tensor.dtype,
+        tuple(label if label in dynamic else size for label, size in zip(axes, tensor.shape, strict=True)),
+        tuple(1 if i == contiguous else f"{name}_stride{i}" if label else 0 for i, label in enumerate(axes)),
+        f"{name}_offset",
+    )

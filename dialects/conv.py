@@ -1,0 +1,154 @@
+"""Convolutions. Loops are named by the letters of the layouts; D, H and W count output positions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ck_mlir.dialects import tensors
+from ck_mlir.dialects.body import Body
+from ck_mlir.dialects.tensors import Affine, Indexed, Subscript
+from ck_mlir.mlir import Value
+from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
+from ck_mlir.ops.conv_geometry import Geometry, Window, grouped_layout
+from ck_mlir.signature import TensorType
+
+
+def forward(op: Conv, body: Body) -> list[Value]:
+    geometry, loops = op._geometry, tuple(op._geometry.output_layout)
+    x, w = _sliding(geometry, body.a), _by_group(geometry, body.b, geometry.weight_layout)
+    extras = [
+        _per_channel(geometry, value)
+        if isinstance(extra, TensorType) and geometry.is_per_channel(extra.shape)
+        else broadcast
+        for extra, value, broadcast in zip(op._extras, body.extras, body.broadcast_extras(loops), strict=True)
+    ]
+    return [body.epilogue(_multiply(geometry, body, x, w, geometry.output_layout), extras, loops, body.out)]
+
+
+def backward_weight(op: ConvBackwardWeight, body: Body) -> list[Value]:
+    geometry, layout = op._geometry, op._geometry.weight_layout
+    x, dy = _sliding(geometry, body.a), _by_group(geometry, body.b, geometry.output_layout)
+    return [body.epilogue(_multiply(geometry, body, dy, x, layout), [], tuple(layout), body.out)]
+
+
+def backward_data(op: ConvBackwardData, body: Body) -> list[Value]:
+    """One dense product for each set of input positions that equally many taps reach."""
+    geometry = op._geometry
+    dy, w = _by_group(geometry, body.a, geometry.output_layout), _by_group(geometry, body.b, geometry.weight_layout)
+    dx = _by_group(geometry, body.out, geometry.layout)
+    result = dx.value
+    if any(window.taps < window.stride or math.gcd(window.stride, window.dilation) > 1 for window in geometry.windows):
+        result = tensors.filled(result, 0)  # no tap reaches some positions
+    for phases in itertools.product(*map(_phases, geometry.windows)):
+        result = _store_phases(body, phases, dy, w, Indexed(result, dx.subscripts))
+    return [_merge_group(geometry, result, geometry.layout)]
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """On one axis, the filter taps that start at one of `firsts`, and then come every `tap_step`.
+
+    Those that start at `first` are all the taps that reach the inputs `q * stride + first * dilation - left`.
+    """
+
+    window: Window
+    firsts: range
+    taps: int
+    tap_step: int
+
+    @property
+    def rows(self) -> range:
+        """The values of q that touch the input."""
+        w = self.window
+        first = -((self.firsts[-1] * w.dilation - w.left) // w.stride)
+        return range(first, (w.size - 1 + w.left - self.firsts[0] * w.dilation) // w.stride + 1)
+
+    @property
+    def output_step(self) -> int:
+        """How far back in the output each further tap reads."""
+        return self.tap_step * self.window.dilation // self.window.stride
+
+    @property
+    def loop(self) -> str:
+        return f"first {self.window.tap_axis}"
+
+
+def _phases(window: Window) -> Iterator[_Phases]:
+    step = window.stride // math.gcd(window.stride, window.dilation)
+    taps, longer = divmod(window.taps, step)
+    for firsts, count in ((range(longer), taps + 1), (range(longer, step), taps)):
+        if firsts and count and (phases := _Phases(window, firsts, count, step)).rows:
+            yield phases
+
+
+def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed, dx: Indexed) -> Value:
+    # Taps run backwards, which makes this a plain convolution over dy.
+    by_axis, by_tap = {p.window.axis: p for p in phases}, {p.window.tap_axis: p for p in phases}
+    ranges = {
+        dy.subscripts.index(axis): (p.rows.start - (p.taps - 1) * p.output_step, p.rows.stop)
+        for axis, p in by_axis.items()
+    }
+    reads = {axis: {axis: 1, p.window.tap_axis: p.output_step} for axis, p in by_axis.items()}
+    a = Indexed(tensors.window(dy.value, ranges), [reads.get(str(axis), axis) for axis in dy.subscripts])
+
+    taps: dict[str, int] = {}
+    positions = []
+    for axis, size in zip(map(str, w.subscripts), w.value.type.shape, strict=True):
+        p = by_tap.get(axis)
+        taps |= {p.loop: len(p.firsts), axis: p.taps} if p else {axis: size}
+        last = p.firsts[0] + (p.taps - 1) * p.tap_step if p else 0
+        positions.append(Affine({p.loop: 1, axis: -p.tap_step} if p else {axis: 1}, last))
+    b = tensors.gather(w.value, taps, positions)
+
+    shape: dict[str, int] = {}
+    positions = []
+    for axis, size in zip(map(str, dx.subscripts), dx.value.type.shape, strict=True):
+        p = by_axis.get(axis)
+        shape |= {axis: len(p.rows), p.loop: len(p.firsts)} if p else {axis: size}
+        start = p.rows.start * p.window.stride + p.firsts[0] * p.window.dilation - p.window.left if p else 0
+        positions.append(Affine({axis: p.window.stride, p.loop: p.window.dilation} if p else {axis: 1}, start))
+    loops, extents = tuple(shape), list(shape.values())
+    product = body.multiply(a, b, extents, loops)
+    rounded = body.epilogue(product, [], loops, tensors.empty(extents, body.op._out.dtype))
+    return tensors.scatter(rounded, loops, dx.value, positions)
+
+
+def _hides_group(geometry: Geometry, layout: str) -> bool:
+    return "G" not in layout and geometry.groups > 1
+
+
+def _by_group(geometry: Geometry, value: Value, layout: str) -> Indexed:
+    if not _hides_group(geometry, layout):
+        return Indexed(value, list(layout))
+    split = grouped_layout(layout)
+    return Indexed(tensors.split_axis(value, split.index("G"), geometry.groups), list(split))
+
+
+def _merge_group(geometry: Geometry, value: Value, layout: str) -> Value:
+    return tensors.merge_axes(value, grouped_layout(layout).index("G")) if _hides_group(geometry, layout) else value
+
+
+def _sliding(geometry: Geometry, x: Value) -> Indexed:
+    """The padded input, indexed by output position and tap."""
+    image = _by_group(geometry, x, geometry.layout)
+    ranges = {image.subscripts.index(w.axis): (-w.left, w.size + w.right) for w in geometry.windows}
+    reads: dict[str, Subscript] = {w.axis: {w.axis: w.stride, w.tap_axis: w.dilation} for w in geometry.windows}
+    return Indexed(tensors.window(image.value, ranges), [reads.get(str(axis), axis) for axis in image.subscripts])
+
+
+def _multiply(geometry: Geometry, body: Body, a: Indexed, b: Indexed, layout: str) -> Value:
+    shape, loops = list(body.out.type.shape), layout
+    if _hides_group(geometry, layout):
+        loops = grouped_layout(layout)
+        axis = loops.index("G")
+        shape[axis : axis + 1] = geometry.groups, geometry.filters
+    return _merge_group(geometry, body.multiply(a, b, shape, loops), layout)
+
+
+def _per_channel(geometry: Geometry, value: Value) -> Indexed:
+    if value.type.rank == 2 and "G" not in geometry.layout:
+        value = tensors.merge_axes(value, 0)
+    return Indexed(value, list("GK"[-value.type.rank :]))

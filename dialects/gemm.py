@@ -1,0 +1,61 @@
+"""The GEMM family."""
+
+from __future__ import annotations
+
+import math
+
+from iree.compiler.dialects import arith
+
+from ck_mlir import mlir
+from ck_mlir.dialects import scalar, tensors
+from ck_mlir.dialects.body import Body
+from ck_mlir.dialects.tensors import Indexed
+from ck_mlir.mlir import Value
+from ck_mlir.ops.gemm import Contraction, GemmReduce, Labels, TracedReduction
+
+# For each row reduction: how two values combine, and the neutral float and integer.
+_COMBINERS = {
+    "sum": ("add", 0.0, 0),
+    "mean": ("add", 0.0, 0),
+    "max": ("maximum", -math.inf, -(2**31)),
+    "min": ("minimum", math.inf, 2**31 - 1),
+}
+
+
+def contraction(op: Contraction, body: Body) -> list[Value]:
+    return [_fused_product(op, body, into=body.out)]
+
+
+def gemm_reduce(op: GemmReduce, body: Body) -> list[Value]:
+    loops = op._labels[2]
+    unrounded = _fused_product(op, body, into=tensors.empty(tensors.sizes(body.out), op._epilogue.dtype))
+    c = tensors.generic(
+        [Indexed(unrounded, loops)], Indexed(body.out, loops), lambda x, _: scalar.convert(x, op._out.dtype)
+    )
+    rows = zip(op._reductions, body.more_outputs, strict=True)
+    return [c, *(_reduce_rows(reduction, unrounded, loops, out) for reduction, out in rows)]
+
+
+def _fused_product(op: Contraction, body: Body, into: Value) -> Value:
+    a_loops, b_loops, loops = op._labels
+    product = body.multiply(Indexed(body.a, a_loops), Indexed(body.b, b_loops), tensors.sizes(body.out), loops)
+    return body.epilogue(product, body.broadcast_extras(loops), loops, into)
+
+
+def _reduce_rows(reduction: TracedReduction, c: Value, loops: Labels, out: Value) -> Value:
+    combine, neutral_float, neutral_integer = _COMBINERS[reduction.kind]
+    dtype = reduction.dtype
+    *rows, columns = tensors.sizes(c)
+
+    def step(x: Value, total: Value) -> Value:
+        return scalar.apply(combine, total, scalar.convert(scalar.call(reduction.function, [x]), dtype))
+
+    def finish(total: Value, _: Value) -> Value:
+        if reduction.kind == "mean":
+            count = mlir.constant(columns, mlir.index_type()) if isinstance(columns, int) else columns
+            total = arith.divf(total, scalar.convert(arith.index_cast(mlir.integer(32), count), dtype))
+        return scalar.convert(total, reduction.out.dtype)
+
+    neutral = tensors.filled(tensors.empty(rows, dtype), neutral_float if dtype.is_float else neutral_integer)
+    totals = tensors.generic([Indexed(c, loops)], Indexed(neutral, loops[:-1]), step)
+    return tensors.generic([Indexed(totals, loops[:-1])], Indexed(out, loops[:-1]), finish)

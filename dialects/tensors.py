@@ -1,0 +1,147 @@
+"""linalg and tensor ops over axes that have names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import DType
+from ck_mlir.mlir import Value
+
+# What indexes an axis: a loop, a sum of loops times constants, or "" for an axis of size 1.
+Subscript = str | Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Indexed:
+    value: Value
+    subscripts: Sequence[Subscript]
+
+
+def generic(inputs: Sequence[Indexed], init: Indexed, body: Callable[..., Value]) -> Value:
+    """`init[...] = body(*inputs[...], init[...])`. Loops that do not index `init` are reductions."""
+    operands = [_without_unit_axes(operand) for operand in (*inputs, init)]
+    terms = [[{x: 1} if isinstance(x, str) else x for x in operand.subscripts] for operand in operands]
+    loops = list(dict.fromkeys(loop for operand in (terms[-1], *terms) for term in operand for loop in term))
+
+    def position(term: Mapping[str, int]) -> object:
+        return sum(ir.AffineDimExpr.get(loops.index(loop)) * factor for loop, factor in term.items())
+
+    maps = [ir.AffineMapAttr.get(mlir.affine_map(len(loops), list(map(position, x)))) for x in terms]
+    kinds = ["parallel" if loop in init.subscripts else "reduction" for loop in loops]
+    iterators = [mlir.attribute(f"#linalg.iterator_type<{kind}>") for kind in kinds]
+    values = [operand.value for operand in operands]
+    op = linalg.GenericOp(
+        [init.value.type], values[:-1], values[-1:], ir.ArrayAttr.get(maps), ir.ArrayAttr.get(iterators)
+    )
+    block = op.regions[0].blocks.append(*(getattr(x.type, "element_type", x.type) for x in values))
+    with ir.InsertionPoint(block):
+        mlir.effect("linalg.yield", body(*block.arguments))
+    return op.result
+
+
+def _without_unit_axes(operand: Indexed) -> Indexed:
+    if all(operand.subscripts):
+        return operand
+    kept = [axis for axis, subscript in enumerate(operand.subscripts) if subscript]
+    starts = [0, *kept[1:], len(operand.subscripts)] if kept else []
+    groups = [list(range(start, end)) for start, end in zip(starts, starts[1:], strict=False)]
+    result = ir.RankedTensorType.get([operand.value.type.shape[i] for i in kept], operand.value.type.element_type)
+    return Indexed(tensor.collapse_shape(result, operand.value, groups), [operand.subscripts[i] for i in kept])
+
+
+def sizes(value: Value) -> list[int | Value]:
+    shaped = value.type
+    return [
+        tensor.dim(value, mlir.constant(axis, mlir.index_type())) if shaped.is_dynamic_dim(axis) else size
+        for axis, size in enumerate(shaped.shape)
+    ]
+
+
+def empty(shape: Sequence[int | Value], dtype: DType) -> Value:
+    return tensor.empty(list(shape), mlir.element(dtype))
+
+
+def filled(destination: Value, number: float) -> Value:
+    return linalg.fill(mlir.constant(number, destination.type.element_type), outs=[destination])
+
+
+def split_axis(value: Value, axis: int, outer: int) -> Value:
+    shape = list(value.type.shape)
+    shape[axis : axis + 1] = outer, shape[axis] // outer
+    return tensor.expand_shape(mlir.tensor(shape, value.type.element_type), value, _pair(axis, len(shape)), [], shape)
+
+
+def merge_axes(value: Value, axis: int) -> Value:
+    """Merge `axis` with the next."""
+    shape, groups = list(value.type.shape), _pair(axis, value.type.rank)
+    shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
+    return tensor.collapse_shape(mlir.tensor(shape, value.type.element_type), value, groups)
+
+
+def _pair(axis: int, rank: int) -> list[list[int]]:
+    return [[i, i + 1] if i == axis else [i] for i in range(rank) if i != axis + 1]
+
+
+def window(value: Value, ranges: Mapping[int, tuple[int, int]]) -> Value:
+    """Positions [start, stop) of the given axes, with zeros where they lie outside the tensor."""
+    shape, element = list(value.type.shape), value.type.element_type
+    wanted = [ranges.get(axis, (0, size)) for axis, size in enumerate(shape)]
+    starts = [min(max(start, 0), size) for (start, _), size in zip(wanted, shape, strict=True)]
+    kept = [max(min(stop, n) - first, 0) for (_, stop), first, n in zip(wanted, starts, shape, strict=True)]
+    if kept != shape:
+        value = tensor.extract_slice(mlir.tensor(kept, element), value, [], [], [], starts, kept, [1] * len(shape))
+    whole = [stop - start for start, stop in wanted]
+    if whole == kept:
+        return value
+    low = [min(max(-start, 0), size) for (start, _), size in zip(wanted, whole, strict=True)]
+    high = [size - before - n for size, before, n in zip(whole, low, kept, strict=True)]
+    zero = mlir.constant(0, element)
+    op = tensor.PadOp(mlir.tensor(whole, element), value, [], [], low, high)
+    with ir.InsertionPoint(op.regions[0].blocks.append(*[mlir.index_type()] * len(shape))):
+        mlir.effect("tensor.yield", zero)
+    return op.result
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A constant plus a sum of loops times constants, which may be negative, unlike in an indexing map."""
+
+    terms: Mapping[str, int]
+    constant: int = 0
+
+    def emit(self, loops: Mapping[str, Value]) -> Value:
+        total = mlir.constant(self.constant, mlir.index_type()) if self.constant else None
+        for loop, factor in self.terms.items():
+            term = loops[loop] if factor == 1 else arith.muli(loops[loop], mlir.constant(factor, mlir.index_type()))
+            total = term if total is None else arith.addi(total, term)
+        return total
+
+
+def gather(source: Value, shape: Mapping[str, int], positions: Sequence[Affine]) -> Indexed:
+    """A tensor with the named axes of `shape`, whose elements are `source[positions]`."""
+
+    def body(_: Value) -> Value:
+        loops = {loop: linalg.IndexOp(axis).result for axis, loop in enumerate(shape)}
+        return tensor.extract(source, [position.emit(loops) for position in positions])
+
+    init = empty(list(shape.values()), mlir.dtype_of(source.type))
+    return Indexed(generic([], Indexed(init, list(shape)), body), list(shape))
+
+
+def scatter(source: Value, loops: Sequence[str], destination: Value, positions: Sequence[Affine]) -> Value:
+    """`destination[positions] = source[loops]`, for the positions that lie inside it."""
+    op = ir.Operation.create("iree_linalg_ext.map_store", [destination.type], [source, destination], regions=1)
+    block = op.regions[0].blocks.append(*[mlir.index_type()] * len(loops))
+    with ir.InsertionPoint(block):
+        indices = [position.emit(dict(zip(loops, block.arguments, strict=True))) for position in positions]
+        inside = mlir.constant(-1, mlir.integer(1))
+        for index, size in zip(indices, destination.type.shape, strict=True):
+            below = arith.cmpi(arith.CmpIPredicate.ult, index, mlir.constant(size, mlir.index_type()))
+            inside = arith.andi(inside, below)
+        mlir.effect("iree_linalg_ext.yield", *indices, inside)
+    return op.result

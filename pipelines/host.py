@@ -1,0 +1,46 @@
+"""The parts of a lowered module that both pipelines share: its target, and its entry functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from iree.compiler import ir
+
+from ck_mlir import mlir
+from ck_mlir.mlir import Value
+from ck_mlir.targets import Target
+
+# IREE has no sm_90 target of its own.
+_HOPPER = """[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
+  #iree_gpu.target<arch = "sm_90a", features = "+ptx83", wgp = <compute = fp64|fp32|fp16|int64|int32|int16|int8,
+    storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic, mma = [<NV_MMA_SYNC_F32_16x8x16_F16>],
+    subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,
+    max_workgroup_memory_bytes = 232448, max_workgroup_counts = [2147483647, 65535, 65535]>>}>]> : !hal.device]"""
+
+
+def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
+    """Prepare `module` for `target`, and return the compiler's flags."""
+    flags = ("--iree-input-demote-f64-to-f32=false",)
+    if target.family == "hopper":
+        module.operation.attributes["hal.device.targets"] = mlir.attribute(_HOPPER)
+        return flags
+    if target.is_amd:
+        return (*flags, "--iree-hal-target-device=hip", f"--iree-rocm-target={target}")
+    backend = "--iree-hal-local-target-device-backends=llvm-cpu"
+    return (*flags, "--iree-hal-target-device=local", backend, "--iree-llvmcpu-target-cpu=host")
+
+
+@contextmanager
+def entry_function(name: str, buffers: int, numbers: int) -> Iterator[tuple[list[Value], list[Value]]]:
+    """Build the body of an `Entry`'s function, given its buffers and its numbers."""
+    types = [ir.Type.parse("!hal.buffer")] * buffers + [mlir.integer(64)] * numbers
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+        "iree.abi.stub": ir.UnitAttr.get(),  # no wrapper, and none of its checks on each call
+    }
+    block = ir.Operation.create("util.func", attributes=attributes, regions=1).regions[0].blocks.append(*types)
+    with ir.InsertionPoint(block):
+        yield list(block.arguments)[:buffers], list(block.arguments)[buffers:]
+        mlir.effect("util.return")

@@ -1,0 +1,1 @@
+"""The `iree` pipeline: attach a spec, and let IREE tile."""

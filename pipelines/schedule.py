@@ -1,0 +1,113 @@
+"""How an op is mapped to a chip."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ck_mlir.errors import ScheduleError
+
+_LARGEST = 65536  # of any number in a schedule
+_LENGTHS = {"block": 3, "waves": 2, "mma": 3}
+_CHOICES = {"pipeline": ("tiled", "iree"), "scheduler": ("intrawave", "interwave")}
+
+
+@dataclass(frozen=True)
+class StreamK:
+    """A fixed grid of workgroups that shares the tile x K iterations evenly.
+
+    `grid` is CK's Grid_size; by default, as many workgroups as the chip holds at once. `select` is CK's
+    Streamk_sel: with 1, only the tiles left over after whole rounds of the grid are shared; 2 to 4 share
+    one to three more rounds; 0 shares none.
+    """
+
+    grid: int | None = None
+    select: int = 1
+
+    def __post_init__(self) -> None:
+        if self.grid is not None:
+            object.__setattr__(self, "grid", _count(self.grid, "StreamK's grid"))
+        object.__setattr__(self, "select", _count(self.select, "StreamK's select", least=0, most=4))
+
+    def __str__(self) -> str:
+        return f"{self.grid or 'auto'}/{self.select}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Any field that is left out is derived from the problem and the chip."""
+
+    pipeline: str | None = None  # "tiled" or "iree"
+    block: tuple[int, int, int] | None = None  # the M, N and K that a workgroup takes per step
+    waves: tuple[int, int] | None = None  # its waves along M and N; on Hopper, its warpgroups
+    mma: tuple[int, int, int] | None = None  # the matrix instruction's M, N and K
+    stages: int | None = None  # Hopper: how many steps' tiles shared memory holds
+    scheduler: str | None = None  # CDNA: "intrawave" or "interwave"
+    split_k: int | None = None  # the number of workgroups that share each tile's K
+    stream_k: StreamK | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self._given().items():
+            object.__setattr__(self, name, _checked(name, value))
+        if self.stream_k and self.split_k not in (None, 1):
+            raise ScheduleError(f"split_k={self.split_k} and stream_k both divide K. Give one of them.")
+
+    @classmethod
+    def parse(cls, text: str) -> Schedule:
+        """Read what `str(schedule)` prints, such as "block=256x128x32,waves=2x2,split_k=4"."""
+        known = [field.name for field in fields(cls)]
+        settings: dict[str, Any] = {}
+        for item in text.lower().replace(",", " ").split():
+            name, _, value = item.partition("=")
+            if name == "default" and not value:
+                continue
+            if name not in known or not value or name in settings:
+                raise ScheduleError(
+                    f"cannot read {item!r} in the schedule {text!r}. Write name=value, once each, as in "
+                    f"block=256x128x32,waves=2x2. The names are {', '.join(known)}."
+                )
+            settings[name] = _from_text(name, value)
+        return cls(**settings)
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        texts = {name: "x".join(map(str, x)) if name in _LENGTHS else x for name, x in self._given().items()}
+        return ",".join(f"{name}={text}" for name, text in texts.items()) or "default"
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
+
+
+def _from_text(name: str, text: str) -> Any:
+    def number(digits: str) -> int | str:
+        return int(digits) if digits.isdecimal() and len(digits) < 20 else digits
+
+    if name == "stream_k":
+        grid, _, select = text.partition("/")
+        return StreamK(None if grid == "auto" else number(grid), number(select or "1"))  # type: ignore[arg-type]
+    return tuple(map(number, text.split("x"))) if name in _LENGTHS else number(text)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _CHOICES:
+        if value not in _CHOICES[name]:
+            raise ScheduleError(f"{name}={value!r} is not known. Use {' or '.join(map(repr, _CHOICES[name]))}.")
+        return value
+    if name == "stream_k":
+        if not isinstance(value, StreamK):
+            raise ScheduleError(f"stream_k={value!r} must be a ck.StreamK, such as ck.StreamK(grid=304).")
+        return value
+    if name not in _LENGTHS:
+        return _count(value, name)
+    if not isinstance(value, list | tuple) or len(value) != _LENGTHS[name]:
+        raise ScheduleError(f"{name}={value!r} must be {_LENGTHS[name]} integers, for {'MNK'[: _LENGTHS[name]]}.")
+    return tuple(_count(x, f"an entry of {name}={tuple(value)}") for x in value)
+
+
+def _count(value: Any, what: str, least: int = 1, most: int = _LARGEST) -> int:
+    if not hasattr(value, "__index__") or not least <= value <= most:
+        raise ScheduleError(f"{what} is {value!r}; it must be an integer from {least} to {most}.")
+    return operator.index(value)
