@@ -84,14 +84,18 @@ def _load_hip() -> GpuLibrary:
     for path in chosen or _usual_hip_libraries():
         with suppress(OSError):
             library = GpuLibrary(path, "hip")
-            # The emulator's stand-in has no use for this function, and IREE would call it without looking.
-            if hasattr(library.symbols, "hipGetDeviceProperties"):
+            # IREE loads a library without this function, and then calls it without looking.
+            if hasattr(library.symbols, "hipGetDeviceProperties") and not _is_stand_in(library):
                 return library
     if chosen:
         raise DeviceError(
             f"IREE_HIP_DYLIB_PATH names no HIP runtime that loads: {', '.join(chosen)}. Mend or unset it."
         )
     raise DeviceError("libamdhip64.so was not found. Install ROCm, or set ROCM_PATH to where it is.")
+
+
+def _is_stand_in(library: GpuLibrary) -> bool:
+    return hasattr(library.symbols, "emulator_launch")
 
 
 def _usual_hip_libraries() -> Iterator[str]:
