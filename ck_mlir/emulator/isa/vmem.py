@@ -1,0 +1,114 @@
+"""Loads, stores and atomics on global memory and scratch, and the scalar loads."""
+
+import numpy as np
+
+from ck_mlir.emulator.isa import transfer
+from ck_mlir.emulator.isa.addressing import locator
+from ck_mlir.emulator.isa.ds import lds_locator
+from ck_mlir.emulator.isa.operands import TYPES, bits_reader, registers
+from ck_mlir.emulator.isa.registry import Run, instruction
+from ck_mlir.emulator.isa.transfer import Format, Update
+from ck_mlir.emulator.lds import Use
+from ck_mlir.emulator.syntax import M0, Operand, Statement
+from ck_mlir.emulator.waits import Queue
+from ck_mlir.emulator.waves import LANE, Waves
+
+_SPACE = "(buffer|global|flat|scratch)"
+_SIZES = {"byte": 1, "short": 2, "dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
+_SIZE = f"({'|'.join(_SIZES)})"
+
+
+def _split(space: str, operands: list[Operand]) -> tuple[Operand, list[Operand]]:
+    """The data and the address of a store or atomic. Only buffer instructions print the data first."""
+    position = 0 if space == "buffer" else 1
+    return operands[position], operands[:position] + operands[position + 1 :]
+
+
+@instruction(f"{_SPACE}_load(_lds)?_([us]?){_SIZE}(_d16|_d16_hi)?")
+def _load(statement: Statement, space: str, to_lds: str | None, sign: str, size: str, d16: str | None) -> Run:
+    form = Format.of(_SIZES[size], sign == "s", d16)
+    if to_lds or statement.flag("lds"):
+        return _load_into_lds(statement, space, form)
+    return transfer.load(statement, [locator(statement, space, statement.operands[1:])], form, Queue.VECTOR)
+
+
+def _load_into_lds(statement: Statement, space: str, form: Format) -> Run:
+    """Lanes fill consecutive slots from the address in M0. The immediate offset moves both ends."""
+    slots = LANE * np.uint32(4 if form.size <= 4 else 16)
+    read_m0 = bits_reader(M0)
+    locate_lds = lds_locator(
+        lambda waves: read_m0(waves) + slots, int(statement.modifiers.get("offset", "0"), 0)
+    )
+    locate = locator(statement, space, statement.operands)
+
+    def run(waves: Waves) -> None:
+        data = transfer.read(waves, locate(waves, Use.READ, form.size), form)
+        place = locate_lds(waves, Use.WRITE, max(form.size, 4))
+        transfer.write(waves, place, data)
+        waves.issue(Queue.VECTOR, lds=place.lds)
+
+    return run
+
+
+@instruction(f"{_SPACE}_store_{_SIZE}(_d16_hi)?")
+def _store(statement: Statement, space: str, size: str, d16: str | None) -> Run:
+    data, address = _split(space, statement.operands)
+    form = Format.of(_SIZES[size], False, d16)
+    return transfer.store([data], [locator(statement, space, address)], form, Queue.VECTOR)
+
+
+def _atomics() -> dict[str, tuple[Update, int]]:
+    """The update and the size in bytes, by the end of the opcode."""
+    table = {}
+    for suffix, size in (("", 4), ("_x2", 8)):
+        updates = transfer.UNSIGNED_UPDATES | {"cmpswap": transfer.compare_and_swap}
+        for sign, kind in (("s", "i"), ("u", "u")):
+            updates[f"{sign}min"] = transfer.typed(f"{kind}{8 * size}", np.minimum)
+            updates[f"{sign}max"] = transfer.typed(f"{kind}{8 * size}", np.maximum)
+        table |= {name + suffix: (update, size) for name, update in updates.items()}
+    for name, type_name, function in (
+        ("add", "f32", np.add),
+        ("add", "f64", np.add),
+        ("min", "f64", np.fmin),
+        ("max", "f64", np.fmax),
+        ("pk_add", "f16", np.add),
+        ("pk_add", "bf16", np.add),
+    ):
+        table[f"{name}_{type_name}"] = transfer.typed(type_name, function), max(TYPES[type_name].itemsize, 4)
+    return table
+
+
+_ATOMICS = _atomics()
+
+
+@instruction(f"(buffer|global|flat)_atomic_({'|'.join(_ATOMICS)})")
+def _atomic(statement: Statement, space: str, name: str) -> Run:
+    update, size = _ATOMICS[name]
+    dwords = size // 4
+    returns = statement.flag("glc") or statement.flag("sc0")
+    # A buffer atomic returns into its data; the others name a destination first.
+    statement.loads = returns and space != "buffer"
+    data, address = _split(space, statement.operands[statement.loads :])
+    result = statement.operands[0].part(0, dwords) if returns else None
+    readers = [bits_reader(data.part(first, dwords)) for first in range(0, data.count, dwords)]
+    return transfer.atomic(update, readers, result, locator(statement, space, address), size, Queue.VECTOR)
+
+
+@instruction(r"s_load_dword(?:x\d+)?")
+def _scalar_load(statement: Statement) -> Run:
+    destination, base, extra = statement.operands
+    statement.ignore("glc")
+    statement.loads = True
+    read_base, size = bits_reader(base), 4 * destination.count
+    read_extra = bits_reader(extra if extra.file else Operand())
+    offset = statement.integer("offset") + int(extra.value)
+
+    def run(waves: Waves) -> None:
+        address = read_base(waves).astype(np.int64) + read_extra(waves) + offset & ~3
+        # The compiler widens a scalar load up to its pointer's alignment, and then ignores the excess.
+        index = waves.memory.locate(address, size, waves.active, granule=16)
+        data = waves.memory.read(index, size).view(np.uint32).transpose(2, 0, 1)
+        np.copyto(registers(waves, destination), data, where=waves.active_mask)
+        waves.issue(Queue.SCALAR, destination.registers)
+
+    return run

@@ -1,0 +1,124 @@
+"""Parses the text of one instruction into an opcode, operands and modifiers."""
+
+import functools
+import re
+from dataclasses import dataclass, replace
+
+from ck_mlir.emulator.chips import Chip
+from ck_mlir.emulator.faults import Unsupported
+
+REGISTERS_PER_FILE = 256
+FILES = "vas"  # Vector, accumulator and scalar registers.
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A run of registers, or a constant if `file` is empty."""
+
+    file: str = ""
+    index: int = 0
+    count: int = 0
+    value: int | float = 0
+    neg: bool = False
+    abs: bool = False
+    sext: bool = False
+
+    @property
+    def registers(self) -> int:
+        """The operand's registers as a bit set over all files."""
+        return ((1 << self.count) - 1) << (FILES.index(self.file) * REGISTERS_PER_FILE + self.index)
+
+    def part(self, first: int, count: int = 1) -> "Operand":
+        return Operand(self.file, self.index + first, count)
+
+
+def register_name(registers: int) -> str:
+    """The name of the lowest register in a bit set."""
+    file, index = divmod((registers & -registers).bit_length() - 1, REGISTERS_PER_FILE)
+    return f"{FILES[file]}{index}"
+
+
+VCC = Operand("s", 106, 2)
+M0 = Operand("s", 124, 1)
+EXEC = Operand("s", 126, 2)
+SCALAR_REGISTERS = 128
+
+_PAIRS = {"flat_scratch": Operand("s", 102, 2), "xnack_mask": Operand("s", 104, 2), "vcc": VCC, "exec": EXEC}
+_NAMED = {
+    "off": Operand(),  # An address term that is left out.
+    "m0": M0,
+    **_PAIRS,
+    **{f"{name}_lo": pair.part(0) for name, pair in _PAIRS.items()},
+    **{f"{name}_hi": pair.part(1) for name, pair in _PAIRS.items()},
+}
+
+_ENCODING = re.compile(r"_(e32|e64|sdwa|dpp)$")
+_TOKEN = re.compile(r"((?:[^\s,(\[]|\(.*?\)|\[.*?\])+)(,?)")
+_REGISTERS = re.compile(r"([vas])(?:(\d+)|\[(\d+):(\d+)\])")
+_INTEGER = re.compile(r"-?(0x[0-9a-f]+|\d+)")
+_FLOAT = re.compile(r"-?\d+\.\d+")
+_MODIFIER = re.compile(r"(\w+)(?::(.*)|\((.*)\))?")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _operand(token: str) -> Operand | None:
+    if token in _NAMED:
+        return _NAMED[token]
+    if match := _REGISTERS.fullmatch(token):
+        first = int(match[2] or match[3])
+        return Operand(match[1], first, int(match[4] or first) - first + 1)
+    if _INTEGER.fullmatch(token):
+        return Operand(value=int(token, 0))
+    if _FLOAT.fullmatch(token):
+        return Operand(value=float(token))
+    if token.startswith(("-", "neg(")) and (inner := _operand(token[1:] if token[0] == "-" else token[4:-1])):
+        return replace(inner, neg=True)
+    if token.startswith("|") and (inner := _operand(token[1:-1])):
+        return replace(inner, abs=True)
+    if token.startswith("sext(") and (inner := _operand(token[5:-1])):
+        return replace(inner, sext=True)
+    return None
+
+
+class Statement:
+    """An instruction being decoded.
+
+    Asking for a modifier consumes it. The decoder refuses an instruction with any left over,
+    so that a modifier which nobody thought of can never be ignored.
+    """
+
+    def __init__(self, text: str, chip: Chip) -> None:
+        mnemonic, _, rest = text.partition(" ")
+        self.chip = chip
+        self.opcode = _ENCODING.sub("", mnemonic)
+        self.operands: list[Operand] = []
+        self.modifiers: dict[str, str] = {}
+        self.loads = False  # Whether the first operand is written later, when memory answers.
+        for token, comma in _TOKEN.findall(rest):
+            if operand := _operand(token):
+                self.operands.append(operand)
+            elif (
+                not comma and not token.startswith(("src_", "ttmp")) and (match := _MODIFIER.fullmatch(token))
+            ):
+                self.modifiers[match[1]] = match[2] or match[3] or ""
+            else:
+                raise Unsupported(f"operand {token}")
+
+    def take(self, name: str) -> str | None:
+        return self.modifiers.pop(name, None)
+
+    def flag(self, name: str) -> bool:
+        return self.take(name) is not None
+
+    def integer(self, name: str, default: int = 0) -> int:
+        text = self.take(name)
+        return default if text is None else int(text, 0)
+
+    def per_operand(self, name: str, default: int = 0) -> list[int]:
+        """A modifier such as `op_sel:[0,1,0]`."""
+        text = self.take(name)
+        return [default] * len(self.operands) if text is None else [int(bit) for bit in text[1:-1].split(",")]
+
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self.take(name)
