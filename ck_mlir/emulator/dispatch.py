@@ -160,9 +160,10 @@ class Dispatch:
         system = [position[axis] for axis in range(3) if descriptor.rsrc2 >> 7 + axis & 1]
         if descriptor.rsrc2 & 1:
             system.append(np.zeros(1))  # The wave's offset into scratch, of which each has its own here.
-        user_count = descriptor.rsrc2 >> 1 & 31
-        for index, value in (*enumerate(user + self._preloaded()), *enumerate(system, user_count)):
-            waves.files["s"][index] = value
+        for index, word in enumerate(user + self._preloaded()):
+            waves.files["s"][index] = word
+        for index, by_wave in enumerate(system, start=descriptor.rsrc2 >> 1 & 31):
+            waves.files["s"][index] = by_wave
 
     def _start_vector_registers(self, waves: Waves) -> None:
         thread = np.arange(waves.count)[:, None] % self._waves_per_group * LANES + LANE

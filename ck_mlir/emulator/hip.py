@@ -42,7 +42,9 @@ class HipLibrary:
         self._lock = threading.RLock()
         self._watch: _Watch | None = None
 
-        devices = [(c.name.encode(), c.compute_units, c.lds_bytes, c.wave_size) for c in CHIP_TABLE.values()]
+        devices = [
+            _Device(c.name.encode(), c.compute_units, c.lds_bytes, c.wave_size) for c in CHIP_TABLE.values()
+        ]
         # Held here because the library keeps only their addresses.
         self._exported: dict[str, Any] = {
             "emulator_devices": (_Device * len(devices))(*devices),
@@ -135,6 +137,6 @@ def _create_library() -> HipLibrary:
     if spec is None or spec.origin is None:
         raise DeviceError(
             "The emulator's HIP library was not built, as that needs Linux and a C compiler. "
-            "Install one (such as gcc) and reinstall ck-mlir; in a checkout, run `python setup.py build_ext -i`."
+            "Install gcc and reinstall ck-mlir; in a checkout, run `python setup.py build_ext -i`."
         )
     return HipLibrary(spec.origin)

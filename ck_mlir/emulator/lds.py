@@ -16,7 +16,7 @@ from ck_mlir.emulator.chips import Chip
 from ck_mlir.emulator.disassembler import Instruction
 from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.footprint import IDLE, Footprint, footprint
-from ck_mlir.emulator.memory import Memory
+from ck_mlir.emulator.memory import Memory, poisoned
 from ck_mlir.emulator.waits import Pending
 
 
@@ -53,7 +53,7 @@ class Lds(Memory):
     """One block of `size` bytes for each workgroup."""
 
     def __init__(self, chip: Chip, size: int, groups: int, waves_per_group: int) -> None:
-        super().__init__(Memory.poisoned(size * groups)._data)
+        super().__init__(poisoned(size * groups))
         self._chip = chip
         self._size = size
         self._waves = waves_per_group

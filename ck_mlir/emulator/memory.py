@@ -16,17 +16,17 @@ def extent(array: np.ndarray) -> tuple[int, int]:
     return array.ctypes.data, array.nbytes
 
 
+def poisoned(size: int) -> np.ndarray:
+    spare = 64  # Idle lanes read index 0, even of an empty memory.
+    return np.full((size + spare) // 4, POISON, np.uint32).view(np.uint8)
+
+
 class Memory:
     """Bytes, read and written at any alignment. Indices are not checked here."""
 
     def __init__(self, data: np.ndarray) -> None:
         self._data = data
         self._windows: dict[int, np.ndarray] = {}
-
-    @staticmethod
-    def poisoned(size: int) -> "Memory":
-        spare = 64  # Idle lanes read index 0, even of an empty memory.
-        return Memory(np.full((size + spare) // 4, POISON, np.uint32).view(np.uint8))
 
     def read(self, index: np.ndarray, size: int) -> np.ndarray:
         """`size` bytes from each index, along a new last axis."""
@@ -58,7 +58,7 @@ class GlobalMemory(Memory):
                 self._ends.append(start + size)
         self._origin = self._starts[0]
         span = ctypes.c_uint8 * (self._ends[-1] - self._origin + 64)
-        super().__init__(np.frombuffer(span.from_address(self._origin), np.uint8))
+        super().__init__(np.frombuffer(memoryview(span.from_address(self._origin)), np.uint8))
 
     def locate(self, address: np.ndarray, size: int, lanes: np.ndarray, granule: int = 1) -> np.ndarray:
         """Check the addresses of `lanes` and turn them into indices, with a harmless one for other lanes.
@@ -67,7 +67,6 @@ class GlobalMemory(Memory):
         """
         if not lanes.all():
             used = address[lanes]
-            # The largest allocation holds any access, as the argument block is one of them.
             address = np.where(lanes, address, used[0] if used.size else self._roomiest())
         low, high = int(address.min()), int(address.max())
         slot = bisect.bisect_right(self._starts, low) - 1
@@ -76,6 +75,7 @@ class GlobalMemory(Memory):
         return address - self._origin
 
     def _roomiest(self) -> int:
+        """An address at which any access fits, as the largest allocation is at least the argument block."""
         return max(zip(self._starts, self._ends, strict=True), key=lambda span: span[1] - span[0])[0]
 
     def _check_each(self, address: np.ndarray, size: int, lanes: np.ndarray, granule: int) -> None:

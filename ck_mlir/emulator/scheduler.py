@@ -12,7 +12,7 @@ from ck_mlir.emulator.waves import Waves
 
 
 class Scheduler:
-    """Waves at the same pc run together, and the lowest pc goes first, so that waves that parted meet again."""
+    """Waves at one pc run together. The lowest pc goes first, so that waves which parted meet again."""
 
     def __init__(self, program: Program, waves: Waves, workgroups: Sequence[int], entry: int) -> None:
         self._program = program

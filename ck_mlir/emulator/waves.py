@@ -6,7 +6,7 @@ import numpy as np
 
 from ck_mlir.emulator.disassembler import Instruction
 from ck_mlir.emulator.lds import Accesses, Lds
-from ck_mlir.emulator.memory import POISON, GlobalMemory, Memory
+from ck_mlir.emulator.memory import POISON, GlobalMemory, Memory, poisoned
 from ck_mlir.emulator.report import Tally
 from ck_mlir.emulator.syntax import EXEC, SCALAR_REGISTERS
 from ck_mlir.emulator.waits import Pending, Queue, Waits
@@ -61,7 +61,7 @@ class Waves:
         self.indexed_operands: frozenset[str] = frozenset()  # Set by s_set_gpr_idx_on.
         self.memory = memory
         self.lds = lds
-        self.scratch = Memory.poisoned(count * LANES * scratch_bytes)
+        self.scratch = Memory(poisoned(count * LANES * scratch_bytes))
         self.scratch_bytes = scratch_bytes
         self.image_address = image_address
         self.tally = tally

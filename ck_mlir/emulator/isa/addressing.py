@@ -5,7 +5,7 @@ import numpy as np
 from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.isa.numerics import Array
 from ck_mlir.emulator.isa.operands import bits_reader, registers
-from ck_mlir.emulator.isa.transfer import Locate, Place, check_atomic_alignment
+from ck_mlir.emulator.isa.transfer import Locate, Place, Split, check_atomic_alignment
 from ck_mlir.emulator.lds import Use
 from ck_mlir.emulator.syntax import Operand, Statement
 from ck_mlir.emulator.waves import LANE, LANES, Waves
@@ -59,7 +59,7 @@ def _scratch(waves: Waves, offset: Array, size: int) -> Place:
 def _buffer(vector: Operand, resource: Operand, scalar: Operand, *, offset: int) -> Locate:
     read_vector, read_scalar = bits_reader(vector), bits_reader(scalar)
 
-    def locate(waves: Waves, use: Use, size: int) -> Place:
+    def locate(waves: Waves, use: Use, size: int) -> Place | Split:
         low, high, records, _ = registers(waves, resource).astype(np.int64)
         base = (high & 0xFFFF) << 32 | low
         scalar_offset = read_scalar(waves).astype(np.int64)
@@ -74,8 +74,16 @@ def _buffer(vector: Operand, resource: Operand, scalar: Operand, *, offset: int)
             raise Fault(
                 "its buffer has a stride, and only raw buffers are modelled", first_lane(layout != 0)[0]
             )
-        lanes = _in_range(waves, lane_offset, scalar_offset, size, records)
-        return _global(waves, use, lane_offset + (base + scalar_offset), size, lanes)
+
+        def place(start: Array, size: int) -> Place:
+            lanes = _in_range(waves, start, scalar_offset, size, records)
+            return _global(waves, use, start + (base + scalar_offset), size, lanes)
+
+        room = records - lane_offset
+        if size > 4 and use is not Use.ATOMIC and (waves.lanes & (room > 0) & (room < size)).any():
+            # The hardware checks each dword of a load or store on its own, and IREE relies on that.
+            return Split([place(lane_offset + first, 4) for first in range(0, size, 4)])
+        return place(lane_offset, size)
 
     return locate
 

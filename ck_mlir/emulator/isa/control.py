@@ -92,16 +92,18 @@ def _wait(statement: Statement) -> Run:
     return run
 
 
-@instruction("s_(?:nop|setprio|sleep|wakeup|incperflevel|decperflevel)|v_nop|ds_nop")
+@instruction(
+    "s_(?:nop|setprio|sleep|wakeup|incperflevel|decperflevel|icache_inv|dcache_(?:inv|wb)(?:_vol)?)|v_nop|ds_nop"
+)
 def _no_effect(statement: Statement) -> Run:
     return lambda waves: None
 
 
-@instruction("s_icache_inv|s_dcache_(?:inv|wb)(?:_vol)?|buffer_(?:wbinvl1|wbinvl1_vol|wbl2|invl2|inv)")
+@instruction("buffer_(?:wbinvl1|wbinvl1_vol|wbl2|invl2|inv)")
 def _cache_control(statement: Statement) -> Run:
-    """There are no caches here. Counting these as done at once can only make a wait look shorter."""
+    """There are no caches here, but these still take a place in the queue that `vmcnt` counts."""
     statement.ignore("sc0", "sc1")
-    return lambda waves: None
+    return lambda waves: waves.issue(Queue.VECTOR)
 
 
 @instruction("s_set_gpr_idx_(on|off)")

@@ -70,7 +70,7 @@ def _from_float8(statement: Statement, scaled: str | None, pair: str | None, to:
 
 @instruction("v_cvt_(scalef32_)?pk_(fp8|bf8)_(f32|f16|bf16)")
 def _to_float8(statement: Statement, scaled: str | None, float8: str, source: str) -> Run:
-    """Narrows two values into half a register. Overflow gives NaN or infinity: saturating is the kernel's job."""
+    """Narrows two values into half a register. Overflow does not saturate: it gives NaN or infinity."""
     dtype = statement.chip.float8[float8]
 
     def function(*values: Array) -> Array:

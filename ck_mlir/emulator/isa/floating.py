@@ -1,5 +1,7 @@
 """Vector floating-point arithmetic. A function may return more precision; writing rounds it."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -101,6 +103,31 @@ define("exp_T", "T -> T", _transcendental(np.exp2), _NARROW)
 define("log_T", "T -> T", _transcendental(np.log2), _NARROW)
 define("sin_T", "T -> T", lambda x: np.sin(2 * np.pi * np.fmod(x.astype(np.float64), 1)), _NARROW)
 define("cos_T", "T -> T", lambda x: np.cos(2 * np.pi * np.fmod(x.astype(np.float64), 1)), _NARROW)
+
+
+@functools.cache
+def _two_over_pi(bits: int) -> int:
+    """2 / pi in fixed point, by Machin's formula."""
+    one = 1 << bits + 32
+
+    def arccot(n: int) -> int:
+        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(bits // 4))
+
+    return (one << bits) // (8 * arccot(5) - 2 * arccot(239))
+
+
+def _trig_preop(x: Array, segment: Array) -> Array:
+    """The 53 bits of 2 / pi that a segment of x's range reduction multiplies by."""
+
+    def one(exponent: int, segment: int) -> float:
+        end = 53 * (segment + 1) + max(exponent - 1077, 0)
+        mantissa = (_two_over_pi(1201) << end >> 1201) % 2**53
+        return math.ldexp(mantissa, 128 * (exponent >= 1968) - end)
+
+    return np.frompyfunc(one, 2, 1)(bits_of(x) >> 52 & 0x7FF, segment & 31).astype(np.float64)
+
+
+define("trig_preop_f64", "f64 u32 -> f64", _trig_preop)
 
 
 # Division is a sequence: `div_scale` moves both operands away from the ends of the range, Newton

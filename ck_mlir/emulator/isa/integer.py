@@ -1,5 +1,6 @@
 """Vector moves, and integer and bitwise arithmetic."""
 
+import functools
 import operator
 
 import numpy as np
@@ -38,6 +39,10 @@ def _mad64(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
     if c.dtype.kind == "u":
         return total, total < product
     return total, np.where((product < 0) == (c < 0), c < 0, total < 0)
+
+
+def _sum_of_differences(dtype: type, a: Array, b: Array, c: Array) -> Array:
+    return np.abs(numerics.elements(a, dtype).astype(np.int64) - numerics.elements(b, dtype)).sum(axis=-1) + c
 
 
 def _align(high: Array, low: Array, bits: Array) -> Array:
@@ -86,8 +91,9 @@ define("subrev_co_u32", "u32 u32 -> u32 mask", lambda a, b: _subtract_with_borro
 define("subbrev_co_u32", "u32 u32 mask -> u32 mask", lambda a, b, c: _subtract_with_borrow(b, a, c))
 define("add3_u32", "u32 u32 u32 -> u32", lambda a, b, c: a + b + c)
 define("xad_u32", "u32 u32 u32 -> u32", lambda a, b, c: (a ^ b) + c)
-define("sad_u32", "u32 u32 u32 -> u32", lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c)
-define("lshl_add_T", "T u32 T -> T", lambda a, b, c: shift_left(a, b) + c, "u32")
+for _t, _dtype in (("u8", np.uint8), ("u16", np.uint16), ("u32", np.uint32)):
+    define(f"sad_{_t}", "b32 b32 u32 -> u32", functools.partial(_sum_of_differences, _dtype))
+define("lshl_add_u32", "u32 u32 u32 -> u32", lambda a, b, c: shift_left(a, b) + c)
 define("lshl_add_u64", "u64 u32 u64 -> u64", lambda a, b, c: shift_left(a, b & 7) + c)
 define("add_lshl_u32", "u32 u32 u32 -> u32", lambda a, b, c: shift_left(a + b, c))
 

@@ -27,7 +27,9 @@ _F8F6F4_FORMATS = {0: "fp8", 1: "bf8"}  # The values of `cbsz` for A and `blgp` 
 
 
 def _element_type(name: str, chip: Chip) -> np.dtype:
-    return np.dtype({**TYPES, **chip.float8, "i8": np.int8, "xf32": np.float32}[name])
+    if name in chip.float8:
+        return np.dtype(chip.float8[name])
+    return np.dtype(np.int8) if name == "i8" else TYPES[name.removeprefix("x")]
 
 
 @functools.cache
@@ -43,7 +45,7 @@ def _widener(name: str, chip: Chip) -> Callable[[Array], Array]:
         table = np.arange(256**dtype.itemsize, dtype=UNSIGNED[dtype.itemsize]).view(dtype).astype(np.float64)
     if name in chip.mfma_flushes:
         table = flush_subnormals(table, _SMALLEST_NORMAL[name])
-    return functools.partial(table.take, mode="clip")
+    return lambda bits: table.take(bits, mode="clip")
 
 
 def _matrix_reader(

@@ -1,6 +1,5 @@
 """Builds the functions that read and write an instruction's operands."""
 
-import functools
 from collections.abc import Callable
 
 import ml_dtypes
@@ -58,16 +57,10 @@ def _constant_bits(value: int | float, type_name: str) -> np.ndarray:
     return np.full((1, 1), value % (2**64 if wide else 2**32), np.uint64 if wide else np.uint32)
 
 
-@functools.lru_cache(maxsize=1 << 14, typed=True)
-def _typed_reader(operand: Operand, type_name: str, _constant_type: type) -> Reader:
-    return as_type(bits_reader(operand, type_name), operand, type_name)
-
-
 def reader(operand: Operand, type_name: str = "b32") -> Reader:
     """An operand's value, after its `neg` and `abs`. A "mask" is a scalar pair with a bit per lane."""
     if type_name != "mask":
-        # 1 and 1.0 are equal to Python, but not to the hardware.
-        return _typed_reader(operand, type_name, type(operand.value))
+        return as_type(bits_reader(operand, type_name), operand, type_name)
     if operand.file:
         return lambda waves: unpack_lanes(registers(waves, operand))
     mask = np.unpackbits(_constant_bits(operand.value, "b64").view(np.uint8), axis=1, bitorder="little")

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.isa import numerics
 from ck_mlir.emulator.isa.numerics import Array
-from ck_mlir.emulator.isa.operands import reader, to_bits, write_bits, writer
+from ck_mlir.emulator.isa.operands import bits_reader, reader, to_bits, write_bits, writer
 from ck_mlir.emulator.isa.registry import Run, instruction, register
-from ck_mlir.emulator.syntax import EXEC, Operand, Statement
+from ck_mlir.emulator.syntax import EXEC, M0, VCC, Operand, Statement
 from ck_mlir.emulator.waves import Waves
 
 Function = Callable[..., Array]
@@ -168,6 +169,27 @@ def _compare(statement: Statement, immediate: str, relation: str, type_name: str
     right = reader(_immediate(b, signed=type_name == "i32") if immediate else b, type_name)
     holds = getattr(operator, "ne" if relation == "lg" else relation)
     return lambda waves: waves.set_scc(holds(left(waves), right(waves)))
+
+
+@instruction("s_movrel([sd])_b(?:32|64)")
+def _move_relative(statement: Statement, indexed: str) -> Run:
+    """M0 is added to the number of the source or of the destination."""
+    destination, source = statement.operands
+    read, read_m0 = bits_reader(source, f"b{32 * destination.count}"), bits_reader(M0)
+
+    def run(waves: Waves) -> None:
+        offsets = read_m0(waves)
+        for offset in np.unique(offsets[waves.active]).tolist():
+            moved = (source if indexed == "s" else destination).part(offset, destination.count)
+            those = waves.active & (offsets == offset)
+            if moved.index + moved.count > VCC.index:
+                raise Fault("its register index is out of range", first_lane(those)[0])
+            if indexed == "s":
+                write_bits(waves, destination, bits_reader(moved)(waves), those)
+            else:
+                write_bits(waves, moved, read(waves), those)
+
+    return run
 
 
 @instruction(r"s_bitcmp([01])_(b32|b64)")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +9,15 @@ from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.isa.numerics import Array, elements
 from ck_mlir.emulator.isa.operands import TYPES, UNSIGNED, Reader, bits_of, registers, write_bits
 from ck_mlir.emulator.isa.registry import Run
-from ck_mlir.emulator.lds import Accesses, Use
+from ck_mlir.emulator.lds import Access, Accesses, Use
 from ck_mlir.emulator.memory import Memory
 from ck_mlir.emulator.syntax import Operand, Statement
 from ck_mlir.emulator.waits import Queue
 from ck_mlir.emulator.waves import Waves
 
 
-class Place(NamedTuple):
+@dataclass(slots=True)
+class Place:
     """Where each lane's access lands, once it has been checked."""
 
     memory: Memory
@@ -26,7 +26,15 @@ class Place(NamedTuple):
     lds: Accesses = ()
 
 
-Locate = Callable[[Waves, Use, int], Place]  # Given the size of the access.
+@dataclass(slots=True)
+class Split:
+    """An access whose dwords fare differently, with a place for each."""
+
+    dwords: list[Place]
+    lds: Accesses = ()
+
+
+Locate = Callable[[Waves, Use, int], Place | Split]  # Given the size of the access.
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,10 @@ class Format:
         return Format(size, signed, {None: None, "_d16": 0, "_d16_hi": 1}[d16])
 
 
-def read(waves: Waves, place: Place, form: Format) -> Array:
+def read(waves: Waves, place: Place | Split, form: Format) -> Array:
     """[waves, lanes, dwords], extended to whole dwords. A lane that was turned away reads zero."""
+    if isinstance(place, Split):
+        return np.concatenate([read(waves, dword, Format(4)) for dword in place.dwords], axis=-1)
     data = place.memory.read(place.index, form.size)
     if form.size < 4:
         data = data.view(f"{'i' if form.signed else 'u'}{form.size}").astype(np.uint32)
@@ -51,8 +61,12 @@ def read(waves: Waves, place: Place, form: Format) -> Array:
     return data if place.lanes is waves.lanes else data * place.lanes[..., None]
 
 
-def write(waves: Waves, place: Place, data: Array) -> None:
+def write(waves: Waves, place: Place | Split, data: Array) -> None:
     """Store [waves, lanes, elements]."""
+    if isinstance(place, Split):
+        for position, dword in enumerate(place.dwords):
+            write(waves, dword, data[..., position : position + 1])
+        return
     if place.lanes is waves.lanes and waves.lane_mask is True:
         place.memory.write(place.index, data)
     else:
@@ -94,7 +108,7 @@ def store(sources: Sequence[Operand], locates: Sequence[Locate], form: Format, q
     """Stores each source at its place."""
 
     def run(waves: Waves) -> None:
-        accesses = []
+        accesses: list[tuple[int, Access]] = []
         for source, locate in zip(sources, locates, strict=True):
             place = locate(waves, Use.WRITE, form.size)
             data = registers(waves, source).transpose(1, 2, 0)
@@ -145,6 +159,7 @@ def atomic(
 
     def run(waves: Waves) -> None:
         place = locate(waves, Use.ATOMIC, size)
+        assert isinstance(place, Place)
         index = place.index[place.lanes]
         values = [read_data(waves)[place.lanes] for read_data in data]
         found = np.zeros(len(index), dtype)

@@ -59,7 +59,7 @@ def _store(statement: Statement, space: str, size: str, d16: str | None) -> Run:
 
 def _atomics() -> dict[str, tuple[Update, int]]:
     """The update and the size in bytes, by the end of the opcode."""
-    table = {}
+    table: dict[str, tuple[Update, int]] = {}
     for suffix, size in (("", 4), ("_x2", 8)):
         updates = transfer.UNSIGNED_UPDATES | {"cmpswap": transfer.compare_and_swap}
         for sign, kind in (("s", "i"), ("u", "u")):
