@@ -95,7 +95,7 @@ class Module:
         return self.programs[name]
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=16)
 def load_module(hsaco: bytes) -> Module:
     """Raises one `EmulatorFault` that lists everything in the code object that the emulator lacks."""
     code_object = read_code_object(hsaco)

@@ -198,3 +198,23 @@ def test_compare_and_swap_loops_end_through_a_table_of_addresses(chip: str) -> N
     sums = np.zeros(16, np.float16)
     emulator.launch(hsaco, [np.uint64([sums.ctypes.data])], grid=(3,), block=(75,), buffers=[sums])
     assert sums.tolist() == [15] * 15 + [0]
+
+
+@pytest.mark.parametrize("byte", range(4))
+def test_scaled_fp8_conversions_pick_the_byte_that_llvm_means(byte: int) -> None:
+    hsaco = compile_ir(
+        f"""define amdgpu_kernel void @k(i32 %x, ptr addrspace(1) %wide, ptr addrspace(1) %pair) {{
+          %w = call float @llvm.amdgcn.cvt.scalef32.f32.fp8(i32 %x, float 2.0, i32 {byte})
+          store float %w, ptr addrspace(1) %wide
+          %old = load <2 x half>, ptr addrspace(1) %pair
+          %p = call <2 x half> @llvm.amdgcn.cvt.scalef32.f16.fp8(<2 x half> %old, i32 %x, float 2.0,
+                                                                 i32 {byte}, i1 true)
+          store <2 x half> %p, ptr addrspace(1) %pair
+          ret void
+        }}""",
+        "gfx950",
+    )
+    x = np.array([1, 2, 3, 4], ml_dtypes.float8_e4m3fn).tobytes()
+    wide, pair = np.float32([0]), np.float16([-1, -1])
+    emulator.launch(hsaco, [x, wide, pair], block=(1,))
+    assert [*wide, *pair] == [2 * (byte + 1), -1, 2 * (byte + 1)]

@@ -93,12 +93,12 @@ def _in_range(waves: Waves, lane_offset: Array, scalar_offset: Array, size: int,
     beyond = waves.lanes & (lane_offset > records - scalar_offset - size)
     if not beyond.any():
         return waves.lanes
-    if (doubtful := beyond & (lane_offset < records)).any():
+    wrapped = lane_offset + scalar_offset & 0xFFFFFFFF
+    if (doubtful := beyond & ((lane_offset < records) | (wrapped < records))).any():
         wave, lane = first_lane(doubtful)
-        start, limit = lane_offset[wave, lane], records[wave, 0]
-        extra = np.broadcast_to(scalar_offset, records.shape)[wave, 0]
-        access = f"lane {lane}'s {size} bytes at offset {start} + soffset {extra}"
-        if start + size > limit or start + extra < limit:
+        start, total, limit = lane_offset[wave, lane], wrapped[wave, lane], records[wave, 0]
+        access = f"lane {lane}'s {size} bytes at offset {start} + soffset {(total - start) % 2**32}"
+        if any(first < limit < first + size for first in (start, total)):
             raise Fault(f"{access} straddle the buffer's end at {limit}", wave)
-        raise Fault(f"{access} are beyond the buffer's end at {limit} only if soffset counts", wave)
+        raise Fault(f"whether {access} are within the buffer's {limit} bytes depends on soffset", wave)
     return waves.lanes & ~beyond

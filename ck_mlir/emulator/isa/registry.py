@@ -49,7 +49,7 @@ def instruction(pattern: str) -> Callable[[Builder], Builder]:
     return add
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@functools.lru_cache(maxsize=1 << 14)
 def decode(text: str, chip: Chip) -> Step:
     """Raises `Unsupported` unless every part of the instruction is understood."""
     statement = Statement(text, chip)
