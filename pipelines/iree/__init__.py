@@ -11,7 +11,7 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.pipelines import host
-from ck_mlir.pipelines.iree import contraction, copies, cpu, gpu, spec, storage
+from ck_mlir.pipelines.iree import contraction, copies, cpu, gpu, numerics, spec, storage
 from ck_mlir.pipelines.program import Entry, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import Role
@@ -49,6 +49,8 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         stages["spec"] = str(module)
         copies.outline(module, target)
         stages["copies"] = str(module)
+        numerics.expand(module, target)
+        stages["numerics"] = str(module)
 
     if target.family != "cpu" and any(p.role is Role.ACCUMULATE for p in signature):
         notes.append("It accumulates by reading, adding and writing, not atomically.")
@@ -73,6 +75,9 @@ def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tupl
     for op in operations:
         product = contraction.match(op)  # only now, as lowering one replaces an operand of the next
         assert product is not None
+        if product.is_empty:
+            op.result.replace_all_uses_with(product.c.value)
+            continue
         if target.family == "cpu":
             cpu.lower(product)
             continue

@@ -23,34 +23,35 @@ class Scalar:
     def is_float(self) -> bool:
         return isinstance(self.value.type, ir.FloatType)
 
-    def like(self, other: Scalar | float) -> Value:
-        return other.value if isinstance(other, Scalar) else mlir.constant(other, self.value.type)
+    def constant(self, number: float) -> Scalar:
+        """A constant of the same type."""
+        return Scalar(mlir.constant(number, self.value.type))
+
+    def _operand(self, other: Scalar | float) -> Value:
+        return (other if isinstance(other, Scalar) else self.constant(other)).value
 
     def apply(self, name: str, *others: Scalar | float) -> Scalar:
-        return Scalar(mlir.create(name, self.value.type, self.value, *map(self.like, others)))
+        return Scalar(mlir.create(name, self.value.type, self.value, *map(self._operand, others)))
 
     def cast(self, name: str, result: Type) -> Scalar:
         return Scalar(mlir.create(name, result, self.value))
 
-    def compare(self, on_floats: str, on_integers: str, other: Scalar | float) -> Scalar:
+    def compare(self, predicate: str, other: Scalar | float) -> Scalar:
         if self.is_float:
-            return Scalar(arith.cmpf(arith.CmpFPredicate[on_floats], self.value, self.like(other)))
-        return Scalar(arith.cmpi(arith.CmpIPredicate[on_integers], self.value, self.like(other)))
+            return Scalar(arith.cmpf(arith.CmpFPredicate[predicate], self.value, self._operand(other)))
+        return Scalar(arith.cmpi(arith.CmpIPredicate[predicate], self.value, self._operand(other)))
 
     def equals(self, other: Scalar | float) -> Scalar:
-        return self.compare("OEQ", "eq", other)
+        return self.compare("OEQ" if self.is_float else "eq", other)
 
     def select(self, then: Scalar, otherwise: Scalar | float) -> Scalar:
-        return Scalar(arith.select(self.value, then.value, then.like(otherwise)))
+        return Scalar(arith.select(self.value, then.value, then._operand(otherwise)))
 
     def __add__(self, other: Scalar | float) -> Scalar:
         return self.apply("arith.addf" if self.is_float else "arith.addi", other)
 
     def __sub__(self, other: Scalar | float) -> Scalar:
         return self.apply("arith.subf" if self.is_float else "arith.subi", other)
-
-    def __rsub__(self, other: float) -> Scalar:
-        return Scalar(self.like(other)) - self
 
     def __mul__(self, other: Scalar | float) -> Scalar:
         return self.apply("arith.mulf" if self.is_float else "arith.muli", other)
@@ -79,10 +80,10 @@ class Scalar:
         return self.apply("arith.shrui", other)
 
     def __lt__(self, other: Scalar | float) -> Scalar:
-        return self.compare("OLT", "slt", other)
+        return self.compare("OLT" if self.is_float else "slt", other)
 
     def __gt__(self, other: Scalar | float) -> Scalar:
-        return self.compare("OGT", "sgt", other)
+        return self.compare("OGT" if self.is_float else "sgt", other)
 
 
 Size = int | Scalar  # known now, or at run time

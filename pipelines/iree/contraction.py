@@ -48,6 +48,10 @@ class Contraction:
         return constant is not None and constant.attributes["value"].value == 0
 
     @property
+    def is_empty(self) -> bool:
+        return any(value.type.shape[axis] == 0 for value, axis in self.axes)
+
+    @property
     def slides(self) -> bool:
         """Whether it reads an operand through a window, as a convolution does."""
         return not (self.a.map.is_projected_permutation and self.b.map.is_projected_permutation)

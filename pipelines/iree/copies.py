@@ -197,8 +197,7 @@ def _isolate(kernel: Operation, destination: Value, in_place: bool) -> list[Valu
     with ir.InsertionPoint.at_block_begin(block):
         inside |= {x: op.clone().result for x, op in constants.items()}
         for x, extents in sizes.items():
-            view = ir.MemRefType.get(x.type.shape, x.type.element_type)
-            inside[x] = stream.binding_subspan(view, inside[x], build.index(0).value, [inside[n] for n in extents])
+            inside[x] = stream.binding_subspan(_memref(x.type), inside[x], build.index(0).value, [inside[n] for n in extents])
     for op in operations:
         for number, operand in enumerate(op.operands):
             op.operands[number] = inside.get(operand, operand)
@@ -207,6 +206,14 @@ def _isolate(kernel: Operation, destination: Value, in_place: bool) -> list[Valu
                 op.result.replace_all_uses_with(mlir.create(name, op.result.type, *op.operands))
             op.erase()
     return operands
+
+
+def _memref(tensor: Type) -> Type:
+    """Temporaries share a binding. Without an offset in the type, IREE reads each from the binding's start."""
+    unknown = ir.ShapedType.get_dynamic_stride_or_offset()
+    faster = (tensor.shape[axis + 1 :] for axis in range(tensor.rank))
+    strides = [unknown if min(sizes, default=0) < 0 else math.prod(sizes) or 1 for sizes in faster]
+    return ir.MemRefType.get(tensor.shape, tensor.element_type, ir.StridedLayoutAttr.get(unknown, strides))
 
 
 def _is_tensor(value: Value) -> bool:

@@ -85,7 +85,7 @@ def _read_padded(pad: Operation, position: Sequence[Size], padding: Scalar, dept
     for axis, (low, high) in enumerate(zip(pad.static_low, pad.static_high, strict=True)):
         if low or high:
             shifted = build.index(position[axis]) - low
-            tests.append(shifted.compare("", "ult", build.shape_of(pad.source)[axis]))
+            tests.append(shifted.compare("ult", build.shape_of(pad.source)[axis]))
             inner[axis] = masked(tests[-1], shifted)
     inside, element = all_of(tests), read(pad.source, inner, depth)
     return element if inside is None else inside.select(element, padding)

@@ -24,9 +24,12 @@ def is_direct(contraction: Contraction, spec: Spec) -> bool:
         return False
     if spec.mma is None or spec.types[:2] != (contraction.a.dtype, contraction.b.dtype):
         return False
-    sizes = (extents[contraction.loops[kind][0]] for kind in "mnk")
-    is_whole = all(size % tile == 0 for size, tile in zip(sizes, spec.block, strict=True))
-    return contraction.starts_at_zero and (is_whole or spec.target.is_amd)
+    return contraction.starts_at_zero and (spec.target.is_amd or _is_whole(contraction, spec))
+
+
+def _is_whole(contraction: Contraction, spec: Spec) -> bool:
+    sizes = map(contraction.static_size, "mnk")
+    return all(size and size % tile == 0 for size, tile in zip(sizes, spec.block, strict=True))
 
 
 def lower_directly(contraction: Contraction, spec: Spec) -> None:
@@ -38,7 +41,8 @@ def lower_directly(contraction: Contraction, spec: Spec) -> None:
     with ir.InsertionPoint(epilogue or contraction.op):
         zeros = build.zeros(contraction.c.value.type.shape, mlir.element(contraction.c.dtype))
         product = build.generic([contraction.a.value, contraction.b.value], zeros, maps, contraction.multiply_add)
-        product.owner.attributes["compilation_info"] = _compilation_info(spec, "Bmnk"[-len(order) :], padded=True)
+        loops, padded = "Bmnk"[-len(order) :], not _is_whole(contraction, spec)
+        product.owner.attributes["compilation_info"] = _compilation_info(spec, loops, padded)
         contraction.op.result.replace_all_uses_with(product)
         members = [zeros.owner, product.owner]
         if epilogue:
