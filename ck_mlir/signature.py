@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ck_mlir.dtypes import DType
 
@@ -76,23 +77,23 @@ class Signature:
     def __iter__(self) -> Iterator[Parameter]:
         return iter(self.parameters)
 
-    @property
+    @cached_property
     def inputs(self) -> list[Parameter]:
         return [p for p in self if p.role is Role.INPUT]
 
-    @property
+    @cached_property
     def outputs(self) -> list[Parameter]:
         return [p for p in self if p.role is not Role.INPUT]
 
-    @property
+    @cached_property
     def tensors(self) -> list[Parameter]:
         return [p for p in self if isinstance(p.type, TensorType)]
 
-    @property
+    @cached_property
     def scalars(self) -> list[Parameter]:
         return [p for p in self if isinstance(p.type, DType)]
 
-    @property
+    @cached_property
     def symbols(self) -> list[str]:
         """The run-time sizes, strides and offsets, in the order in which they are passed."""
         extents = (extent for p in self.tensors for extent in p.tensor.extents)

@@ -98,6 +98,10 @@ class Index:
         return not any(self.terms)
 
     @property
+    def constant_term(self) -> int:
+        return self.terms.get((), 0)
+
+    @property
     def varies(self) -> Varies:
         return varies(atom for monomial in self.terms for atom in monomial)
 
@@ -352,6 +356,10 @@ class Mask:
     @property
     def variables(self) -> frozenset[str]:
         return frozenset(name for test in self.tests for x in test for name in x.variables)
+
+    @property
+    def varies(self) -> Varies:
+        return varies(atom for test in self.tests for x in test for monomial in x.terms for atom in monomial)
 
     def substitute(self, values: Mapping[str, Index | int]) -> Mask:
         mask = ALWAYS

@@ -24,7 +24,7 @@ class Mma:
         return self.m, self.n, self.k
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
     family: str  # "cdna", "hopper" or "cpu"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines import iree, tiled
-from ck_mlir.pipelines.program import Program
+from ck_mlir.pipelines.program import Compiled, Program
 from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled import applied
 from ck_mlir.pipelines.tiled.problem import Unsupported
 from ck_mlir.targets import Target
 
@@ -23,3 +25,17 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
             raise ScheduleError(f"pipeline='tiled' cannot lower this: {reason}. Use pipeline='iree'.") from None
         program = iree.lower(linalg, target, schedule)
         return replace(program, note=f"lowered by the iree pipeline, because {reason}. {program.note}".strip())
+
+
+def schedule_for(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
+    """Complete a schedule for an op with run-time sizes, given typical values of those."""
+    if schedule.pipeline == "iree":
+        return schedule
+    try:
+        return tiled.default_schedule(linalg, target, schedule, typical)
+    except Unsupported:
+        return schedule
+
+
+def check_applied(program: Program, binary: Compiled) -> None:
+    (iree if program.schedule.pipeline == "iree" else applied).check_applied(program, binary)

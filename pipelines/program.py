@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import Signature
@@ -12,6 +13,17 @@ from ck_mlir.targets import Mma, Target
 
 # Beside the signature's symbols, the entry of a grouped kernel knows these two.
 GROUPS, TILES = "_groups", "_tiles"
+
+
+class Compiled(Protocol):
+    """What a pipeline may look at to see that its schedule was applied."""
+
+    @property
+    def hsaco(self) -> bytes | None: ...
+    @property
+    def assembly(self) -> str | None: ...
+    @property
+    def configured(self) -> str: ...
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -52,6 +52,31 @@ class Contraction(Op):
 
     def _terms(self, a_shape: Sequence[int]) -> int:
         return math.prod(n for n, x in zip(a_shape, self._labels[0], strict=True) if x not in self._labels[2])
+
+    def _label_sizes(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> dict[str, int]:
+        axes = zip(self._labels[0] + self._labels[1], (*a_shape, *b_shape), strict=False)
+        return {label: size for label, size in axes if label}
+
+    def _left_to_run_time(self, letters: str) -> Self:
+        """The op that serves all sizes of the axes whose labels start with these letters."""
+        known = sorted(set("".join(sum(self._labels, ())) if type(self) is Contraction else "bmnk"))
+        if not isinstance(letters, str) or not set(letters) <= set(known):
+            raise OperandError(f"dynamic={letters!r} must be a string of the letters {', '.join(known)}.")
+
+        def loosened(x: Any, name: str, full: TensorType, axes: Labels) -> Any:
+            is_tensor = isinstance(x, TensorType)
+            return _with_symbols(x, broadcast_labels(x.shape, full.shape, axes), letters, name) if is_tensor else x
+
+        def operand(x: Operand, name: str, axes: Labels) -> Operand:
+            return replace(x, inputs=tuple(loosened(y, f"{name}{i or ''}", x.tensor, axes) for i, y in enumerate(x.inputs)))
+
+        return replace(
+            self,
+            _a=operand(self._a, "a", self._labels[0]),
+            _b=operand(self._b, "b", self._labels[1]),
+            _extras=tuple(loosened(x, f"d{i}", self._out, self._labels[2]) for i, x in enumerate(self._extras)),
+            _out=_with_symbols(self._out, self._labels[2], letters, "out"),
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,9 +162,14 @@ class GemmReduce(Contraction):
                 raise OperandError(f"reductions must be ck.RowReduction values, not {reduction!r}.")
             partial = TracedReduction(reduction.kind, trace(reduction.function, [c], c, "reduction"), gemm._out)
             rows = output_type(row_out, None, partial.dtype, gemm._out.shape_at({})[:-1])
-            rows = _with_symbols(rows, gemm._labels[2][:-1], _dynamic_labels(gemm, dynamic), f"row{len(traced)}")
             traced.append(replace(partial, out=rows))
-        return cls(**vars(_make_dynamic(gemm, dynamic)), _reductions=tuple(traced))
+        op = cls(**vars(gemm), _reductions=tuple(traced))
+        return op._left_to_run_time(dynamic) if dynamic != "" else op
+
+    def _left_to_run_time(self, letters: str) -> Self:
+        op, axes = super()._left_to_run_time(letters), self._labels[2][:-1]
+        rows = (replace(x, out=_with_symbols(x.out, axes, letters, f"row{i}")) for i, x in enumerate(op._reductions))
+        return replace(op, _reductions=tuple(rows))
 
     @property
     def _signature(self) -> Signature:
@@ -171,7 +201,7 @@ class GroupedGemm(Contraction):
             raise OperandError("a grouped GEMM is described by at least one group, and the lists are empty.")
         # Axes of size 0 or 1 hide a layout, so the group with the fewest of them speaks for all.
         clearest = max(groups, key=lambda gemm: sum(n > 1 for n in (*gemm._a.shape, *gemm._b.shape)))
-        return cls(**vars(_make_dynamic(clearest, "bmnk")))
+        return cls(**vars(clearest._left_to_run_time("bmnk")))
 
     @property
     def _signature(self) -> Signature:
@@ -251,46 +281,13 @@ def _describe(
     op = cls(*common_fields(a, b, extras, epilogue, shape, out, out_dtype, accumulate), labels)
     for i, extra in enumerate(op._extras):
         check_broadcast(extra, shape, f"d{i}", "the result's")
-    return _make_dynamic(op, dynamic)
+    return op._left_to_run_time(dynamic) if dynamic != "" else op
 
 
-def _dynamic_labels(op: Contraction, dynamic: str) -> set[str]:
-    labels = {label for tensor in op._labels for label in tensor if label}
-    known = sorted({label[0] for label in labels} if type(op) is Contraction else "bmnk")
-    if not isinstance(dynamic, str) or not set(dynamic) <= set(known):
-        raise OperandError(f"dynamic={dynamic!r} must be a string of the letters {', '.join(known)}.")
-    return {label for label in labels if label[0] in dynamic}
-
-
-def _make_dynamic(op: Any, dynamic: str) -> Any:
-    if dynamic == "":
-        return op
-    labels = _dynamic_labels(op, dynamic)
-
-    def broadcast(arguments: Mapping[str, TensorType | DType], full: TensorType, axes: Labels) -> tuple[Any, ...]:
-        return tuple(
-            _with_symbols(x, broadcast_labels(x.shape, full.shape, axes), labels, name)
-            if isinstance(x, TensorType)
-            else x
-            for name, x in arguments.items()
-        )
-
-    def operand(x: Operand, name: str, axes: Labels) -> Operand:
-        named = {f"{name}{i or ''}": argument for i, argument in enumerate(x.inputs)}
-        return replace(x, inputs=broadcast(named, x.tensor, axes))
-
-    return replace(
-        op,
-        _a=operand(op._a, "a", op._labels[0]),
-        _b=operand(op._b, "b", op._labels[1]),
-        _extras=broadcast({f"d{i}": x for i, x in enumerate(op._extras)}, op._out, op._labels[2]),
-        _out=_with_symbols(op._out, op._labels[2], labels, "out"),
-    )
-
-
-def _with_symbols(tensor: TensorType, axes: Labels, dynamic: set[str], name: str) -> TensorType:
-    """Leave the `dynamic` axes to run time, with the offset and all strides but the contiguous one."""
-    if dynamic.isdisjoint(axes):
+def _with_symbols(tensor: TensorType, axes: Labels, letters: str, name: str) -> TensorType:
+    """Leave axes to run time, and with them the offset and all strides but the contiguous one."""
+    dynamic = {label for label in axes if label and label[0] in letters}
+    if not dynamic:
         return tensor
     contiguous = max((i for i, stride in enumerate(tensor.strides) if stride == 1 and axes[i]), default=None)
     return TensorType(

@@ -1,0 +1,1 @@
+"""Compiling ops into kernels, and calling them."""

@@ -1,0 +1,129 @@
+"""A compiled op."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ck_mlir import compiler, dialects, pipelines
+from ck_mlir.api.launching import Runner
+from ck_mlir.api.resources import Resources, read_resources
+from ck_mlir.errors import Error, OperandError, ScheduleError
+from ck_mlir.ops.base import Op
+from ck_mlir.pipelines.program import Program
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.runtime import open_device
+from ck_mlir.targets import Target, as_target
+
+_REMEMBERED_KERNELS = 512
+
+
+class Kernel:
+    """Get one from `ck.compile`. Call it with the arguments that its op was described by."""
+
+    def __init__(self, op: Op | None, linalg: str, program: Program, binary: compiler.Binary) -> None:
+        self._op, self._linalg, self._program, self._binary = op, linalg, program, binary
+        extras = program.signature.inputs[len(op._a.inputs) + len(op._b.inputs) :] if op else []
+        self._run = Runner(program, binary.vmfb, frozenset(p.name for p in extras))
+
+    def __call__(self, *arguments: Any, device: str = "auto", out: Any = None) -> Any:
+        return self._run(arguments, out, device)
+
+    @property
+    def target(self) -> str:
+        return self._program.target.name
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule that was applied, with every field that its pipeline uses."""
+        return self._program.schedule
+
+    @property
+    def note(self) -> str:
+        """What is unusual about how the op was lowered, and why. Empty if nothing is."""
+        return self._program.note
+
+    @property
+    def mlir(self) -> str:
+        """The op as linalg on tensors."""
+        return self._linalg
+
+    @property
+    def stages(self) -> dict[str, str]:
+        """The text of each stage by name, in order, from "linalg" to "isa"."""
+        late = {"llvm": self._binary.llvm_ir, "isa": self._binary.assembly}
+        return {"linalg": self._linalg, **self._program.stages, **{name: x for name, x in late.items() if x}}
+
+    @property
+    def hsaco(self) -> bytes | None:
+        """On AMD targets, the code object inside the module, with all of its kernels."""
+        return self._binary.hsaco
+
+    @property
+    def asm(self) -> str:
+        """The compiler's listing: AMD's ISA, PTX, or the CPU's assembly."""
+        return self._binary.assembly or ""
+
+    @functools.cached_property
+    def resources(self) -> Resources:
+        return read_resources(self._program, self.hsaco)
+
+    def dump(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write every stage to a numbered file: the linalg, our stages, IREE's phases, LLVM IR, ISA and binaries."""
+        phases = compiler.compile_phases(self._program.module, self._program.flags)
+        contents = {
+            **{f"{name}.mlir": text for name, text in {"linalg": self._linalg, **self._program.stages}.items()},
+            **{f"iree-{name}.mlir": text for name, text in phases.items()},
+            "llvm.ll": self._binary.llvm_ir,
+            "isa.ptx" if self._program.target.family == "hopper" else "isa.s": self._binary.assembly,
+            "kernel.hsaco": self.hsaco,
+            "module.vmfb": self._binary.vmfb,
+        }
+        files = {name: x.encode() if isinstance(x, str) else x for name, x in contents.items() if x}
+        paths = [Path(folder) / f"{number:02}-{name}" for number, name in enumerate(files)]
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            for path, content in zip(paths, files.values(), strict=True):
+                path.write_bytes(content)
+        except OSError as error:
+            raise Error(f"cannot write the dump to {folder}: {error.strerror}. Choose another folder.") from None
+        return paths
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._op or 'from MLIR'} for {self.target}: {self.schedule}>"
+
+
+def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | None = None) -> Kernel:
+    """Compile an op, or a linalg module given as text. Needs no GPU, unless `target` is left to the one present."""
+    if not isinstance(op, Op | str):
+        raise OperandError(f"ck.compile takes an op, such as ck.Gemm.like(a, b), or MLIR as text, not a {type(op).__name__}.")
+    return compile_for(op, as_target(open_device("auto").target if target is None else target), as_schedule(schedule))
+
+
+def as_schedule(schedule: Schedule | str | None) -> Schedule:
+    if isinstance(schedule, str):
+        return Schedule.parse(schedule)
+    if not isinstance(schedule, Schedule | None):
+        raise ScheduleError(f"schedule={schedule!r} must be a ck.Schedule, or its printed form.")
+    return schedule or _DEFAULT
+
+
+_DEFAULT = Schedule()
+
+
+@functools.lru_cache(_REMEMBERED_KERNELS)
+def compile_for(op: Op | str, target: Target, schedule: Schedule) -> Kernel:
+    linalg = op if isinstance(op, str) else dialects.build(op)
+    program = pipelines.lower(linalg, target, schedule)
+    binary = compiler.compile_module(program.module, program.flags)
+    pipelines.check_applied(program, binary)
+    kernel = Kernel(None if isinstance(op, str) else op, linalg, program, binary)
+    if schedule.pipeline is None and program.schedule.pipeline == "iree" and target.family != "cpu":
+        warnings.warn(f"{kernel!r} was {program.note} Pass pipeline='iree' to accept that.", stacklevel=3)
+    if kernel.resources.scratch_bytes:
+        spilled = kernel.resources.scratch_bytes
+        warnings.warn(f"{kernel!r} spills {spilled} bytes per lane to scratch. Try a smaller block.", stacklevel=3)
+    return kernel

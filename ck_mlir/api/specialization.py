@@ -1,0 +1,62 @@
+"""Which kernel an eager call takes: one for its very sizes or, once a size keeps changing, one for all sizes."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ck_mlir import dialects, pipelines
+from ck_mlir.api.kernel import Kernel, compile_for
+from ck_mlir.ops.base import Op
+from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm
+from ck_mlir.ops.operands import flatten
+from ck_mlir.pipelines.program import GROUPS
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.memory import NEAR_BYTES
+from ck_mlir.targets import Target
+
+# How many ops that differ only in these sizes get kernels of their own.
+_PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
+_SMALLEST_BUCKET = 64
+_REMEMBERED_OPS = 4096
+
+_seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
+
+
+def kernel_for(op: Op, target: Target, schedule: Schedule, arguments: Sequence[Any]) -> Kernel:
+    if isinstance(op, GroupedGemm):
+        shapes = [[np.shape(flatten([x])[0]) for x in operand] for operand in arguments[:2]]
+        groups = [op._label_sizes(a, b) for a, b in zip(*shapes, strict=True)]
+        typical = {label: sum(group.get(label, 1) for group in groups) // len(groups) for label in groups[0]}
+        return _for_sizes(op, target, schedule, _buckets({**typical, GROUPS: len(groups)}))
+    return _for_op(op, target, schedule)
+
+
+@functools.lru_cache(_REMEMBERED_OPS)
+def _for_op(op: Op, target: Target, schedule: Schedule) -> Kernel:
+    is_near = all(p.tensor.span_at({}) * p.dtype.size <= NEAR_BYTES for p in op._signature.tensors)
+    if not (isinstance(op, Gemm | GemmReduce) and is_near):
+        return compile_for(op, target, schedule)
+    families = {letters: general for letters in _PATIENCE if (general := op._left_to_run_time(letters)) != op}
+    for letters, general in families.items():
+        if _seen[general, target, schedule] >= _PATIENCE[letters]:
+            sizes = {label: size for label, size in op._label_sizes(op._a.shape, op._b.shape).items() if label[:1] in letters}
+            return _for_sizes(general, target, schedule, _buckets(sizes))
+    kernel = compile_for(op, target, schedule)
+    _seen.update({(general, target, schedule) for general in families.values()})
+    return kernel
+
+
+def _buckets(sizes: dict[str, int]) -> tuple[tuple[str, int], ...]:
+    """Powers of two, so that few schedules are ever chosen."""
+    least = {name: _SMALLEST_BUCKET if name in ("m", "n", "k") else 1 for name in sizes}
+    return tuple((name, max(1 << (size - 1).bit_length(), least[name])) for name, size in sizes.items())
+
+
+@functools.lru_cache(_REMEMBERED_OPS)
+def _for_sizes(op: Contraction, target: Target, schedule: Schedule, typical: tuple[tuple[str, int], ...]) -> Kernel:
+    return compile_for(op, target, pipelines.schedule_for(dialects.build(op), target, schedule, dict(typical)))

@@ -1,0 +1,122 @@
+"""Traced functions on intervals of float64: every value that a correct kernel may compute lies inside."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ck_mlir.dtypes import DType, f32, f64
+from ck_mlir.epilogue import PRIMITIVES, Function, Step
+
+# The error of each primitive, in units of roundoff. The rest are exact.
+_ROUNDINGS = {"add": 1, "subtract": 1, "multiply": 1, "divide": 5, "fast_divide": 8, "sqrt": 4, "power": 64}
+_ROUNDINGS |= dict.fromkeys(("exp", "log", "tanh", "erf"), 16)
+_NEAR_ZERO = ("log", "tanh", "erf")  # their approximations have an absolute error too
+
+
+class Interval(NamedTuple):
+    """NaN at both ends stands for NaN, and at one end for anything at all."""
+
+    low: Any
+    high: Any
+
+    @classmethod
+    def exactly(cls, value: Any) -> Interval:
+        value = np.asarray(value).astype(np.float64)
+        return cls(value, value)
+
+    def widened(self, margin: Any) -> Interval:
+        margin = np.where(np.isfinite(margin), margin, 0)
+        return Interval(self.low - margin, self.high + margin)
+
+    @property
+    def magnitude(self) -> Any:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    @property
+    def ends(self) -> tuple[Any, ...]:
+        return (self.low,) if self.low is self.high else self
+
+
+def roundoff(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy).eps) / 2 if dtype.is_float else 0.0
+
+
+def convert(x: Interval, source: DType | None, dtype: DType) -> Interval:
+    """Rounding is monotonic, so it maps the ends. Integers stay unwrapped, which is `wrap`'s job."""
+
+    def rounded(value: Any) -> Any:
+        if not dtype.is_float:
+            from_float = source is not None and source.is_float
+            return np.trunc(np.clip(np.nan_to_num(value, nan=0), -(2**31), 2**31 - 1)) if from_float else value
+        if source not in (f32, f64) or dtype.is_fp8:
+            value = value.astype(np.float64 if dtype is f64 else np.float32)
+        if dtype.is_fp8:
+            value = np.clip(value, -(largest := float(ml_dtypes.finfo(dtype.numpy).max)), largest)
+        return value.astype(dtype.numpy).astype(np.float64)
+
+    ends = [rounded(np.asarray(end, np.float64)) for end in x.ends]
+    return Interval(ends[0], ends[-1])
+
+
+def wrap(value: Any, dtype: DType) -> Any:
+    half = 2 ** (8 * dtype.size - 1)
+    return (value + half) % (2 * half) - half
+
+
+def evaluate(function: Function, arguments: Sequence[Interval]) -> Interval:
+    values = list(arguments)
+    last_use = {operand: i for i, step in enumerate(function.steps) for operand in step.operands}
+    for position, step in enumerate(function.steps[len(arguments) :], len(arguments)):
+        operands = [values[i] for i in step.operands]
+        values.append(_step(step, operands, function.steps[step.operands[0]].dtype if operands else None))
+        for i in step.operands:
+            if last_use[i] == position and i != function.result:
+                values[i] = Interval(None, None)  # full-size arrays add up
+    return values[function.result]
+
+
+def _step(step: Step, operands: list[Interval], source: DType | None) -> Interval:
+    name, dtype = step.operation, step.dtype
+    if name in ("constant", "convert"):
+        assert dtype is not None
+        return convert(operands[0], source, dtype) if operands else convert(Interval.exactly(float(step.literal)), f64, dtype)
+    if dtype and not dtype.is_float and all(x.low is x.high for x in operands):
+        whole = PRIMITIVES[name](*(np.asarray(x.low).astype(np.int64) for x in operands))
+        return Interval.exactly(wrap(whole, dtype))
+    result = _hull([PRIMITIVES[name](*corner) for corner in itertools.product(*(x.ends for x in operands))])
+    result = _between_corners(name, operands, result)
+    if dtype is None or not dtype.is_float or name not in _ROUNDINGS:
+        return result
+    units = _ROUNDINGS[name] + (2 * operands[0].magnitude if name == "exp" else 0)
+    info = np.finfo(dtype.numpy)
+    result = result.widened(units * roundoff(dtype) * (result.magnitude + (name in _NEAR_ZERO)) + float(info.tiny))
+    return Interval(*(np.where(np.abs(end) > info.max, end * np.inf, end) for end in result))
+
+
+def _hull(corners: Sequence[Any]) -> Interval:
+    corners = [np.asarray(corner, np.float64) for corner in corners]
+    return Interval(functools.reduce(np.fmin, corners), functools.reduce(np.maximum, corners))
+
+
+def _between_corners(name: str, operands: list[Interval], result: Interval) -> Interval:
+    """The primitives that are not monotonic in each operand."""
+    if name in ("equal", "not_equal"):
+        x, y = operands
+        unsure = (x.low <= y.high) & (y.low <= x.high) & ((x.low < x.high) | (y.low < y.high))
+        return Interval(np.where(unsure, 0, result.low), np.where(unsure, 1, result.high))
+    if name in ("absolute", "power"):
+        return Interval(np.where(_straddles_zero(operands[0]), np.minimum(result.low, 0), result.low), result.high)
+    if name in ("divide", "fast_divide"):
+        pole = _straddles_zero(operands[1])
+        return Interval(np.where(pole, -np.inf, result.low), np.where(pole, np.inf, result.high))
+    return result
+
+
+def _straddles_zero(x: Interval) -> Any:
+    return (x.low < 0) & (x.high > 0)

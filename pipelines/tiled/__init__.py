@@ -1,0 +1,92 @@
+"""The `tiled` pipeline: our own lowering of contractions to per-thread kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from iree.compiler import ir, passmanager
+
+from ck_mlir import mlir
+from ck_mlir.errors import OperandError
+from ck_mlir.mlir import Operation
+from ck_mlir.pipelines import host
+from ck_mlir.pipelines.program import Program
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled import choice, reader
+from ck_mlir.pipelines.tiled.executable import Executable
+from ck_mlir.pipelines.tiled.generator import generate
+from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, WIDEST
+from ck_mlir.pipelines.tiled.problem import K, M, N, Problem, Unsupported
+from ck_mlir.signature import MAX_EXTENT, Signature
+from ck_mlir.symbolic import index
+from ck_mlir.targets import Target
+
+
+def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
+    """Raises `Unsupported` for IR outside the accepted form."""
+    with mlir.context():
+        source = _Source(linalg, target)
+        schedule = source.complete(schedule, {})
+        module = ir.Module.create()
+        executable, name = Executable(module), source.name
+        entries = tuple(
+            generate(executable, name + suffix, source.read(multiples), source.signature, target, schedule, multiples)
+            for suffix, multiples in source.variants(schedule).items()
+        )
+        flags = host.select_target(module, target)
+        _run(module, "canonicalize,cse")
+        stages = {"generic": str(source.module), "kernel": str(module)}
+    return Program(source.signature, target, schedule, stages, flags, entries, max_dynamic_bytes=NEAR_BYTES)
+
+
+def default_schedule(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
+    with mlir.context():
+        return _Source(linalg, target).complete(schedule, typical)
+
+
+class _Source:
+    def __init__(self, linalg: str, target: Target) -> None:
+        if target.family == "cpu":
+            raise Unsupported("it has no main loop for the CPU")
+        self.module, self._target = mlir.parse(linalg), target
+        _run(self.module, "linalg-generalize-named-ops")
+        self._function: Operation = mlir.only_function(self.module)
+        self.signature: Signature = mlir.read_signature(self._function)
+        name = self._function.attributes["sym_name"].value
+        self.name = name if name.isascii() and name.isidentifier() else "kernel"
+
+    def read(self, multiples: Mapping[str, int]) -> list[Problem]:
+        """The problems, knowing that `multiples` divide the run-time sizes."""
+        sizes = {x: index(x) // multiples.get(x, 1) * multiples.get(x, 1) for x in self.signature.symbols}
+        try:
+            problems = reader.read(self._function, self.signature, sizes)
+        except OverflowError as error:
+            raise OperandError(f"{error}; the limit is {MAX_EXTENT - 2**16}. Split the call.") from None
+        if self.signature.grouped and (len(problems) != 1 or problems[0].reductions):
+            raise Unsupported("a grouped function must have one contraction and no row reduction")
+        return problems
+
+    def complete(self, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
+        # The general variant needs the most registers, so a schedule that suits it suits all.
+        return choice.complete(self.read({}), self._target, schedule, self.signature.grouped, typical)
+
+    def variants(self, schedule: Schedule) -> dict[str, dict[str, int]]:
+        """With run-time sizes: one for whole tiles, one for aligned runs, and one for anything."""
+        assert schedule.block
+        aligned: dict[str, int] = {}
+        for tensor in (p.tensor for p in self.signature.tensors):
+            contiguous = [size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride == 1]
+            for symbol in (x for x in (*contiguous, *tensor.strides, tensor.offset) if contiguous and isinstance(x, str)):
+                aligned[symbol] = math.lcm(aligned.get(symbol, 1), WIDEST // tensor.dtype.size)
+        whole = dict(aligned)
+        for problem in self.read({}):
+            for axis, size in zip((M, N, K), schedule.block, strict=True):
+                if (symbol := problem.extents[axis].text) in self.signature.symbols:
+                    whole[symbol] = math.lcm(whole.get(symbol, 1), size)
+        variants = {"_whole": whole, "_aligned": aligned, "": {}}
+        return {suffix: x for (suffix, x), after in zip(variants.items(), (aligned, {}, None), strict=True) if x != after}
+
+
+def _run(module: ir.Module, passes: str) -> None:
+    passmanager.PassManager.parse(f"builtin.module({passes})").run(module.operation)

@@ -1,0 +1,159 @@
+"""Per-thread code in Python's words: indices and masks become values, and `with` opens loops and branches."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, scf
+
+from ck_mlir import mlir, symbolic
+from ck_mlir.mlir import Value
+from ck_mlir.signature import MAX_EXTENT
+from ck_mlir.symbolic import Atom, Index, Mask, Monomial, Varies, index
+
+_INSTRUCTIONS = {"//": "arith.divui", "%": "arith.remui", "^": "arith.xori", "min": "arith.minsi", "max": "arith.maxsi"}
+
+
+@dataclass
+class Loop:
+    """Inside the loop, `values` are carried in and may be replaced. After it, they are its results."""
+
+    index: Index
+    values: list[Value] = field(default_factory=list)
+
+
+class Cell:
+    """A non-negative index that can be reassigned, across loops and branches."""
+
+    def __init__(self, builder: Builder, value: Index | int) -> None:
+        self._builder = builder
+        self._memory = llvm.alloca(ir.Type.parse("!llvm.ptr"), builder.integer(1), mlir.integer(32))
+        self.set(value)
+
+    def get(self) -> Index:
+        return self._builder.bind(llvm.load(mlir.integer(32), self._memory), Varies.TILE)
+
+    def set(self, value: Index | int) -> None:
+        llvm.store(self._builder.integer(value), self._memory)
+
+
+class Builder:
+    """Coordinates and counters are 32 bits wide. Only a finished offset is ever computed in 64."""
+
+    def __init__(self) -> None:
+        self._scopes: list[dict[Hashable, Value]] = [{}]
+        self._numbers = itertools.count()
+
+    def define(self, key: Hashable, value: Value) -> Value:
+        self._scopes[-1][key] = value
+        return value
+
+    def once(self, key: Hashable, build: Callable[[], Value] | None = None) -> Value:
+        """The value that an enclosing scope has under `key`, built here if there is none."""
+        for scope in reversed(self._scopes):
+            if key in scope:
+                return scope[key]
+        assert build is not None, f"{key} is not defined"
+        return self.define(key, build())
+
+    def bind(self, value: Value, varies: Varies, high: int = MAX_EXTENT) -> Index:
+        """An index that stands for a non-negative i32."""
+        name = f"_v{next(self._numbers)}"
+        self.define(name, value)
+        return symbolic.variable(name, min(high, MAX_EXTENT), varies)
+
+    def settle(self, x: Index, high: int = MAX_EXTENT) -> Index:
+        """Compute a non-negative `x` here, and go on with a plain variable."""
+        return x if x.is_constant else self.bind(self.integer(x), x.varies, min(x.high, high))
+
+    def select(self, mask: Mask, x: Index, y: Index) -> Index:
+        if mask.is_always:
+            return x
+        chosen = arith.select(self.test(mask), self.integer(x), self.integer(y))
+        return self.bind(chosen, x.varies | y.varies | mask.varies, max(x.high, y.high))
+
+    def integer(self, x: Index | int, bits: int = 32) -> Value:
+        terms = index(x).ordered_terms() or [((), 0)]
+        total = self._term(*terms[0], bits)
+        for count, term in enumerate(terms[1:], 2):
+            total = self.once((bits, *terms[:count]), lambda a=total, b=term: arith.addi(a, self._term(*b, bits)))  # type: ignore[misc]
+        return total
+
+    def _term(self, monomial: Monomial, factor: int, bits: int) -> Value:
+        def build() -> Value:
+            factors = [self._atom(atom, bits) for atom in sorted(monomial, key=lambda atom: atom.varies)]
+            if factor != 1 or not factors:
+                wrapped = (factor + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+                factors.insert(0, mlir.constant(wrapped, mlir.integer(bits)))
+            return functools.reduce(arith.muli, factors)
+
+        return self.once((bits, (monomial, factor)), build)
+
+    def _atom(self, atom: Atom, bits: int) -> Value:
+        if bits == 64:
+            return (arith.extui if atom.low >= 0 else arith.extsi)(mlir.integer(64), self._atom(atom, 32))
+        if not atom.function:
+            return self.once(atom.text)
+        return self.once(
+            atom.text,
+            lambda: mlir.create(_INSTRUCTIONS[atom.function], mlir.integer(32), *map(self.integer, atom.arguments)),
+        )
+
+    def test(self, mask: Mask) -> Value:
+        def below(position: Index, extent: Index) -> Value:
+            return arith.cmpi(arith.CmpIPredicate.ult, self.integer(position), self.integer(extent))
+
+        if mask.is_always:
+            return mlir.constant(-1, mlir.integer(1))
+        *earlier, last = sorted(mask.tests, key=lambda test: test[0].varies)
+        if earlier:
+            return self.once(mask, lambda: arith.andi(self.test(Mask(tuple(earlier))), self.test(Mask((last,)))))
+        return self.once(mask, lambda: below(*last))
+
+    @contextmanager
+    def _inside(self, block: ir.Block) -> Iterator[None]:
+        self._scopes.append({})
+        with ir.InsertionPoint(block):
+            yield
+        self._scopes.pop()
+
+    @contextmanager
+    def loop(
+        self,
+        start: Index | int,
+        stop: Index | int,
+        step: Index | int = 1,
+        carry: Sequence[Value] = (),
+        varies: Varies = Varies.STEP,
+        unroll: int = 1,
+    ) -> Iterator[Loop]:
+        op = scf.ForOp(self.integer(start), self.integer(stop), self.integer(step), list(carry))
+        setting = "disable = true" if unroll == 1 else f"count = {unroll} : i32"
+        op.attributes["loop_annotation"] = mlir.attribute(f"#llvm.loop_annotation<unroll = <{setting}>>")
+        with self._inside(op.body):
+            counter = self.bind(op.induction_variable, varies, max(index(stop).high - 1, 0))
+            loop = Loop(counter, list(op.inner_iter_args))
+            yield loop
+            mlir.effect("scf.yield", *loop.values)
+        loop.values = list(op.results)
+
+    @contextmanager
+    def when(self, mask: Mask) -> Iterator[None]:
+        if mask.is_always:
+            yield
+            return
+        with self._inside(scf.IfOp(self.test(mask)).then_block):
+            yield
+            mlir.effect("scf.yield")
+
+    def branch(self, mask: Mask, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        op = scf.IfOp(self.test(mask), has_else=True)
+        for block, build in ((op.then_block, then), (op.else_block, otherwise)):
+            with self._inside(block):
+                build()
+                mlir.effect("scf.yield")

@@ -1,0 +1,140 @@
+"""The main loop for AMD's CDNA chips: global memory to registers to swizzled LDS to MFMA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ck_mlir.errors import ScheduleError
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.cdna.pipeline import Pipeline
+from ck_mlir.pipelines.tiled.cdna.tile import TileLayout
+from ck_mlir.pipelines.tiled.epilogue import output_axis
+from ck_mlir.pipelines.tiled.kernel import Kernel
+from ck_mlir.pipelines.tiled.main_loop import Finish, MainLoop
+from ck_mlir.pipelines.tiled.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.partition import Partition
+from ck_mlir.pipelines.tiled.problem import K, M, N
+from ck_mlir.pipelines.tiled.shuffle import PatchShape
+from ck_mlir.pipelines.tiled.tiling import Tiling
+from ck_mlir.targets import Mma, Target
+
+_SIMDS, _REGISTERS, _MAX_WAVES = 4, 512, 16  # per compute unit, per lane of a SIMD, per workgroup
+_ADDRESS_REGISTERS = 24
+_LONGEST_RUN = 64
+
+
+class CdnaLoop(MainLoop):
+    is_persistent, matrix_units = False, _SIMDS
+
+    def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
+        if schedule.stages is not None:
+            raise ScheduleError(f"stages={schedule.stages} is for Hopper; on {target} LDS holds one tile. Leave it out.")
+        self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
+        self._target, self._accumulator = target, tiling.problem.accumulator
+        self.mma = mma = self._choose_mma(schedule, mmas)
+        self.waves = waves = schedule.waves or self._choose_waves()
+        self.schedule = replace(schedule, waves=waves, mma=mma.shape, scheduler=schedule.scheduler or "intrawave")
+        self.threads = waves[0] * waves[1] * target.wave_size
+        self._check_shape()
+        self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
+        self.per_read = min(WIDEST // mma.a.size, block[2] * mma.m // target.wave_size)
+        self.layouts = [TileLayout(tiling.operand(i, t), block[2], self.threads) for i, t in enumerate((mma.a, mma.b))]
+        tile_bytes = sum(layout.bytes for layout in self.layouts)
+        if tile_bytes > target.lds_bytes:
+            raise ScheduleError(
+                f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
+                f"Try block={self._shallower(tile_bytes)}."
+            )
+        self.resident = max(min(self._waves_per_simd() * _SIMDS * target.wave_size // self.threads, target.lds_bytes // tile_bytes), 1)
+        self.is_cramped = self.registers > _REGISTERS // 2
+        self.patch = self._choose_patch(output_axis(tiling.problem))
+        self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
+        self.resident = min(self.resident, target.lds_bytes // self.lds_bytes)
+        if not self.resident:
+            raise ScheduleError(
+                f"waves={waves} need {self.lds_bytes} bytes of LDS to store the result; {target} has "
+                f"{target.lds_bytes}. Use fewer waves."
+            )
+
+    def _choose_mma(self, schedule: Schedule, mmas: Sequence[Mma]) -> Mma:
+        if schedule.mma is None:
+            waves = schedule.waves or (1, 1)
+            sides = [size // count for size, count in zip(self._block, waves, strict=False)]
+            fitting = [x for x in mmas if x.k <= self._block[2] and all(side % x.m == 0 for side in sides)]
+            return max(fitting or [min(mmas, key=lambda x: (x.m, x.k))], key=lambda x: x.shape)
+        for mma in mmas:
+            if mma.shape == schedule.mma:
+                return mma
+        raise ScheduleError(
+            f"{self._target} has no MFMA of shape {schedule.mma} for {mmas[0].a}. "
+            f"Use mma={' or '.join(str(x.shape) for x in mmas)}."
+        )
+
+    def _choose_waves(self) -> tuple[int, int]:
+        """Four waves if the block allows it, in the arrangement that reads LDS least."""
+        rows, columns = (size // self.mma.m for size in self._block[:2])
+        options = [(m, n) for m in (1, 2, 4) for n in (1, 2, 4) if m * n <= _SIMDS and rows % m == columns % n == 0]
+        return min(options, key=lambda waves: (-waves[0] * waves[1], rows / waves[0] + columns / waves[1]))
+
+    def _check_shape(self) -> None:
+        block, waves, mma = self._block, self.waves, self.mma
+        if waves[0] * waves[1] > _MAX_WAVES:
+            raise ScheduleError(f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {_MAX_WAVES}. Try waves=(2, 2).")
+        for axis, size, count in zip("MN", block, waves, strict=False):
+            if size % (unit := count * mma.m):
+                raise ScheduleError(
+                    f"the block's {axis}={size} is not a multiple of {count} waves x MFMA size {mma.m} = {unit}. "
+                    f"Try {axis}={-(-size // unit) * unit}, or other waves or mma."
+                )
+        least = max(mma.k, WIDEST // mma.a.size)
+        if block[2] < least or block[2] & (block[2] - 1):
+            raise ScheduleError(
+                f"the block's K={block[2]} must be a power of two, at least {least} for mma={mma.shape}. "
+                f"Try K={max(least, 1 << block[2].bit_length() - 1)}."
+            )
+        limit = min(_REGISTERS // 2, self._register_budget() * 3 // 4)
+        if self._sum_registers() > limit:
+            raise ScheduleError(
+                f"block={block} on waves={waves} needs {self._sum_registers()} accumulator registers per lane; "
+                f"the limit is {limit}. Use a smaller block, or more waves."
+            )
+
+    def _shallower(self, tile_bytes: int) -> tuple[int, int, int]:
+        halvings = (-(-tile_bytes // self._target.lds_bytes) - 1).bit_length()
+        return (*self._block[:2], self._block[2] >> halvings)
+
+    def _register_budget(self) -> int:
+        return _REGISTERS // -(-self.threads // (_SIMDS * self._target.wave_size))
+
+    def _sum_registers(self) -> int:
+        return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
+
+    @property
+    def registers(self) -> int:
+        """An estimate, from the sums, two slices of fragments and the loads in flight."""
+        fragments = 2 * sum(self.repeats) * self.per_read * self.mma.a.size // 4
+        return self._sum_registers() + fragments + sum(x.registers for x in self.layouts) + _ADDRESS_REGISTERS
+
+    def _waves_per_simd(self) -> int:
+        return min(_REGISTERS // self.registers, 4)
+
+    def _choose_patch(self, axis: str) -> PatchShape:
+        """The longest runs that cost no occupancy."""
+        size, room = self.mma.m, self._target.lds_bytes // self.resident * self._target.wave_size // self.threads
+        shapes = [
+            PatchShape(axis, run, size, self._accumulator)
+            for run in (_LONGEST_RUN, _LONGEST_RUN // 2, _LONGEST_RUN // 4)
+            if run >= size and self.repeats[axis == N] * size % run == 0
+        ]
+        return next((shape for shape in shapes if shape.bytes <= room), shapes[-1])
+
+    def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
+        lds = Lds(kernel.builder, self.lds_bytes)
+        pipeline = Pipeline(kernel, lds, self.layouts, self.mma, self.waves, self.per_read, self.patch)
+        with partition.work(kernel) as work:
+            sums = pipeline.multiply(work, self.schedule.scheduler == "interwave")
+            kernel.barrier()  # the patches reuse the tiles' LDS
+            finish(work, pipeline.patches(sums))
+            if partition.repeats:
+                kernel.barrier()

@@ -1,0 +1,162 @@
+"""The K loop itself, and where the MFMA leaves its sums."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import amdgpu, arith, rocdl
+
+from ck_mlir import mlir
+from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled import vectors
+from ck_mlir.pipelines.tiled.cdna.tile import Tile, TileLayout
+from ck_mlir.pipelines.tiled.cdna.timeline import BARRIER, URGENT, Fragment, Multiply, Read, Refill, Timeline
+from ck_mlir.pipelines.tiled.kernel import Kernel
+from ck_mlir.pipelines.tiled.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.partition import Work
+from ck_mlir.pipelines.tiled.problem import M, N
+from ck_mlir.pipelines.tiled.shuffle import Patch, PatchShape, Sums
+from ck_mlir.pipelines.tiled.view import Point
+from ck_mlir.symbolic import Index, index, minimum
+from ck_mlir.targets import Mma
+
+_LANES = 64
+_SPARE_REGISTERS = 40  # what the fragments and loads leave behind
+
+# What the loop carries: sums by their repeats, fragments, and fetched blocks by ("block", operand, round).
+_State = dict[Any, list[Value]]
+
+
+class Pipeline:
+    def __init__(
+        self,
+        kernel: Kernel,
+        lds: Lds,
+        layouts: Sequence[TileLayout],
+        mma: Mma,
+        waves: tuple[int, int],
+        per_read: int,
+        patch: PatchShape,
+    ) -> None:
+        self._kernel, self._lds, self._mma, self._waves, self._patch = kernel, lds, mma, waves, patch
+        self._tiles = [Tile(kernel, x, lds, layouts[0].bytes * i, mma.m, per_read) for i, x in enumerate(layouts)]
+        rows, columns = (x.operand.rows // (count * mma.m) for x, count in zip(layouts, waves, strict=True))
+        self._repeats, self._per_mma = (rows, columns), mma.m * mma.k // _LANES
+        self._timeline = Timeline(
+            self._repeats,
+            k_slices=layouts[0].depth * mma.m // (_LANES * per_read),
+            parts=per_read // self._per_mma,
+            mma_cycles=mma.cycles,
+            blocks=[("block", i, round_) for i, layout in enumerate(layouts) for round_ in range(layout.rounds)],
+        )
+
+    def multiply(self, work: Work, interwave: bool) -> _State:
+        builder, timeline = self._kernel.builder, self._timeline
+
+        def clamped(step: Index) -> Index:
+            # Prefetching past the end reads the last tile again, which keeps branches out of the loop.
+            return builder.settle(minimum(step, work.stop - 1))
+
+        state: _State = {block: self._fetch(block, work.origin, work.first) for block in timeline.blocks}
+        first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.fragments(0)]
+        self._run([*map(Refill, timeline.blocks), BARRIER, *first_reads], state, work.origin, work.first, clamped(work.first + 1))
+        self._advance(state)
+        zeros = mlir.constant(0, vectors.of(self._mma.m * self._mma.n // _LANES, mlir.element(self._patch.dtype)))
+        state |= {place: [zeros] for place in itertools.product(*map(range, self._repeats))}
+
+        sizes = {key: len(values) for key, values in state.items()}
+        with builder.loop(work.first + 1, work.stop, carry=_flattened(state, sizes)) as loop:
+            state = _regrouped(loop.values, sizes)
+            events = timeline.interwave() if interwave else timeline.intrawave()
+            self._run(events, state, work.origin, loop.index, clamped(loop.index + 1))
+            self._advance(state)
+            loop.values = _flattened(state, sizes)
+        state = _regrouped(loop.values, sizes)
+        self._run(timeline.last_step(), state, work.origin, work.stop, work.stop)
+        return state
+
+    def _run(self, events: Sequence[Any], state: _State, origin: Point, staged: Index, fetched: Index) -> None:
+        """Emit events in this very order. `Refill` writes step `staged` to LDS and loads step `fetched`."""
+        for event, following in itertools.zip_longest(events, events[1:]):
+            if isinstance(event, Multiply):
+                place = event.a.repeat, event.b.repeat
+                state[place] = [self._mfma(*state[event.a], *state[event.b], event.part, *state[place])]
+            elif isinstance(event, Read):
+                state[event if event.is_ahead else event.fragment] = [self._read(event.fragment)]
+            elif isinstance(event, Refill):
+                _, operand, round_ = event.block
+                self._tiles[operand].stage(origin, staged, round_, state[event.block])
+                state[event.block] = self._fetch(event.block, origin, fetched)
+            elif event == BARRIER:
+                self._kernel.barrier()
+            else:
+                rocdl.s_setprio(int(event == URGENT))
+            if type(following) is not type(event):
+                rocdl.sched_barrier(mlir.attribute("#rocdl.sched_group_mask<none>"))
+
+    def _advance(self, state: _State) -> None:
+        for fragment in self._timeline.fragments(0):
+            state[fragment] = state.pop(Read(fragment, is_ahead=True))
+
+    def _fetch(self, block: Any, origin: Point, step: Index) -> list[Value]:
+        _, operand, round_ = block
+        return self._tiles[operand].fetch(origin, step, round_)
+
+    def _wave_corner(self, thread: Index) -> list[Index]:
+        wave = thread // _LANES
+        places = wave // self._waves[1], wave % self._waves[1]
+        return [place * repeats * self._mma.m for place, repeats in zip(places, self._repeats, strict=True)]
+
+    def _read(self, fragment: Fragment) -> Value:
+        row = self._wave_corner(self._kernel.thread)[fragment.operand] + fragment.repeat * self._mma.m
+        return self._tiles[fragment.operand].read(row, fragment.k_slice)
+
+    def _mfma(self, a: Value, b: Value, part: int, sums: Value) -> Value:
+        operands = []
+        for words, dtype in ((a, self._mma.a), (b, self._mma.b)):
+            per_word = getattr(words.type, "shape", [1])[0] * getattr(words.type, "element_type", words.type).width // 8
+            elements = vectors.bitcast(words, vectors.of(per_word // dtype.size, mlir.element(dtype)))
+            elements = vectors.take(elements, range(part * self._per_mma, (part + 1) * self._per_mma))
+            if dtype.is_fp8:
+                elements = arith.bitcast(ir.VectorType.get([self._per_mma], mlir.element(dtype)), elements)
+            operands.append(elements if self._per_mma > 1 else vectors.item(elements, 0))
+        # A lane's sums run along the first operand's rows, so that one is the output's contiguous side.
+        if self._patch.axis == N:
+            operands.reverse()
+        return amdgpu.mfma(*self._mma.shape, *operands, sums)
+
+    def patches(self, state: _State) -> Sums:
+        shape, size, thread = self._patch, self._mma.m, self._kernel.fresh_thread()
+        lane, along = thread % _LANES, int(shape.axis == N)
+        # A lane has runs of 16 bytes, but single f64 values. The lane groups' runs alternate.
+        length = 1 if shape.dtype.size == 8 else WIDEST // shape.dtype.size
+        groups, together = _LANES // size, shape.run // size
+
+        def pieces(first: tuple[int, int]) -> list[tuple[Point, Value]]:
+            found = []
+            for i in range(together):
+                (sums,) = state[first[0] + i * (1 - along), first[1] + i * along]
+                for j, run in enumerate(vectors.split(sums, length)):
+                    position = i * size + (j * groups + lane // size) * length
+                    found.append(({shape.axis: position, shape.across: lane % size}, run))
+            return found  # type: ignore[return-value]
+
+        corner = self._wave_corner(thread)
+        firsts = itertools.product(*(range(0, n, together if side == along else 1) for side, n in enumerate(self._repeats)))
+        patches = [
+            Patch({M: corner[0] + i * size, N: corner[1] + j * size}, functools.partial(pieces, (i, j))) for i, j in firsts
+        ]
+        return Sums(shape, patches, self._lds, index(thread // _LANES * shape.bytes), lane, _SPARE_REGISTERS)
+
+
+def _flattened(state: _State, sizes: dict[Any, int]) -> list[Value]:
+    return [value for key in sizes for value in state[key]]
+
+
+def _regrouped(values: Sequence[Value], sizes: dict[Any, int]) -> _State:
+    remaining = iter(values)
+    return {key: list(itertools.islice(remaining, size)) for key, size in sizes.items()}

@@ -1,0 +1,100 @@
+"""The order of one step of the K loop.
+
+LDS holds one tile, registers hold the next, and the one after is in flight. While a step's MFMAs run, the rest
+of its tile is read, the next tile replaces it between two barriers, and that one's first fragments are read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_LDS_LATENCY = 128  # cycles that a barrier should keep from the accesses which it waits for
+
+
+class Fragment(NamedTuple):
+    operand: int  # 0 is A, 1 is B
+    repeat: int
+    k_slice: int
+
+
+class Multiply(NamedTuple):
+    a: Fragment
+    b: Fragment
+    part: int  # of the fragments, which may feed several MFMAs
+
+
+class Read(NamedTuple):
+    fragment: Fragment
+    is_ahead: bool  # of the next step's tile
+
+
+class Refill(NamedTuple):
+    """Write one block of the next tile to LDS, and start to load that block of the tile after it."""
+
+    block: Hashable
+
+
+BARRIER, URGENT, RELAXED = "barrier", "urgent", "relaxed"  # the last two set the wave's priority
+
+
+@dataclass(frozen=True)
+class Timeline:
+    repeats: tuple[int, int]
+    k_slices: int
+    parts: int
+    mma_cycles: int
+    blocks: Sequence[Hashable]
+
+    def fragments(self, k_slice: int) -> list[Fragment]:
+        """In the order of first use."""
+        a, b = ([Fragment(side, i, k_slice) for i in range(self.repeats[side])] for side in (0, 1))
+        return [a[0], *b, *a[1:]]
+
+    def _multiplies(self) -> list[Multiply]:
+        rows, columns = self.repeats
+        return [
+            Multiply(Fragment(0, i, k_slice), Fragment(1, j, k_slice), part)
+            for k_slice in range(self.k_slices)
+            for i in range(rows)
+            for part in range(self.parts)
+            for j in range(columns)
+        ]
+
+    def _own_reads(self, per_slice: int) -> list[tuple[float, Any]]:
+        """Each slice of K is read while the one before it is multiplied."""
+        gap = min(per_slice / (2 * sum(self.repeats)), 2)
+        return [
+            ((k_slice - 1) * per_slice + i * gap, Read(fragment, is_ahead=False))
+            for k_slice in range(1, self.k_slices)
+            for i, fragment in enumerate(self.fragments(k_slice))
+        ]
+
+    def intrawave(self) -> list[Any]:
+        """Memory accesses are spread between one wave's MFMAs."""
+        multiplies = self._multiplies()
+        total, slack = len(multiplies), min(_LDS_LATENCY / self.mma_cycles, len(multiplies) / 8)
+        events = self._own_reads(total // self.k_slices)
+        emptied = max((time for time, _ in events), default=0) + slack
+        filled = max(total - min(sum(self.repeats), total / 4) - slack, emptied)
+        gap = max(filled - slack - emptied, 0) / len(self.blocks)
+        events += [(emptied, BARRIER), *((emptied + i * gap, Refill(x)) for i, x in enumerate(self.blocks)), (filled, BARRIER)]
+        for i, fragment in enumerate(self.fragments(0)):
+            last_use = max(time for time, multiply in enumerate(multiplies) if fragment in multiply)
+            events.append((max(filled + i, last_use + 1), Read(fragment, is_ahead=True)))
+        return _merged(events, multiplies)
+
+    def interwave(self) -> list[Any]:
+        """MFMAs run in one burst at high priority, and another wave's burst hides this one's accesses."""
+        ahead = [Read(fragment, is_ahead=True) for fragment in self.fragments(0)]
+        return [URGENT, *self.last_step(), RELAXED, BARRIER, *map(Refill, self.blocks), BARRIER, *ahead]
+
+    def last_step(self) -> list[Any]:
+        multiplies = self._multiplies()
+        return _merged(self._own_reads(len(multiplies) // self.k_slices), multiplies)
+
+
+def _merged(events: Sequence[tuple[float, Any]], multiplies: Sequence[Multiply]) -> list[Any]:
+    """An event at time t comes before MFMA number t."""
+    return [event for _, event in sorted([*events, *enumerate(multiplies)], key=lambda timed: timed[0])]

@@ -1,0 +1,74 @@
+"""One kernel under construction: its arguments, its threads, and the few primitives that know the vendor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from iree.compiler.dialects import amdgpu, arith, gpu, llvm, nvvm, rocdl
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import DType
+from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled import vectors
+from ck_mlir.pipelines.tiled.builder import Builder
+from ck_mlir.pipelines.tiled.memory import BufferMemory, GlobalMemory, Region
+from ck_mlir.signature import Signature
+from ck_mlir.symbolic import Index, Varies
+from ck_mlir.targets import Target
+
+
+class Kernel:
+    def __init__(self, target: Target, signature: Signature, regions: Mapping[str, Region], threads: int) -> None:
+        self.target, self.signature, self.threads = target, signature, threads
+        self.builder = Builder()
+        self.memory = (
+            BufferMemory(self.builder, regions, "agent") if target.is_amd else GlobalMemory(self.builder, regions, "device")
+        )
+        self.thread = self._bind(gpu.thread_id(gpu.Dimension.x, upper_bound=threads), Varies.THREAD, threads - 1)
+        self.workgroup = self._bind(gpu.block_id(gpu.Dimension.x), Varies.TILE, 2**31 - 1)
+
+    def _bind(self, value: Value, varies: Varies, high: int) -> Index:
+        return self.builder.bind(arith.index_castui(mlir.integer(32), value), varies, high)
+
+    def set_scalar(self, name: str, dtype: DType, bits: Value) -> None:
+        """Give a scalar parameter its value, from the low bits of an i64."""
+        if dtype.size < 8:
+            bits = arith.trunci(mlir.integer(8 * dtype.size), bits)
+        self.builder.define(("scalar", name), vectors.bitcast(bits, vectors.held_as(mlir.element(dtype))))
+
+    def fresh_thread(self) -> Index:
+        """The thread's number, hidden from LLVM, so that what follows is not hoisted over the K loop."""
+        constraints = "=v,0" if self.target.is_amd else "=r,0"
+        hidden = llvm.inline_asm(mlir.integer(32), [self.builder.integer(self.thread)], "", constraints, has_side_effects=True)
+        llvm.intr_assume(arith.cmpi(arith.CmpIPredicate.ult, hidden, self.builder.integer(self.threads)), [], [])
+        return self.builder.bind(hidden, Varies.THREAD, self.threads - 1)
+
+    def uniform_thread(self) -> Index:
+        """The wave's first thread, in a form that an NVIDIA compiler knows to be the same in all its lanes."""
+        builder, size = self.builder, self.target.wave_size
+        wave = gpu.ShuffleOp(*map(builder.integer, (self.thread // size, 0, size)), gpu.ShuffleMode.IDX)
+        return builder.bind(wave.shuffleResult, Varies.THREAD, self.threads // size - 1) * size
+
+    def barrier(self) -> None:
+        """All threads have finished their LDS accesses. Global loads stay in flight."""
+        if self.target.is_amd:
+            amdgpu.lds_barrier()
+        else:
+            gpu.barrier()
+
+    def wave_barrier(self) -> None:
+        """The lanes of this wave see each other's LDS accesses."""
+        if self.target.is_amd:
+            rocdl.wave_barrier()
+        else:
+            nvvm.bar_warp_sync(self.builder.integer(-1))
+
+    def exchange(self, value: Value, distance: int) -> Value:
+        """The value of the lane whose number is this lane's xor `distance`."""
+        words = vectors.bitcast(value, vectors.of(value.type.width // 32, mlir.integer(32)))
+        settings = self.builder.integer(distance), self.builder.integer(self.target.wave_size)
+        moved = [
+            gpu.ShuffleOp(vectors.item(words, i), *settings, gpu.ShuffleMode.XOR).shuffleResult
+            for i in range(vectors.length(words))
+        ]
+        return vectors.bitcast(vectors.pack(moved), value.type)

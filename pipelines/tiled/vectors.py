@@ -1,0 +1,59 @@
+"""One-dimensional vectors in registers. fp8 is held as i8, which every backend can move."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import vector
+
+from ck_mlir import mlir
+from ck_mlir.mlir import Type, Value
+
+
+def of(length: int, element: Type) -> Type:
+    return ir.VectorType.get([length], held_as(element))
+
+
+def held_as(element: Type) -> Type:
+    return mlir.integer(8) if str(element).startswith("f8") else element
+
+
+def length(value: Value) -> int:
+    return int(value.type.shape[0])
+
+
+def words(size: int) -> Type:
+    """The type in which `size` bytes travel."""
+    return mlir.integer(8 * size) if size <= 4 else of(size // 4, mlir.integer(32))
+
+
+def bitcast(value: Value, result: Type) -> Value:
+    return value if value.type == result else mlir.create("llvm.bitcast", result, value)
+
+
+def repeat(scalar: Value, count: int) -> Value:
+    return vector.broadcast(of(count, scalar.type), scalar)
+
+
+def pack(scalars: Sequence[Value]) -> Value:
+    return vector.from_elements(of(len(scalars), scalars[0].type), list(scalars))
+
+
+def item(value: Value, position: int) -> Value:
+    return vector.extract(value, [], [position])
+
+
+def take(value: Value, positions: Sequence[int]) -> Value:
+    return value if list(positions) == list(range(length(value))) else vector.shuffle(value, value, list(positions))
+
+
+def join(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    left, right = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return vector.shuffle(left, right, list(range(length(left) + length(right))))
+
+
+def split(value: Value, size: int) -> list[Value]:
+    return [take(value, range(start, start + size)) for start in range(0, length(value), size)]
