@@ -14,12 +14,13 @@ from ck_mlir.pipelines import host
 from ck_mlir.pipelines.iree import contraction, copies, cpu, gpu, numerics, spec, storage
 from ck_mlir.pipelines.program import Entry, Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.signature import Role
+from ck_mlir.signature import ALIGNMENT, Role
 from ck_mlir.targets import Target
 
-_CPU_FLAGS = ()
+_CPU_FLAGS = ("--iree-llvmcpu-loop-vectorization", "--iree-llvmcpu-slp-vectorization")  # for the copies
 _GPU_FLAGS = (
     "--iree-llvmgpu-enable-small-float-emulation",  # for the fp8 types that the chip lacks
+    f"--iree-stream-resource-min-offset-alignment={ALIGNMENT}",  # or kernels assume 64
 )
 # The parts of a spec that IREE repeats, word for word, on a kernel that it has configured with it.
 _SETTING = re.compile(r"\b(?:distribution|workgroup|reduction|subgroup|thread|workgroup_size) = \[.*?\]|mma_layout<\w+")

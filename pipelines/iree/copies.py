@@ -35,7 +35,7 @@ def outline(module: ir.Module, target: Target) -> None:
         if name.startswith(("linalg.", "tensor.")) and all(map(build.is_unused, op.results)):
             op.erase()
             continue
-        kernel = _Kernel(function, f"copy_{number}", target)
+        kernel = _Kernel(function, f"{function.attributes['sym_name'].value}_copy_{number}", target)
         with ir.InsertionPoint(op):
             if name == "iree_linalg_ext.map_store":
                 op.result.replace_all_uses_with(kernel.scatter(op))

@@ -19,7 +19,7 @@ THREAD_GRID = 16  # off the matrix cores, a workgroup has this many threads alon
 _MAX_THREADS = 1024
 _MAX_ACCUMULATORS = 256  # 32-bit registers per lane
 _ROW_PADDING = 8  # the bytes that IREE adds to each row in LDS, against bank conflicts
-_DEFAULT_SIDE, _DEFAULT_DEPTH_BYTES = 128, 64
+_DEPTH_BYTES = {"cdna": 64, "hopper": 128}  # of a default block's K, on the matrix cores
 # IREE has no wgmma. On Hopper it uses the instructions of one warp.
 _MMA_SYNC = tuple(Mma(16, 8, 16, dtype, dtype, 0) for dtype in (dtypes.f16, dtypes.bf16))
 
@@ -130,16 +130,16 @@ def _choose_mma(mmas: list[Mma], contraction: Contraction, schedule: Schedule) -
 
 def _default_block(spec: Spec, contraction: Contraction) -> tuple[int, int, int]:
     """The granule, doubled for as long as that neither passes the problem nor makes a large tile."""
-    side = _DEFAULT_SIDE // 2 if spec.types[2].size == 8 else _DEFAULT_SIDE
+    depth = _DEPTH_BYTES[spec.target.family] // spec.types[0].size if spec.mma else 16
     block = list(spec.granule)
-    for axis, most in enumerate((side, side, _DEFAULT_DEPTH_BYTES // spec.types[0].size)):
+    for axis, most in enumerate((128, 64 if spec.types[2].size == 8 else 128, depth)):
         while 2 * block[axis] <= most and block[axis] < (contraction.static_size("mnk"[axis]) or most):
             block[axis] *= 2
     return block[0], block[1], block[2]
 
 
 def _default_waves(spec: Spec, mma: Mma) -> tuple[int, int]:
-    """Four waves if the tile divides among them, or more if their registers would be over half full."""
+    """Four waves if the tile divides among them, or more if each would hold too many sums."""
     rows, columns = spec.block[0] // mma.m, spec.block[1] // mma.n
     grids = [(m, n) for m in (1, 2, 4) for n in (1, 2, 4) if rows % m == 0 and columns % n == 0]
 
