@@ -11,7 +11,7 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.pipelines import host
-from ck_mlir.pipelines.iree import contraction, copies, cpu, gpu, numerics, spec, storage
+from ck_mlir.pipelines.iree import build, contraction, copies, cpu, gpu, numerics, spec, storage
 from ck_mlir.pipelines.program import Entry, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import ALIGNMENT, Role
@@ -53,8 +53,10 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         numerics.expand(module, target)
         stages["numerics"] = str(module)
 
-    if target.family != "cpu" and any(p.role is Role.ACCUMULATE for p in signature):
-        notes.append("It accumulates by reading, adding and writing, not atomically.")
+        if target.family != "cpu":
+            notes += _left_to_iree(mlir.only_function(module))
+            if any(p.role is Role.ACCUMULATE for p in signature):
+                notes.append("It accumulates by reading, adding and writing, not atomically.")
     return Program(signature, target, applied, stages, flags, (Entry(name),), " ".join(dict.fromkeys(notes)))
 
 
@@ -88,8 +90,6 @@ def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tupl
         (gpu.lower_directly if gpu.is_direct(product, chosen) else gpu.lower_through_panels)(product, chosen)
     if len(set(applied)) > 1:
         notes.append(f"Its products have different schedules: {'; '.join(map(str, dict.fromkeys(applied)))}.")
-    if not operations and target.family != "cpu":
-        notes.append("It found no contraction to attach a spec to, so IREE chose the tiles, perhaps off the matrix cores.")
     return (applied[0] if applied else Schedule(pipeline="iree")), notes
 
 
@@ -100,6 +100,17 @@ def _remarks(product: contraction.Contraction, chosen: spec.Spec) -> Iterator[st
         yield f"It widens {product.a.dtype} times {product.b.dtype} to {chosen.types[0]}, exactly."
     if not gpu.is_direct(product, chosen):
         yield "It copies A and B into panels, and applies the epilogue in a kernel of its own."
+
+
+def _left_to_iree(function: mlir.Operation) -> Iterator[str]:
+    for op in build.nested(function):
+        name = op.operation.name
+        if op.operation.parent.name == "flow.dispatch.region" or not op.results:
+            continue
+        if contraction.match(op) or name.startswith("iree_linalg_ext."):
+            yield f"A {name} has no spec: IREE chooses its tiles, and whether it is on the matrix cores."
+        elif name in ("linalg.generic", "linalg.softmax"):
+            yield "Ops that are not contractions have no spec: IREE chooses their tiles, off the matrix cores."
 
 
 def _refuse_unused(schedule: Schedule, target: Target, has_contraction: bool) -> None:

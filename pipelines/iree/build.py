@@ -228,7 +228,7 @@ def is_elementwise(op: Operation) -> bool:
 
 def overwrites(op: Operation, operand: int) -> bool:
     """Whether that operand only gives a result its shape."""
-    if op.operation.name == "linalg.fill":
+    if op.operation.name in ("linalg.fill", "linalg.softmax"):
         return operand == 1
     return is_elementwise(op) and operand == len(op.inputs) and is_unused(body_of(op).arguments[operand])
 

@@ -197,7 +197,9 @@ def _isolate(kernel: Operation, destination: Value, in_place: bool) -> list[Valu
     with ir.InsertionPoint.at_block_begin(block):
         inside |= {x: op.clone().result for x, op in constants.items()}
         for x, extents in sizes.items():
-            inside[x] = stream.binding_subspan(_memref(x.type), inside[x], build.index(0).value, [inside[n] for n in extents])
+            inside[x] = stream.binding_subspan(
+                _memref(x.type), inside[x], build.index(0).value, [inside[n] for n in extents]
+            )
     for op in operations:
         for number, operand in enumerate(op.operands):
             op.operands[number] = inside.get(operand, operand)

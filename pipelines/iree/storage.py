@@ -15,6 +15,8 @@ from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.build import Scalar, Size
 from ck_mlir.signature import Extent, Role, Signature, TensorType
 
+_VIEWS = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice", "tensor.reshape")
+
 
 class Storage:
     """A tensor in a buffer. A packed one is a transpose of the buffer; others are gathered and scattered."""
@@ -108,7 +110,7 @@ def bind(module: ir.Module, signature: Signature, name: str) -> None:
             if isinstance(parameter.type, DType):
                 argument.replace_all_uses_with(_from_bits(words[parameter.name], parameter.type))
             elif parameter.role is Role.INPUT:
-                argument.replace_all_uses_with(storage[parameter.name].load())
+                _bind_input(argument, storage[parameter.name])
             else:
                 reads_output |= _bind_output(argument, storage[parameter.name])
         results = _move_body(function)
@@ -123,6 +125,27 @@ def bind(module: ir.Module, signature: Signature, name: str) -> None:
 def _from_bits(word: Scalar, dtype: DType) -> Value:
     bits = word.cast("arith.trunci", mlir.integer(8 * dtype.size)) if dtype.size < 8 else word
     return (bits.cast("arith.bitcast", mlir.element(dtype)) if dtype.is_float else bits).value
+
+
+def _bind_input(argument: Value, storage: Storage) -> None:
+    """IREE updates tensors in place even if they are the caller's, so an op that might is given a copy."""
+    for op, operand in build.users(argument):
+        if not storage.is_empty and _may_update(op, operand):
+            op.operands[operand] = storage.gather()
+    argument.replace_all_uses_with(storage.load())
+
+
+def _may_update(op: Operation, operand: int) -> bool:
+    if op.operation.name in _VIEWS or _is_copy(op):
+        return any(_may_update(*use) for use in build.users(op.result))
+    if op.operation.name == "linalg.generic":
+        return operand >= len(op.inputs)
+    return any(result.type == op.operands[operand].type for result in op.results)
+
+
+def _is_copy(op: Operation) -> bool:
+    """Whether `op` repeats its one input, perhaps broadcast or transposed."""
+    return build.is_elementwise(op) and len(op.inputs) == 1 and build.yielded(op) == [build.body_of(op).arguments[0]]
 
 
 def _bind_output(argument: Value, storage: Storage) -> bool:
@@ -187,10 +210,10 @@ def _fold_transposes(op: Operation) -> None:
         return
     for number, value in enumerate(op.inputs):
         copy = build.producer(value, "linalg.generic")
-        if copy is None or not build.is_elementwise(copy) or len(copy.inputs) != 1:
+        if copy is None or not _is_copy(copy):
             continue
         read, written = build.maps_of(copy)
-        if read.is_permutation and build.yielded(copy) == [build.body_of(copy).arguments[0]]:
+        if read.is_permutation:
             axes = [build.loops_of(written).index(loop) for loop in build.loops_of(read)]
             build.set_operand(op, number, copy.inputs[0], build.maps_of(op)[number].get_submap(axes))
 
@@ -198,9 +221,7 @@ def _fold_transposes(op: Operation) -> None:
 def _restore_fills(function: Operation) -> None:
     """Generalizing made generics of the fills too, and IREE fuses only the named op into a reduction."""
     for op in list(build.body_of(function).operations):
-        if build.is_elementwise(op) and len(op.inputs) == 1:
-            (number,) = op.inputs
-            if not isinstance(number.type, ir.ShapedType) and build.yielded(op) == [build.body_of(op).arguments[0]]:
-                with ir.InsertionPoint(op):
-                    op.result.replace_all_uses_with(linalg.fill(number, outs=list(op.outputs)))
-                op.erase()
+        if _is_copy(op) and not isinstance(op.inputs[0].type, ir.ShapedType):
+            with ir.InsertionPoint(op):
+                op.result.replace_all_uses_with(linalg.fill(op.inputs[0], outs=list(op.outputs)))
+            op.erase()
