@@ -14,7 +14,8 @@ from ck_mlir.targets import Target
 # IREE has no sm_90 target of its own.
 _HOPPER = """[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
   #iree_gpu.target<arch = "sm_90a", features = "+ptx83", wgp = <compute = fp64|fp32|fp16|int64|int32|int16|int8,
-    storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic, mma = [<NV_MMA_SYNC_F32_16x8x16_F16>],
+    storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic,
+    mma = [<NV_MMA_SYNC_F32_16x8x16_F16>, <NV_MMA_SYNC_F32_16x8x16_BF16>],
     subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,
     max_workgroup_memory_bytes = 232448, max_workgroup_counts = [2147483647, 65535, 65535]>>}>]> : !hal.device]"""
 
