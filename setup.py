@@ -1,8 +1,12 @@
-"""Builds the emulator's stand-in HIP library. Everything else is in pyproject.toml."""
+"""Finds the packages and builds the emulator's stand-in HIP library. Everything else is in pyproject.toml."""
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
+
+# dialects/ and pipelines/ are installed inside ck_mlir.
+FOLDERS = find_packages(include=["ck_mlir*", "dialects*", "pipelines*"])
 
 setup(
+    packages=sorted({name if name.startswith("ck_mlir") else f"ck_mlir.{name}" for name in FOLDERS}),
     ext_modules=[
         # A plain shared library, loaded by path and never imported, so it suits any Python version.
         # Optional: without a C compiler, everything but the emulator still installs.

@@ -4,11 +4,42 @@ The names in `__all__` are the public interface. Every submodule, and every name
 underscore, is private and may change.
 """
 
-from ck_mlir.api.eager import conv, conv_backward_data, conv_backward_weight, contract, gemm, gemm_reduce, grouped_gemm
+from ck_mlir.api.eager import (
+    contract,
+    conv,
+    conv_backward_data,
+    conv_backward_weight,
+    gemm,
+    gemm_reduce,
+    grouped_gemm,
+)
 from ck_mlir.api.kernel import Kernel, compile
 from ck_mlir.api.recording import record
-from ck_mlir.epilogue import clip, exp, fast_gelu, gelu, log, maximum, minimum, relu, rint, sigmoid, silu, sqrt, tanh, where
-from ck_mlir.errors import CompileError, DeviceError, EmulatorFault, Error, OperandError, ScheduleError, VerificationError
+from ck_mlir.epilogue import (
+    clip,
+    exp,
+    fast_gelu,
+    gelu,
+    log,
+    maximum,
+    minimum,
+    relu,
+    rint,
+    sigmoid,
+    silu,
+    sqrt,
+    tanh,
+    where,
+)
+from ck_mlir.errors import (
+    CompileError,
+    DeviceError,
+    EmulatorFault,
+    Error,
+    OperandError,
+    ScheduleError,
+    VerificationError,
+)
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction
 from ck_mlir.ops.operands import elementwise
@@ -17,10 +48,48 @@ from ck_mlir.runtime import emulator_options
 from ck_mlir.verification import verify
 
 __all__ = [
-    "CompileError", "Contraction", "Conv", "ConvBackwardData", "ConvBackwardWeight", "DeviceError", "EmulatorFault",
-    "Error", "Gemm", "GemmReduce", "GroupedGemm", "Kernel", "OperandError", "RowReduction", "Schedule",
-    "ScheduleError", "StreamK", "VerificationError", "clip", "compile", "contract", "conv", "conv_backward_data",
-    "conv_backward_weight", "elementwise", "emulator_options", "exp", "fast_gelu", "gelu", "gemm", "gemm_reduce",
-    "grouped_gemm", "log", "maximum", "minimum", "record", "relu", "rint", "sigmoid", "silu", "sqrt", "tanh",
-    "verify", "where",
+    "CompileError",
+    "Contraction",
+    "Conv",
+    "ConvBackwardData",
+    "ConvBackwardWeight",
+    "DeviceError",
+    "EmulatorFault",
+    "Error",
+    "Gemm",
+    "GemmReduce",
+    "GroupedGemm",
+    "Kernel",
+    "OperandError",
+    "RowReduction",
+    "Schedule",
+    "ScheduleError",
+    "StreamK",
+    "VerificationError",
+    "clip",
+    "compile",
+    "contract",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "elementwise",
+    "emulator_options",
+    "exp",
+    "fast_gelu",
+    "gelu",
+    "gemm",
+    "gemm_reduce",
+    "grouped_gemm",
+    "log",
+    "maximum",
+    "minimum",
+    "record",
+    "relu",
+    "rint",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "tanh",
+    "verify",
+    "where",
 ]

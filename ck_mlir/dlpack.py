@@ -89,9 +89,7 @@ def empty_like(example: Any, shape: Sequence[int], strides: Sequence[int], dtype
     except (AttributeError, TypeError, ValueError, OperandError) as error:
         raise OperandError(refusal) from error
     # A library is free to choose another layout, or a narrower type.
-    laid_out = 0 in shape or all(
-        n == 1 or a == b for n, a, b in zip(shape, strides, view.strides, strict=True)
-    )
+    laid_out = 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, view.strides, strict=True))
     if view.read_only or view.dtype is not dtype or not laid_out:
         raise OperandError(refusal)
     return tensor
@@ -129,13 +127,9 @@ def _view_of_numpy(array: np.ndarray) -> TensorView:
     strides = []
     for length, stride in zip(array.shape, array.strides, strict=True):
         if stride % size and length > 1:
-            raise OperandError(
-                f"the byte strides {array.strides} are not whole {dtype} elements. Pass a copy."
-            )
+            raise OperandError(f"the byte strides {array.strides} are not whole {dtype} elements. Pass a copy.")
         strides.append(stride // size)
-    return TensorView(
-        array.ctypes.data, array.shape, tuple(strides), dtype, "cpu", not array.flags.writeable, array
-    )
+    return TensorView(array.ctypes.data, array.shape, tuple(strides), dtype, "cpu", not array.flags.writeable, array)
 
 
 def _is_torch(tensor: object) -> bool:
@@ -257,10 +251,7 @@ def _view_of_capsule(capsule: object) -> TensorView:
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor":
         tensor, read_only = DLTensor.from_address(pointer), False
-    elif (
-        name == b"dltensor_versioned"
-        and (managed := DLManagedTensorVersioned.from_address(pointer)).major == 1
-    ):
+    elif name == b"dltensor_versioned" and (managed := DLManagedTensorVersioned.from_address(pointer)).major == 1:
         tensor, read_only = managed.tensor, bool(managed.flags & (_READ_ONLY | _IS_COPY))
     else:
         raise OperandError(f"the capsule {name!r} is not an unused one of DLPack 0.x or 1.x.")
@@ -270,13 +261,10 @@ def _view_of_capsule(capsule: object) -> TensorView:
         family = _TYPE_FAMILIES.get(tensor.code, f"DLPack code {tensor.code}, width ")
         lanes = f"x{tensor.lanes}" if tensor.lanes != 1 else ""
         supported = ", ".join(known.numpy.name for known in dtypes.ALL)
-        raise OperandError(
-            f"the element type {family}{tensor.bits}{lanes} is not supported. Use one of {supported}."
-        )
+        raise OperandError(f"the element type {family}{tensor.bits}{lanes} is not supported. Use one of {supported}.")
     if tensor.device_type not in _DEVICES:
         raise OperandError(
-            f"a tensor is on DLPack's device type {tensor.device_type}. "
-            "Move it to the CPU, or to an AMD or NVIDIA GPU."
+            f"a tensor is on DLPack's device type {tensor.device_type}. Move it to the CPU, or to an AMD or NVIDIA GPU."
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:

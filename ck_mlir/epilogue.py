@@ -169,9 +169,9 @@ class Traced:
         return self.tape.apply(ufunc.__name__, *values)
 
     def __array_function__(self, function: Any, types: Any, values: Any, options: Any) -> Any:
-        if options or function not in (np.where, np.clip, np.round):
+        if options or function not in _IN_PLACE_OF:
             raise TypeError(f"numpy.{function.__name__} cannot be traced")
-        return {"where": where, "clip": clip, "round": np.rint}[function.__name__](*values)
+        return _IN_PLACE_OF[function](*values)
 
 
 def _call(operation: str, *values: Any) -> Any:
@@ -183,7 +183,15 @@ def _call(operation: str, *values: Any) -> Any:
 
 # Ready-made functions. They also work on numpy arrays, so an epilogue is its own reference.
 
-maximum, minimum, exp, log, sqrt, tanh, rint = np.maximum, np.minimum, np.exp, np.log, np.sqrt, np.tanh, np.rint
+maximum, minimum, exp, log, sqrt, tanh, rint = (
+    np.maximum,
+    np.minimum,
+    np.exp,
+    np.log,
+    np.sqrt,
+    np.tanh,
+    np.rint,
+)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
@@ -194,6 +202,9 @@ def clip(x: Any, low: Any, high: Any) -> Any:
     """`x` limited to [low, high]. A limit of None is no limit."""
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
+
+
+_IN_PLACE_OF: dict[Any, Callable[..., Any]] = {np.where: where, np.clip: clip, np.round: np.rint}
 
 
 def relu(x: Any) -> Any:

@@ -37,7 +37,10 @@ def backward_weight(op: ConvBackwardWeight, body: Body) -> list[Value]:
 def backward_data(op: ConvBackwardData, body: Body) -> list[Value]:
     """One dense product for each set of input positions that equally many taps reach."""
     geometry = op._geometry
-    dy, w = _by_group(geometry, body.a, geometry.output_layout), _by_group(geometry, body.b, geometry.weight_layout)
+    dy, w = (
+        _by_group(geometry, body.a, geometry.output_layout),
+        _by_group(geometry, body.b, geometry.weight_layout),
+    )
     dx = _by_group(geometry, body.out, geometry.layout)
     result = dx.value
     if any(window.taps < window.stride or math.gcd(window.stride, window.dilation) > 1 for window in geometry.windows):

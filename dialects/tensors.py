@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -49,7 +50,7 @@ def _without_unit_axes(operand: Indexed) -> Indexed:
         return operand
     kept = [axis for axis, subscript in enumerate(operand.subscripts) if subscript]
     starts = [0, *kept[1:], len(operand.subscripts)] if kept else []
-    groups = [list(range(start, end)) for start, end in zip(starts, starts[1:], strict=False)]
+    groups = [list(range(start, end)) for start, end in itertools.pairwise(starts)]
     result = ir.RankedTensorType.get([operand.value.type.shape[i] for i in kept], operand.value.type.element_type)
     return Indexed(tensor.collapse_shape(result, operand.value, groups), [operand.subscripts[i] for i in kept])
 

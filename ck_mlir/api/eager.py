@@ -10,7 +10,15 @@ from ck_mlir.api.kernel import as_schedule
 from ck_mlir.api.launching import choose_device
 from ck_mlir.ops.base import Epilogue, Op
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight, Padding, PerAxis
-from ck_mlir.ops.gemm import MEAN_AND_MEAN_SQUARE, Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction, split_groups
+from ck_mlir.ops.gemm import (
+    MEAN_AND_MEAN_SQUARE,
+    Contraction,
+    Gemm,
+    GemmReduce,
+    GroupedGemm,
+    RowReduction,
+    split_groups,
+)
 from ck_mlir.ops.operands import as_tensor, flatten
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.targets import as_target
@@ -95,7 +103,9 @@ def contract(
     schedule: Scheduled = None,
 ) -> Any:
     """`epilogue(numpy.einsum(subscripts, a, b), *extras)`, as in "gmk,gnk->mgn"."""
-    op = Contraction.like(subscripts, a, b, *extras, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate)
+    op = Contraction.like(
+        subscripts, a, b, *extras, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate
+    )
     return _run(op, (a, b, *extras), out, device, schedule)
 
 
@@ -119,7 +129,13 @@ def conv(
 
     An extra operand of shape [K] or [G, K] is per channel; any other broadcasts to the output as in numpy.
     """
-    geometry: dict[str, Any] = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    geometry: dict[str, Any] = {
+        "layout": layout,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+    }
     op = Conv.like(x, w, *extras, **geometry, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate)
     return _run(op, (x, w, *extras), out, device, schedule)
 
@@ -140,7 +156,13 @@ def conv_backward_data(
     schedule: Scheduled = None,
 ) -> Any:
     """The gradient of `conv` with respect to its input. Positions that no tap reaches are zero."""
-    geometry: dict[str, Any] = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    geometry: dict[str, Any] = {
+        "layout": layout,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+    }
     op = ConvBackwardData.like(dy, w, input_shape=input_shape, **geometry, out=out, out_dtype=out_dtype)
     return _run(op, (dy, w), out, device, schedule)
 
@@ -162,6 +184,14 @@ def conv_backward_weight(
     schedule: Scheduled = None,
 ) -> Any:
     """The gradient of `conv` with respect to its weight."""
-    geometry: dict[str, Any] = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    op = ConvBackwardWeight.like(x, dy, weight_shape=weight_shape, **geometry, out=out, out_dtype=out_dtype, accumulate=accumulate)
+    geometry: dict[str, Any] = {
+        "layout": layout,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+    }
+    op = ConvBackwardWeight.like(
+        x, dy, weight_shape=weight_shape, **geometry, out=out, out_dtype=out_dtype, accumulate=accumulate
+    )
     return _run(op, (x, dy), out, device, schedule)

@@ -99,7 +99,9 @@ class Kernel:
 def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | None = None) -> Kernel:
     """Compile an op, or a linalg module given as text. Needs no GPU, unless `target` is left to the one present."""
     if not isinstance(op, Op | str):
-        raise OperandError(f"ck.compile takes an op, such as ck.Gemm.like(a, b), or MLIR as text, not a {type(op).__name__}.")
+        raise OperandError(
+            f"ck.compile takes an op, such as ck.Gemm.like(a, b), or MLIR as text, not a {type(op).__name__}."
+        )
     return compile_for(op, as_target(open_device("auto").target if target is None else target), as_schedule(schedule))
 
 

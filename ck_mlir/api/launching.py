@@ -31,7 +31,9 @@ def choose_device(name: str, tensors: Sequence[Any], default: str = "auto") -> D
     homes = {x.device for x in tensors if isinstance(x, dlpack.TensorView)}
     device = open_device(name if name != "auto" else min(homes, default=default))
     if strangers := homes - {device.name}:
-        raise DeviceError(f"a tensor is on {min(strangers)}, but the call runs on {device.name}. Copy it there, or to the host.")
+        raise DeviceError(
+            f"a tensor is on {min(strangers)}, but the call runs on {device.name}. Copy it there, or to the host."
+        )
     return device
 
 
@@ -47,7 +49,12 @@ class _Arguments:
 
 class Runner:
     def __init__(self, program: Program, vmfb: bytes, in_place: frozenset[str]) -> None:
-        self._program, self._signature, self._vmfb, self._in_place = program, program.signature, vmfb, in_place
+        self._program, self._signature, self._vmfb, self._in_place = (
+            program,
+            program.signature,
+            vmfb,
+            in_place,
+        )
         self._modules: weakref.WeakKeyDictionary[Device, Module] = weakref.WeakKeyDictionary()
         self._bind = functools.lru_cache(_REMEMBERED_BINDINGS)(self._checked_binding)
 
@@ -58,7 +65,9 @@ class Runner:
         outputs = len(self._signature.outputs)
         busy = [call for call in calls if any(0 not in x.shape for x in call.binding.layouts[-outputs:])]
         transfer = Transfer(device, poison or device.kind == "emulator")
-        buffers = [transfer.buffers(self._signature.tensors, x.tensors, x.binding.layouts, self._in_place) for x in busy]
+        buffers = [
+            transfer.buffers(self._signature.tensors, x.tensors, x.binding.layouts, self._in_place) for x in busy
+        ]
         if device.kind in ("hip", "cuda"):
             given = [x for group in groups for x in flatten(group[:-1]) if hasattr(x, "__dlpack__")]
             dlpack.wait_for_producer(*given, *(x for call in calls for x in call.results))
@@ -78,10 +87,14 @@ class Runner:
             raise OperandError(f"this kernel takes {len(signature.inputs)} arguments ({names}), not {len(arguments)}.")
         outs = list(out) if isinstance(out, tuple) else [out, *[None] * (len(signature.outputs) - 1)]
         if len(outs) != len(signature.outputs) or any(isinstance(x, list) or is_scalar(x) for x in outs):
-            raise OperandError(f"out must be {len(signature.outputs)} tensor(s): {', '.join(str(p.type) for p in signature.outputs)}.")
+            raise OperandError(
+                f"out must be {len(signature.outputs)} tensor(s): {', '.join(str(p.type) for p in signature.outputs)}."
+            )
         values = dict(zip((p.name for p in (*signature.inputs, *signature.outputs)), (*arguments, *outs), strict=True))
         tensors = {
-            p.name: as_tensor(values[p.name], p.name) for p in signature.tensors if p.role is Role.INPUT or values[p.name] is not None
+            p.name: as_tensor(values[p.name], p.name)
+            for p in signature.tensors
+            if p.role is Role.INPUT or values[p.name] is not None
         }
         given = {name: Given(tensor_type(x, name), isinstance(x, np.ndarray)) for name, x in tensors.items()}
         binding = self._bind(tuple(given.get(p.name) for p in signature.tensors))
@@ -91,8 +104,16 @@ class Runner:
                 example = values[min(given, key=lambda name: given[name].is_on_host)] if given else None
                 values[parameter.name] = _new_result(example, layout)
                 tensors[parameter.name] = as_tensor(values[parameter.name], parameter.name)
-        numbers = [*(scalar_bits(p, values[p.name]) for p in signature.scalars), *(binding.sizes[x] for x in signature.symbols)]
-        return _Arguments([values[p.name] for p in signature.outputs], [tensors[p.name] for p in signature.tensors], binding, numbers)
+        numbers = [
+            *(scalar_bits(p, values[p.name]) for p in signature.scalars),
+            *(binding.sizes[x] for x in signature.symbols),
+        ]
+        return _Arguments(
+            [values[p.name] for p in signature.outputs],
+            [tensors[p.name] for p in signature.tensors],
+            binding,
+            numbers,
+        )
 
     def _checked_binding(self, tensors: tuple[Given | None, ...]) -> Binding:
         binding, limit = bind(self._signature, tensors), self._program.max_dynamic_bytes
@@ -108,7 +129,9 @@ class Runner:
     def _device(self, name: str, tensors: Sequence[Tensor]) -> Device:
         target = self._program.target
         own = "hip" if target.is_amd else "cuda" if target.family == "hopper" else "cpu"
-        remedy = f"device='emulator:{target}' runs it without a GPU" if target.is_amd else "Compile for the device's target"
+        remedy = (
+            f"device='emulator:{target}' runs it without a GPU" if target.is_amd else "Compile for the device's target"
+        )
         try:
             device = choose_device(name, tensors, own)
         except DeviceError as error:
@@ -138,7 +161,14 @@ class Runner:
         sizes = {**calls[0].binding.sizes, GROUPS: len(calls), TILES: tiles}
         self._launch(device, entry, sizes, [device.upload(np.array(table, np.int64))], [len(calls), tiles])
 
-    def _launch(self, device: Device, entry: Entry, sizes: Mapping[str, int], buffers: Sequence[Buffer], numbers: Sequence[int]) -> None:
+    def _launch(
+        self,
+        device: Device,
+        entry: Entry,
+        sizes: Mapping[str, int],
+        buffers: Sequence[Buffer],
+        numbers: Sequence[int],
+    ) -> None:
         if (count := max((x.evaluate(sizes) for x in entry.counters), default=0)) > MAX_EXTENT:
             raise OperandError(f"this call has {count} rows, tiles or steps; the limit is {MAX_EXTENT}. Split it.")
         if device not in self._modules:

@@ -44,12 +44,17 @@ def record() -> Iterator[list[Launch]]:
         _logs.reset(token)
 
 
-def note(device: str, schedule: Schedule, entry: Entry, sizes: Mapping[str, int], reports: Sequence[Any] | None) -> None:
+def note(
+    device: str, schedule: Schedule, entry: Entry, sizes: Mapping[str, int], reports: Sequence[Any] | None
+) -> None:
     for log in _logs.get():
         if reports is not None:
             reported = [x.name for x in fields(Launch) if x.name not in ("device", "schedule")]
             log += [Launch(device=device, schedule=schedule, **{x: getattr(r, x) for x in reported}) for r in reports]
         elif entry.dispatches:
-            log += [Launch(x.symbol, device, schedule, (x.grid.evaluate(sizes), 1, 1), (x.threads, 1, 1)) for x in entry.dispatches]
+            log += [
+                Launch(x.symbol, device, schedule, (x.grid.evaluate(sizes), 1, 1), (x.threads, 1, 1))
+                for x in entry.dispatches
+            ]
         else:
             log.append(Launch(entry.function, device, schedule))

@@ -44,7 +44,9 @@ def _for_op(op: Op, target: Target, schedule: Schedule) -> Kernel:
     families = {letters: general for letters in _PATIENCE if (general := op._left_to_run_time(letters)) != op}
     for letters, general in families.items():
         if _seen[general, target, schedule] >= _PATIENCE[letters]:
-            sizes = {label: size for label, size in op._label_sizes(op._a.shape, op._b.shape).items() if label[:1] in letters}
+            sizes = {
+                label: size for label, size in op._label_sizes(op._a.shape, op._b.shape).items() if label[:1] in letters
+            }
             return _for_sizes(general, target, schedule, _buckets(sizes))
     kernel = compile_for(op, target, schedule)
     _seen.update({(general, target, schedule) for general in families.values()})

@@ -25,7 +25,11 @@ class Transfer:
         self._pending: list[tuple[str, np.ndarray, TensorType, Buffer, np.ndarray | None]] = []
 
     def buffers(
-        self, parameters: Sequence[Parameter], tensors: Sequence[Tensor], layouts: Sequence[TensorType], in_place: frozenset[str]
+        self,
+        parameters: Sequence[Parameter],
+        tensors: Sequence[Tensor],
+        layouts: Sequence[TensorType],
+        in_place: frozenset[str],
     ) -> list[Buffer]:
         """`in_place` names the inputs that may be the very memory of an output."""
         buffers: list[Buffer] = []
@@ -52,10 +56,14 @@ class Transfer:
             return self._borrow(tensor.ctypes.data, layout, tensor)
         return self._device.upload(_image(tensor, layout))
 
-    def _output(self, parameter: Parameter, tensor: Tensor, layout: TensorType, twin: Buffer | None, is_alone: bool) -> Buffer:
+    def _output(
+        self, parameter: Parameter, tensor: Tensor, layout: TensorType, twin: Buffer | None, is_alone: bool
+    ) -> Buffer:
         if not tensor.flags.writeable if isinstance(tensor, np.ndarray) else tensor.read_only:
             raise OperandError(f"{parameter.name} is read-only. Pass a tensor that can be written.")
-        if not isinstance(tensor, np.ndarray) or (is_alone and not self._poison and self._is_usable_in_place(tensor, layout)):
+        if not isinstance(tensor, np.ndarray) or (
+            is_alone and not self._poison and self._is_usable_in_place(tensor, layout)
+        ):
             return self._input(tensor, layout)
         before = None
         if twin or parameter.role is Role.ACCUMULATE:
@@ -98,7 +106,13 @@ def _size(layout: TensorType) -> int:
 def _elements(image: np.ndarray, layout: TensorType) -> np.ndarray:
     size = layout.dtype.size
     strides = [stride * size for stride in layout.strides_at({})]
-    return np.ndarray(layout.shape_at({}), layout.dtype.numpy, image, int(layout.offset) * size * (0 not in layout.shape), strides)
+    return np.ndarray(
+        layout.shape_at({}),
+        layout.dtype.numpy,
+        image,
+        int(layout.offset) * size * (0 not in layout.shape),
+        strides,
+    )
 
 
 def _is_laid_out(array: np.ndarray, layout: TensorType) -> bool:
@@ -111,7 +125,9 @@ def _is_laid_out(array: np.ndarray, layout: TensorType) -> bool:
 def _image(array: np.ndarray, layout: TensorType) -> np.ndarray:
     """The bytes that the kernel should see. They are the array's own, gaps included, if it has that layout."""
     if _is_laid_out(array, layout):
-        return np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"), (layout.span_at({}),), (array.itemsize,)).view(np.uint8)
+        return np.lib.stride_tricks.as_strided(
+            array.view(f"u{array.itemsize}"), (layout.span_at({}),), (array.itemsize,)
+        ).view(np.uint8)
     image = np.full(_size(layout), POISON, np.uint8)
     _elements(image, layout)[...] = array
     return image
@@ -119,13 +135,22 @@ def _image(array: np.ndarray, layout: TensorType) -> np.ndarray:
 
 def _same_view(x: Tensor, y: Tensor) -> bool:
     first, second = _addresses(x), _addresses(y)
-    return (first.ctypes.data, first.shape, first.strides, first.dtype) == (second.ctypes.data, second.shape, second.strides, second.dtype)
+    return (first.ctypes.data, first.shape, first.strides, first.dtype) == (
+        second.ctypes.data,
+        second.shape,
+        second.strides,
+        second.dtype,
+    )
 
 
 def _overlap(x: Tensor, y: Tensor) -> bool:
     if isinstance(x, np.ndarray) != isinstance(y, np.ndarray):
         return False
-    if isinstance(x, dlpack.TensorView) and isinstance(y, dlpack.TensorView) and (_end(x) <= y.address or _end(y) <= x.address):
+    if (
+        isinstance(x, dlpack.TensorView)
+        and isinstance(y, dlpack.TensorView)
+        and (_end(x) <= y.address or _end(y) <= x.address)
+    ):
         return False
     return np.may_share_memory(_addresses(x), _addresses(y), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
 

@@ -21,11 +21,7 @@ def _by_quads(banks: int, *phases: tuple[int, ...]) -> Banking:
     """Phases given by the first lane of each of their quads. The upper half-wave repeats the lower."""
     return Banking(
         banks,
-        tuple(
-            tuple(half + quad + lane for quad in quads for lane in range(4))
-            for half in (0, 32)
-            for quads in phases
-        ),
+        tuple(tuple(half + quad + lane for quad in quads for lane in range(4)) for half in (0, 32) for quads in phases),
     )
 
 

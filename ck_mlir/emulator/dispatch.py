@@ -51,13 +51,9 @@ class Dispatch:
         poll: Callable[[], None] = lambda: None,
     ) -> LaunchReport:
         """Run on the given (address, size) pairs of host memory. `poll` is called often, and may raise."""
-        memory = GlobalMemory(
-            [*allocations, *map(extent, (self._arguments, self._packet, self._program.image))]
-        )
+        memory = GlobalMemory([*allocations, *map(extent, (self._arguments, self._packet, self._program.image))])
         total = math.prod(self._grid)
-        order = (
-            np.arange(total) if options.workgroups is None else np.unique(np.array(options.workgroups, int))
-        )
+        order = np.arange(total) if options.workgroups is None else np.unique(np.array(options.workgroups, int))
         order = order[(order >= 0) & (order < total)]
         if options.shuffle_seed is not None:
             order = np.random.default_rng(options.shuffle_seed).permutation(order)
@@ -153,9 +149,7 @@ class Dispatch:
             [0, 0],  # Flat scratch
             [self._kernel.scratch_bytes],
         )
-        user = [
-            word for bit, words in enumerate(optional) if descriptor.properties >> bit & 1 for word in words
-        ]
+        user = [word for bit, words in enumerate(optional) if descriptor.properties >> bit & 1 for word in words]
         position = self._position(workgroups.repeat(self._waves_per_group)[:, None])
         system = [position[axis] for axis in range(3) if descriptor.rsrc2 >> 7 + axis & 1]
         if descriptor.rsrc2 & 1:

@@ -42,9 +42,7 @@ class HipLibrary:
         self._lock = threading.RLock()
         self._watch: _Watch | None = None
 
-        devices = [
-            _Device(c.name.encode(), c.compute_units, c.lds_bytes, c.wave_size) for c in CHIP_TABLE.values()
-        ]
+        devices = [_Device(c.name.encode(), c.compute_units, c.lds_bytes, c.wave_size) for c in CHIP_TABLE.values()]
         # Held here because the library keeps only their addresses.
         self._exported: dict[str, Any] = {
             "emulator_devices": (_Device * len(devices))(*devices),

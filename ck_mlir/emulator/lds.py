@@ -82,9 +82,7 @@ class Lds(Memory):
             pattern, address = np.where(lanes, pattern, IDLE), np.where(lanes, address, 0)
 
         def access(row: np.ndarray) -> Access:
-            return Access(
-                instruction, use, footprint(row.tobytes(), size, use is not Use.READ, self._chip), base
-            )
+            return Access(instruction, use, footprint(row.tobytes(), size, use is not Use.READ, self._chip), base)
 
         rows = pattern.reshape(len(self._logs), -1)
         if (rows == rows[0]).all():
@@ -137,9 +135,7 @@ def _find_race(log: tuple[Access, ...], waves: int) -> tuple[str, int] | None:
     for access in log:
         for wave in range(waves):
             touched[access.use][wave] |= access.bytes_of(wave)
-    for (use, other_use), (wave, other) in itertools.product(
-        _CONFLICTS, itertools.combinations(range(waves), 2)
-    ):
+    for (use, other_use), (wave, other) in itertools.product(_CONFLICTS, itertools.combinations(range(waves), 2)):
         if not (shared := touched[use][wave] & touched[other_use][other]):
             continue
         ours = [access for access in log if access.use is use and access.bytes_of(wave) & shared]

@@ -46,16 +46,12 @@ class Program:
             try:
                 step = decode(instruction.text, chip)
             except Unsupported as reason:
-                self.refusals.setdefault(
-                    f"{instruction.mnemonic} {reason}", f"{instruction}: unknown {reason}"
-                )
+                self.refusals.setdefault(f"{instruction.mnemonic} {reason}", f"{instruction}: unknown {reason}")
             else:
                 self._steps[instruction.address] = instruction, step
                 named |= step.named
         self.register_counts = {
-            file: (
-                named >> FILES.index(file) * REGISTERS_PER_FILE & (1 << REGISTERS_PER_FILE) - 1
-            ).bit_length()
+            file: (named >> FILES.index(file) * REGISTERS_PER_FILE & (1 << REGISTERS_PER_FILE) - 1).bit_length()
             for file in "va"
         }
         # Work-item ids need three registers, and indexing reaches some that no instruction names.
@@ -100,17 +96,13 @@ def load_module(hsaco: bytes) -> Module:
     """Raises one `EmulatorFault` that lists everything in the code object that the emulator lacks."""
     code_object = read_code_object(hsaco)
     if code_object.chip not in CHIP_TABLE:
-        raise EmulatorFault(
-            f"This code object is for {code_object.chip}; the emulator has {', '.join(CHIPS)}."
-        )
+        raise EmulatorFault(f"This code object is for {code_object.chip}; the emulator has {', '.join(CHIPS)}.")
     chip = CHIP_TABLE[code_object.chip]
     image = np.zeros(max(segment.address + len(segment.data) for segment in code_object.segments), np.uint8)
     for segment in code_object.segments:
         image[segment.address : segment.address + len(segment.data)] = np.frombuffer(segment.data, np.uint8)
     programs = {name: Program(kernel, chip, image) for name, kernel in code_object.kernels.items()}
-    refusals = [
-        f"\n  {name}: {why}" for name, program in programs.items() for why in program.refusals.values()
-    ]
+    refusals = [f"\n  {name}: {why}" for name, program in programs.items() for why in program.refusals.values()]
     if refusals:
         raise EmulatorFault(f"The emulator cannot run this {chip.name} code:{''.join(refusals)}")
     return Module(chip, programs)

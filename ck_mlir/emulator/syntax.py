@@ -97,9 +97,7 @@ class Statement:
         for token, comma in _TOKEN.findall(rest):
             if operand := _operand(token):
                 self.operands.append(operand)
-            elif (
-                not comma and not token.startswith(("src_", "ttmp")) and (match := _MODIFIER.fullmatch(token))
-            ):
+            elif not comma and not token.startswith(("src_", "ttmp")) and (match := _MODIFIER.fullmatch(token)):
                 self.modifiers[match[1]] = match[2] or match[3] or ""
             else:
                 raise Unsupported(f"operand {token}")

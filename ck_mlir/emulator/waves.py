@@ -53,9 +53,7 @@ class Waves:
         checks: bool,
     ) -> None:
         self.count = count
-        self.files = {
-            file: np.full((n, count, LANES), POISON, np.uint32) for file, n in register_counts.items()
-        }
+        self.files = {file: np.full((n, count, LANES), POISON, np.uint32) for file, n in register_counts.items()}
         self.files["s"] = np.full((SCALAR_REGISTERS, count, 1), POISON, np.uint32)
         self.scc = np.zeros((count, 1), bool)
         self.indexed_operands: frozenset[str] = frozenset()  # Set by s_set_gpr_idx_on.

@@ -68,7 +68,10 @@ class Contraction(Op):
             return _with_symbols(x, broadcast_labels(x.shape, full.shape, axes), letters, name) if is_tensor else x
 
         def operand(x: Operand, name: str, axes: Labels) -> Operand:
-            return replace(x, inputs=tuple(loosened(y, f"{name}{i or ''}", x.tensor, axes) for i, y in enumerate(x.inputs)))
+            return replace(
+                x,
+                inputs=tuple(loosened(y, f"{name}{i or ''}", x.tensor, axes) for i, y in enumerate(x.inputs)),
+            )
 
         return replace(
             self,

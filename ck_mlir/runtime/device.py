@@ -99,9 +99,7 @@ class Device:
         """Fill a contiguous array from the start of `buffer`."""
         self._require_own(buffer)
         if into.nbytes > buffer.size or not (into.flags.c_contiguous and into.flags.writeable):
-            raise DeviceError(
-                f"a download needs a writable, contiguous array of at most {buffer.size} bytes."
-            )
+            raise DeviceError(f"a download needs a writable, contiguous array of at most {buffer.size} bytes.")
         if into.nbytes:
             self._memory.copy(into.ctypes.data, buffer.address, into.nbytes, to_device=False)
 
@@ -141,9 +139,7 @@ class Device:
 
     def _require_own(self, buffer: Buffer) -> None:
         if buffer.device is not self:
-            raise DeviceError(
-                f"a buffer of {buffer.device.name} cannot be used on {self.name}. Copy it there."
-            )
+            raise DeviceError(f"a buffer of {buffer.device.name} cannot be used on {self.name}. Copy it there.")
 
 
 class Module:

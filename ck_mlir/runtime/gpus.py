@@ -57,9 +57,7 @@ def find_amd() -> Gpus:
     infos = []
     for ordinal, record in enumerate(driver.query_available_devices()):
         # IREE knows the layout of hipDeviceProp_t, which is where HIP keeps the chip's name.
-        properties = dict(
-            re.findall(r"^- ([\w-]+): (.*)$", driver.dump_device_info(record["device_id"]), re.M)
-        )
+        properties = dict(re.findall(r"^- ([\w-]+): (.*)$", driver.dump_device_info(record["device_id"]), re.M))
         target = properties["gpu-arch-name"].partition(":")[0]  # as in gfx942:sramecc+:xnack-
         units = int(properties["gpu-compute-unit-count"])
         infos.append(DeviceInfo(f"hip:{ordinal}", target, record["name"] or f"AMD {target}", units))
@@ -69,9 +67,7 @@ def find_amd() -> Gpus:
 def _start(library: GpuLibrary) -> None:
     try:
         library.call("Init", 0)
-        problem = (
-            None if library.integer("GetDeviceCount" if library.is_hip else "DeviceGetCount") else "no GPU"
-        )
+        problem = None if library.integer("GetDeviceCount" if library.is_hip else "DeviceGetCount") else "no GPU"
     except DeviceError as error:
         problem = f"no usable GPU ({error})"
     if problem:
@@ -101,9 +97,7 @@ def _is_stand_in(library: GpuLibrary) -> bool:
 def _usual_hip_libraries() -> Iterator[str]:
     # torch brings its own copy, and only the copy that allocated a tensor knows its address.
     with suppress(OSError):
-        yield from sorted(
-            set(re.findall(r"/.*/libamdhip64[^/\n]*$", Path("/proc/self/maps").read_text(), re.M))
-        )
+        yield from sorted(set(re.findall(r"/.*/libamdhip64[^/\n]*$", Path("/proc/self/maps").read_text(), re.M)))
     # The name without a version comes only with ROCm's development package.
     for name in ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"):
         yield name

@@ -101,9 +101,7 @@ class GpuMemory:
 
     def allocate(self, size: int) -> tuple[int, object]:
         with self.current():
-            address = self._library.pointer(
-                "Malloc" if self._library.is_hip else "MemAlloc_v2", c_size_t(size)
-            )
+            address = self._library.pointer("Malloc" if self._library.is_hip else "MemAlloc_v2", c_size_t(size))
         owner = _Allocation()
         weakref.finalize(owner, self._free, address).atexit = False
         return address, owner

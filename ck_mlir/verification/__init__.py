@@ -35,7 +35,9 @@ class Verification:
 
     def __str__(self) -> str:
         where = "an instruction-level emulator, not hardware" if self.device.startswith("emulator") else "hardware"
-        return f"{self.elements} elements match numpy on {self.device} ({where}); largest difference {self.max_error:.3g}"
+        return (
+            f"{self.elements} elements match numpy on {self.device} ({where}); largest difference {self.max_error:.3g}"
+        )
 
 
 def verify(
@@ -55,7 +57,9 @@ def verify(
     if not isinstance(kernel, Kernel):
         raise OperandError(f"ck.verify takes a kernel from ck.compile, not a {type(kernel).__name__}.")
     if kernel._op is None and reference is None:
-        raise OperandError("numpy cannot read MLIR. Pass reference=, a function of the inputs, such as lambda a, b: a @ b.")
+        raise OperandError(
+            "numpy cannot read MLIR. Pass reference=, a function of the inputs, such as lambda a, b: a @ b."
+        )
     signature, random = kernel._program.signature, np.random.default_rng(seed)
     if arguments:
         groups = split_groups(arguments) if signature.grouped else [arguments]
@@ -63,7 +67,10 @@ def verify(
     else:
         scalars = {p.name: _random(p, {}, random) for p in signature.scalars}
         inputs = [
-            [scalars[p.name] if p.name in scalars else _random(p, _sizes(p, sizes, group), random) for p in signature.inputs]
+            [
+                scalars[p.name] if p.name in scalars else _random(p, _sizes(p, sizes, group), random)
+                for p in signature.inputs
+            ]
             for group in range(_GROUPS if signature.grouped else 1)
         ]
     olds = [_old_value(kernel, group, random) for group in inputs]
@@ -73,8 +80,12 @@ def verify(
     errors = []
     for group, old, results in zip(inputs, olds, outputs, strict=True):
         bounds = _from_function(reference, group, results) if reference else references.expected(kernel._op, group, old)  # type: ignore[arg-type]
-        errors += [compare(p.name, x, bound, device) for p, x, bound in zip(signature.outputs, results, bounds, strict=True)]
-    return Verification(device, sum(x.size for results in outputs for x in results), max(errors, default=0), tuple(launches))
+        errors += [
+            compare(p.name, x, bound, device) for p, x, bound in zip(signature.outputs, results, bounds, strict=True)
+        ]
+    return Verification(
+        device, sum(x.size for results in outputs for x in results), max(errors, default=0), tuple(launches)
+    )
 
 
 def compare(name: str, result: np.ndarray, bounds: Interval, device: str) -> float:
@@ -121,7 +132,10 @@ def _on_host(value: Any) -> Any:
 
 def _sizes(parameter: Parameter, given: Mapping[str, int] | None, group: int) -> dict[str, int]:
     names = [name for name in parameter.tensor.shape if isinstance(name, str)]
-    return {name: (given or {}).get(name, _RAGGED_SIZES.get(name, 3) + 24 * group * (name in _RAGGED_SIZES)) for name in names}
+    return {
+        name: (given or {}).get(name, _RAGGED_SIZES.get(name, 3) + 24 * group * (name in _RAGGED_SIZES))
+        for name in names
+    }
 
 
 def _random(parameter: Parameter, sizes: Mapping[str, int], random: np.random.Generator) -> Any:
@@ -132,7 +146,13 @@ def _random(parameter: Parameter, sizes: Mapping[str, int], random: np.random.Ge
     if not kind.is_static:
         return _draw(dtype, shape, random)
     strides = kind.strides_at({})
-    return np.ndarray(shape, dtype.numpy, _draw(dtype, (span(shape, strides),), random), 0, [x * dtype.size for x in strides])
+    return np.ndarray(
+        shape,
+        dtype.numpy,
+        _draw(dtype, (span(shape, strides),), random),
+        0,
+        [x * dtype.size for x in strides],
+    )
 
 
 def _draw(dtype: DType, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
@@ -145,17 +165,23 @@ def _old_value(kernel: Kernel, inputs: Sequence[Any], random: np.random.Generato
     signature = kernel._program.signature
     if signature.outputs[0].role is not Role.ACCUMULATE:
         return None
-    tensors = [(p.tensor.shape, np.shape(x)) for p, x in zip(signature.inputs, inputs, strict=False) if p in signature.tensors]
+    tensors = [
+        (p.tensor.shape, np.shape(x)) for p, x in zip(signature.inputs, inputs, strict=False) if p in signature.tensors
+    ]
     sizes = {str(name): size for names, shape in tensors for name, size in zip(names, shape, strict=False)}
     return _draw(signature.outputs[0].dtype, signature.outputs[0].tensor.shape_at(sizes), random)
 
 
-def _from_function(reference: Callable[..., Any], inputs: Sequence[Any], results: Sequence[np.ndarray]) -> list[Interval]:
+def _from_function(
+    reference: Callable[..., Any], inputs: Sequence[Any], results: Sequence[np.ndarray]
+) -> list[Interval]:
     """The function is opaque, so the bound is a sum's, on the scale of the whole result and the longest axis."""
     values = reference(*(x if is_scalar(x) else x.astype(np.float64) for x in inputs))
     values = values if isinstance(values, tuple) else (values,)
     if [np.shape(x) for x in values] != [x.shape for x in results]:
-        raise OperandError(f"the reference gives shapes {[np.shape(x) for x in values]}, but the kernel {[x.shape for x in results]}.")
+        raise OperandError(
+            f"the reference gives shapes {[np.shape(x) for x in values]}, but the kernel {[x.shape for x in results]}."
+        )
     terms = max((size for x in inputs for size in np.shape(x)), default=1)
     bounds = []
     for value, result in zip(values, results, strict=True):

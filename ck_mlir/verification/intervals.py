@@ -85,7 +85,11 @@ def _step(step: Step, operands: list[Interval], source: DType | None) -> Interva
     name, dtype = step.operation, step.dtype
     if name in ("constant", "convert"):
         assert dtype is not None
-        return convert(operands[0], source, dtype) if operands else convert(Interval.exactly(float(step.literal)), f64, dtype)
+        return (
+            convert(operands[0], source, dtype)
+            if operands
+            else convert(Interval.exactly(float(step.literal)), f64, dtype)
+        )
     if dtype and not dtype.is_float and all(x.low is x.high for x in operands):
         whole = PRIMITIVES[name](*(np.asarray(x.low).astype(np.int64) for x in operands))
         return Interval.exactly(wrap(whole, dtype))

@@ -31,7 +31,15 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         module = ir.Module.create()
         executable, name = Executable(module), source.name
         entries = tuple(
-            generate(executable, name + suffix, source.read(multiples), source.signature, target, schedule, multiples)
+            generate(
+                executable,
+                name + suffix,
+                source.read(multiples),
+                source.signature,
+                target,
+                schedule,
+                multiples,
+            )
             for suffix, multiples in source.variants(schedule).items()
         )
         flags = host.select_target(module, target)
@@ -77,7 +85,9 @@ class _Source:
         aligned: dict[str, int] = {}
         for tensor in (p.tensor for p in self.signature.tensors):
             contiguous = [size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride == 1]
-            for symbol in (x for x in (*contiguous, *tensor.strides, tensor.offset) if contiguous and isinstance(x, str)):
+            for symbol in (
+                x for x in (*contiguous, *tensor.strides, tensor.offset) if contiguous and isinstance(x, str)
+            ):
                 aligned[symbol] = math.lcm(aligned.get(symbol, 1), WIDEST // tensor.dtype.size)
         whole = dict(aligned)
         for problem in self.read({}):
@@ -85,7 +95,9 @@ class _Source:
                 if (symbol := problem.extents[axis].text) in self.signature.symbols:
                     whole[symbol] = math.lcm(whole.get(symbol, 1), size)
         variants = {"_whole": whole, "_aligned": aligned, "": {}}
-        return {suffix: x for (suffix, x), after in zip(variants.items(), (aligned, {}, None), strict=True) if x != after}
+        return {
+            suffix: x for (suffix, x), after in zip(variants.items(), (aligned, {}, None), strict=True) if x != after
+        }
 
 
 def _run(module: ir.Module, passes: str) -> None:

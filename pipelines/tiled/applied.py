@@ -42,4 +42,6 @@ def _listing(assembly: str, start: str, end: str) -> str:
 
 def _require(holds: bool, dispatch: Dispatch, what: str) -> None:
     if not holds:
-        raise CompileError(f"the compiler did not apply the schedule: {dispatch.symbol} lacks {what}. Please report this.")
+        raise CompileError(
+            f"the compiler did not apply the schedule: {dispatch.symbol} lacks {what}. Please report this."
+        )

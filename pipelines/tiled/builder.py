@@ -16,7 +16,13 @@ from ck_mlir.mlir import Value
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import Atom, Index, Mask, Monomial, Varies, index
 
-_INSTRUCTIONS = {"//": "arith.divui", "%": "arith.remui", "^": "arith.xori", "min": "arith.minsi", "max": "arith.maxsi"}
+_INSTRUCTIONS = {
+    "//": "arith.divui",
+    "%": "arith.remui",
+    "^": "arith.xori",
+    "min": "arith.minsi",
+    "max": "arith.maxsi",
+}
 
 
 @dataclass
@@ -79,10 +85,12 @@ class Builder:
 
     def integer(self, x: Index | int, bits: int = 32) -> Value:
         terms = index(x).ordered_terms() or [((), 0)]
-        total = self._term(*terms[0], bits)
-        for count, term in enumerate(terms[1:], 2):
-            total = self.once((bits, *terms[:count]), lambda a=total, b=term: arith.addi(a, self._term(*b, bits)))  # type: ignore[misc]
-        return total
+
+        def first(count: int) -> Value:
+            last = self._term(*terms[count - 1], bits)
+            return last if count == 1 else self.once((bits, *terms[:count]), lambda: arith.addi(first(count - 1), last))
+
+        return first(len(terms))
 
     def _term(self, monomial: Monomial, factor: int, bits: int) -> Value:
         def build() -> Value:

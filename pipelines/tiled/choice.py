@@ -63,7 +63,9 @@ def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
     return _LOOPS[target.family](tiling, target, schedule, _mmas(tiling.problem, target))
 
 
-def complete(problems: Sequence[Problem], target: Target, given: Schedule, grouped: bool, typical: Mapping[str, int]) -> Schedule:
+def complete(
+    problems: Sequence[Problem], target: Target, given: Schedule, grouped: bool, typical: Mapping[str, int]
+) -> Schedule:
     """The cheapest schedule that agrees with the fields that are given."""
     if given.stream_k and grouped:
         raise ScheduleError("stream_k needs one K for all tiles, and each group has its own. Use split_k.")

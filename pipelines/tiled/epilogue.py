@@ -69,7 +69,7 @@ class Epilogue:
         self.axis, self._run = output_axis(tiling.problem), run
         self._lengths = [_store_length(tiling, store, most) for store in self._problem.stores]
         self.count = per_lane(tiling, run, most, kernel.target)
-        roots = [x.value for x in (*self._problem.stores, *self._problem.reductions)]
+        roots = [*(x.value for x in self._problem.stores), *(x.value for x in self._problem.reductions)]
         self._view = View(kernel, tiling.guarded(roots), self.axis, self.count)
 
     def fetch(self, at: Point) -> list[Value]:
@@ -78,7 +78,9 @@ class Epilogue:
     def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None:
         values = iter(self._view.finish(at, fetched, {self._problem.sum: sums}))
         for store, length in zip(self._problem.stores, self._lengths, strict=True):
-            for start, part in zip(runs(at, self.axis, self.count, length), vectors.split(next(values), length), strict=True):
+            for start, part in zip(
+                runs(at, self.axis, self.count, length), vectors.split(next(values), length), strict=True
+            ):
                 write(self._kernel, store, start, self._tiling.inside(M, N), part)
         for number, reduction in enumerate(self._problem.reductions):
             self._reduce(number, reduction, at, next(values))
@@ -87,7 +89,9 @@ class Epilogue:
         """Combine one run of a row. A last kernel combines the runs."""
         if not self._tiling.inside(N).is_always:
             terms = arith.select(self._view.passes(self._tiling.inside(N), at), terms, neutral(reduction, terms.type))
-        own = functools.reduce(lambda x, y: combine(reduction, x, y), (vectors.item(terms, i) for i in range(self.count)))
+        own = functools.reduce(
+            lambda x, y: combine(reduction, x, y), (vectors.item(terms, i) for i in range(self.count))
+        )
         total = across_lanes(self._kernel, reduction, own, self._run // self.count)
         row = at[BATCH] * self._problem.extents[M] + at[M]
         offset = row * runs_per_row(self._problem, self._run) + at[N] // self._run
@@ -117,7 +121,9 @@ class Slot:
     def read(self, at: Point, count: int) -> Value:
         """Beyond the problem's edge the values mean nothing."""
         piece = vectors.of(self.count, mlir.element(self._dtype))
-        words = [self._memory.load(PARTIAL_SUMS, *self._place(x), self.count) for x in runs(at, self.axis, count, self.count)]
+        words = [
+            self._memory.load(PARTIAL_SUMS, *self._place(x), self.count) for x in runs(at, self.axis, count, self.count)
+        ]
         return vectors.join([vectors.bitcast(word, piece) for word in words])
 
 

@@ -107,7 +107,10 @@ class Launcher:
     def finish(self, function: str) -> None:
         """Emit the entry function, which launches the kernels in order."""
         counts = len(self._bindings), len(self._scalars) + len(self._symbols)
-        with ir.InsertionPoint(self._executable.module.body), host.entry_function(function, *counts) as (buffers, numbers):
+        with (
+            ir.InsertionPoint(self._executable.module.body),
+            host.entry_function(function, *counts) as (buffers, numbers),
+        ):
             builder, words = Builder(), []
             for scalar, bits in zip(self._scalars, numbers, strict=False):
                 words.append(arith.trunci(mlir.integer(32), bits))
@@ -117,7 +120,9 @@ class Launcher:
                 words.append(builder.define(symbol, arith.trunci(mlir.integer(32), number)))
             # IREE only orders the launches by these tensors, so their size is of no account.
             handle = mlir.tensor([WIDEST], mlir.integer(8))
-            tensors = {name: hal.tensor_import(handle, x, handle, []) for name, x in zip(self._bindings, buffers, strict=True)}
+            tensors = {
+                name: hal.tensor_import(handle, x, handle, []) for name, x in zip(self._bindings, buffers, strict=True)
+            }
             for dispatch in self.dispatches:
                 tensors |= self._launch(dispatch.symbol, builder, dispatch.grid, words, tensors)
             for name in self._written:

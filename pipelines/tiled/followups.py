@@ -34,7 +34,11 @@ def finish_tiles(launcher: Launcher, symbol: str, tiling: Tiling, run: int, part
         with builder.when(within(tile, tiles)):
             origin = tiling.locate(kernel, tile)
             shares = partition.shares(kernel, tile) if partition else None
-            at = {**origin, across: origin[across] + flat // tiling.block[axis], axis: origin[axis] + flat % tiling.block[axis]}
+            at = {
+                **origin,
+                across: origin[across] + flat // tiling.block[axis],
+                axis: origin[axis] + flat % tiling.block[axis],
+            }
             with builder.when(within(flat, area) & (shares.is_shared if shares else ALWAYS)):
                 sink = Epilogue(kernel, tiling, run, run)
                 fetched = sink.fetch(at)

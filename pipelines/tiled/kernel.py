@@ -22,7 +22,9 @@ class Kernel:
         self.target, self.signature, self.threads = target, signature, threads
         self.builder = Builder()
         self.memory = (
-            BufferMemory(self.builder, regions, "agent") if target.is_amd else GlobalMemory(self.builder, regions, "device")
+            BufferMemory(self.builder, regions, "agent")
+            if target.is_amd
+            else GlobalMemory(self.builder, regions, "device")
         )
         self.thread = self._bind(gpu.thread_id(gpu.Dimension.x, upper_bound=threads), Varies.THREAD, threads - 1)
         self.workgroup = self._bind(gpu.block_id(gpu.Dimension.x), Varies.TILE, 2**31 - 1)
@@ -39,14 +41,17 @@ class Kernel:
     def fresh_thread(self) -> Index:
         """The thread's number, hidden from LLVM, so that what follows is not hoisted over the K loop."""
         constraints = "=v,0" if self.target.is_amd else "=r,0"
-        hidden = llvm.inline_asm(mlir.integer(32), [self.builder.integer(self.thread)], "", constraints, has_side_effects=True)
+        hidden = llvm.inline_asm(
+            mlir.integer(32), [self.builder.integer(self.thread)], "", constraints, has_side_effects=True
+        )
         llvm.intr_assume(arith.cmpi(arith.CmpIPredicate.ult, hidden, self.builder.integer(self.threads)), [], [])
         return self.builder.bind(hidden, Varies.THREAD, self.threads - 1)
 
     def uniform_thread(self) -> Index:
         """The wave's first thread, in a form that an NVIDIA compiler knows to be the same in all its lanes."""
         builder, size = self.builder, self.target.wave_size
-        wave = gpu.ShuffleOp(*map(builder.integer, (self.thread // size, 0, size)), gpu.ShuffleMode.IDX)
+        own = builder.integer(self.thread // size)
+        wave = gpu.ShuffleOp(own, builder.integer(0), builder.integer(size), gpu.ShuffleMode.IDX)
         return builder.bind(wave.shuffleResult, Varies.THREAD, self.threads // size - 1) * size
 
     def barrier(self) -> None:

@@ -55,7 +55,9 @@ class GlobalMemory:
         stepping = offset.part(lambda varies: Varies.STEP in varies)
         for part in (offset - stepping - fixed, stepping, index(fixed)):
             if part != 0:
-                pointer = _advance(pointer, self._builder.integer(part * region.dtype.size, 64 if region.is_far else 32))
+                pointer = _advance(
+                    pointer, self._builder.integer(part * region.dtype.size, 64 if region.is_far else 32)
+                )
         return pointer
 
     def fills_with_zeros(self, name: str) -> bool:

@@ -130,7 +130,9 @@ class StreamK(Partition):
         with builder.loop(0, streamed + whole, varies=Varies.TILE) as pieces:
             piece, is_streamed = pieces.index, within(pieces.index, streamed)
             later_tile = self.shared_tiles + worker + (piece - streamed) * self.grid
-            tile = builder.settle(builder.select(is_streamed, first_tile + piece, later_tile), self.tiling.tiles.high - 1)
+            tile = builder.settle(
+                builder.select(is_streamed, first_tile + piece, later_tile), self.tiling.tiles.high - 1
+            )
             first = builder.settle(builder.select(is_streamed, maximum(start - tile * steps, 0), index(0)), steps.high)
             stop = builder.settle(builder.select(is_streamed, minimum(end - tile * steps, steps), steps), steps.high)
             origin = self.tiling.locate(kernel, tile)

@@ -24,7 +24,9 @@ class _Format:
         info = ml_dtypes.finfo(dtype.numpy)
         self.mantissa, self.bias, self.least = info.nmant, 1 - info.minexp, float(info.smallest_subnormal)
         self.largest, self.is_fnuz = bits_of(float(info.max), dtype), dtype.name.endswith("FNUZ")
-        self.bytes, self.words, self.floats = (vectors.of(length, x) for x in (*map(mlir.integer, (8, 32)), mlir.element(f32)))
+        self.bytes, self.words, self.floats = (
+            vectors.of(length, x) for x in (*map(mlir.integer, (8, 32)), mlir.element(f32))
+        )
         self.native = ir.VectorType.get([length], mlir.element(dtype))
 
     def word(self, number: int) -> Value:

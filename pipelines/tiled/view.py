@@ -10,7 +10,17 @@ from ck_mlir import mlir
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import small_floats, vectors
-from ck_mlir.pipelines.tiled.expression import Apply, Constant, Load, Node, Position, Scalar, Test, loads, walk
+from ck_mlir.pipelines.tiled.expression import (
+    Apply,
+    Constant,
+    Load,
+    Node,
+    Position,
+    Scalar,
+    Test,
+    loads,
+    walk,
+)
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.memory import WIDEST
 from ck_mlir.pipelines.tiled.reader.nest import nominal_stride
@@ -99,13 +109,17 @@ class View:
         builder, result = self._kernel.builder, vectors.of(self.count, node.type)
         if isinstance(node, Constant):
             is_fp8 = result.element_type != node.type
-            return mlir.constant(small_floats.bits_of(node.value, mlir.dtype_of(node.type)) if is_fp8 else node.value, result)
+            return mlir.constant(
+                small_floats.bits_of(node.value, mlir.dtype_of(node.type)) if is_fp8 else node.value, result
+            )
         if isinstance(node, Scalar):
             return vectors.repeat(builder.once(("scalar", node.name)), self.count)
         if isinstance(node, Test):
             return self.passes(node.mask, at)
         if isinstance(node, Position):
-            wide = vectors.pack([builder.integer(node.index.substitute(x), 64) for x in runs(at, self.axis, self.count, 1)])
+            wide = vectors.pack(
+                [builder.integer(node.index.substitute(x), 64) for x in runs(at, self.axis, self.count, 1)]
+            )
             return wide if wide.type == result else arith.trunci(result, wide)
         assert isinstance(node, Apply)
         if node.name in ("arith.extf", "arith.truncf"):

@@ -135,9 +135,7 @@ def test_lanes_of_one_wave_need_no_barrier() -> None:
 
 
 def test_a_prefetch_may_go_unused() -> None:
-    hsaco = assemble(
-        "s_load_dwordx2 s[8:9], s[0:1], 0; s_waitcnt lgkmcnt(0); global_load_ubyte v1, v0, s[8:9]"
-    )
+    hsaco = assemble("s_load_dwordx2 s[8:9], s[0:1], 0; s_waitcnt lgkmcnt(0); global_load_ubyte v1, v0, s[8:9]")
     assert emulator.launch(hsaco, [np.zeros(64, np.uint8), 0], block=(64,)).global_bytes_read == 64
 
 

@@ -52,9 +52,7 @@ def configs(library: emulator.HipLibrary) -> dict[str, iree.runtime.Config]:
 
 @functools.cache
 def _compiled(chip: str) -> bytes:
-    return iree.compiler.compile_str(
-        PROGRAM, extra_args=["--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"]
-    )
+    return iree.compiler.compile_str(PROGRAM, extra_args=["--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"])
 
 
 def _invoke(config: iree.runtime.Config, chip: str) -> list[np.ndarray]:
@@ -96,9 +94,7 @@ def test_devices_have_their_chips_lds(hip: ctypes.CDLL) -> None:
 
 
 @pytest.mark.parametrize("size", [100, (5 << 30) + 100])
-def test_memory_starts_as_nan_and_is_given_back(
-    library: emulator.HipLibrary, hip: ctypes.CDLL, size: int
-) -> None:
+def test_memory_starts_as_nan_and_is_given_back(library: emulator.HipLibrary, hip: ctypes.CDLL, size: int) -> None:
     block = c_void_p()
     assert hip.hipMalloc(byref(block), c_size_t(size)) == 0
     assert (block.value, size) in library.allocations()
@@ -118,9 +114,7 @@ def _launch(hip: ctypes.CDLL, code: str) -> int:
     assert hip.hipModuleGetFunction(byref(function), module, b"test") == 0
     arguments = (c_void_p * 2)(ctypes.addressof(argument), ctypes.addressof(argument))
     worker = threading.Thread(
-        target=lambda: status.append(
-            hip.hipModuleLaunchKernel(function, 1, 1, 1, 64, 1, 1, 0, None, arguments, None)
-        )
+        target=lambda: status.append(hip.hipModuleLaunchKernel(function, 1, 1, 1, 64, 1, 1, 0, None, arguments, None))
     )
     worker.start()
     worker.join()
@@ -132,9 +126,7 @@ def test_a_fault_that_nobody_watches_fails_the_launch(hip: ctypes.CDLL) -> None:
     assert (_launch(hip, "s_nop 0"), _launch(hip, "s_trap 2")) == (0, 719)
 
 
-def test_ctrl_c_stops_a_launch_and_still_reaches_python(
-    library: emulator.HipLibrary, hip: ctypes.CDLL
-) -> None:
+def test_ctrl_c_stops_a_launch_and_still_reaches_python(library: emulator.HipLibrary, hip: ctypes.CDLL) -> None:
     seen = []
     outer = signal.signal(signal.SIGINT, lambda *_: seen.append(True))
     try:

@@ -56,13 +56,9 @@ def _object_file(chip: str, ir: str) -> bytes:
     text = f'target triple = "{TRIPLE.decode()}"\n{ir}'.encode()
     source = _call("LLVMCreateMemoryBufferWithMemoryRangeCopy", text, c_size_t(len(text)), b"test")
     assert not llvm().LLVMParseIRInContext(context, source, byref(module), byref(message)), message.value
-    _call(
-        "LLVMTargetMachineEmitToMemoryBuffer", _target_machine(chip), module, 1, byref(message), byref(output)
-    )
+    _call("LLVMTargetMachineEmitToMemoryBuffer", _target_machine(chip), module, 1, byref(message), byref(output))
     assert not errors, errors
-    result = ctypes.string_at(
-        _call("LLVMGetBufferStart", output), _call("LLVMGetBufferSize", output).value or 0
-    )
+    result = ctypes.string_at(_call("LLVMGetBufferStart", output), _call("LLVMGetBufferSize", output).value or 0)
     _call("LLVMContextDispose", context)
     return result
 

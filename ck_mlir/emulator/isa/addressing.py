@@ -23,9 +23,7 @@ def locator(statement: Statement, space: str, operands: list[Operand]) -> Locate
     readers = [bits_reader(operand) for operand in operands]
 
     def locate(waves: Waves, use: Use, size: int) -> Place:
-        address = np.broadcast_to(
-            sum(read(waves).astype(np.int64) for read in readers) + offset, waves.lanes.shape
-        )
+        address = np.broadcast_to(sum(read(waves).astype(np.int64) for read in readers) + offset, waves.lanes.shape)
         if space == "scratch":
             return _scratch(waves, address, size)
         # A flat address is always global: the operands that give the other apertures are refused.
@@ -64,16 +62,12 @@ def _buffer(vector: Operand, resource: Operand, scalar: Operand, *, offset: int)
         base = (high & 0xFFFF) << 32 | low
         scalar_offset = read_scalar(waves).astype(np.int64)
         # These two add in 32 bits, so a negative register and a positive immediate make sense.
-        lane_offset = np.broadcast_to(
-            (read_vector(waves) + np.uint32(offset)).astype(np.int64), waves.lanes.shape
-        )
+        lane_offset = np.broadcast_to((read_vector(waves) + np.uint32(offset)).astype(np.int64), waves.lanes.shape)
         layout = (high >> 16) * waves.lanes.any(axis=1, keepdims=True)
         if (layout >> 15).any():  # Swizzled, so scratch. The scalar terms count bytes of a whole wave.
             return _scratch(waves, lane_offset + (base + scalar_offset) // LANES, size)
         if layout.any():
-            raise Fault(
-                "its buffer has a stride, and only raw buffers are modelled", first_lane(layout != 0)[0]
-            )
+            raise Fault("its buffer has a stride, and only raw buffers are modelled", first_lane(layout != 0)[0])
 
         def place(start: Array, size: int) -> Place:
             lanes = _in_range(waves, start, scalar_offset, size, records)

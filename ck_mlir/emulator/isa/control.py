@@ -49,9 +49,7 @@ def _set_pc(statement: Statement) -> Run:
 
     def run(waves: Waves) -> Outcome:
         pcs = read(waves)
-        return [
-            (int(pc) - waves.image_address, waves.those(pcs == pc)) for pc in np.unique(pcs[waves.active])
-        ]
+        return [(int(pc) - waves.image_address, waves.those(pcs == pc)) for pc in np.unique(pcs[waves.active])]
 
     return run
 

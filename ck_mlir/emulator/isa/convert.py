@@ -32,15 +32,11 @@ for _byte in range(4):
 define("pack_b32_f16", "f16 f16 -> b32", pack)
 define("cvt_pkrtz_f16_f32", "f32 f32 -> b32", lambda a, b: pack(_f16_toward_zero(a), _f16_toward_zero(b)))
 for _to in ("f16", "bf16"):
-    define(
-        f"cvt_pk_{_to}_f32", "f32 f32 -> b32", lambda a, b, to=TYPES[_to]: pack(a.astype(to), b.astype(to))
-    )
+    define(f"cvt_pk_{_to}_f32", "f32 f32 -> b32", lambda a, b, to=TYPES[_to]: pack(a.astype(to), b.astype(to)))
 define("cvt_pk_u16_u32", "u32 u32 -> b32", lambda a, b: pack(saturate(a, np.uint16), saturate(b, np.uint16)))
 define("cvt_pk_i16_i32", "i32 i32 -> b32", lambda a, b: pack(saturate(a, np.int16), saturate(b, np.int16)))
 define("cvt_pk_u8_f32", "f32 u32 b32 -> b32", _insert_byte)
-define(
-    "sat_pk_u8_i16", "b32 -> b16", lambda x: saturate(elements(x, np.int16), np.uint8).view(np.uint16)[..., 0]
-)
+define("sat_pk_u8_i16", "b32 -> b16", lambda x: saturate(elements(x, np.int16), np.uint8).view(np.uint16)[..., 0])
 
 
 def _power_of_two(scale: Array) -> Array:
@@ -63,9 +59,7 @@ def _from_float8(statement: Statement, scaled: str | None, pair: str | None, to:
         return pack(*(value.astype(TYPES[to]) for value in values)) if pair else values[0]
 
     result = f"b{16 * TYPES[to].itemsize}" if pair else to
-    return build(
-        statement, Op(f"b32 {'f32' if scaled else ''} -> {result}", function, keeps_half=True), [0, 0, high]
-    )
+    return build(statement, Op(f"b32 {'f32' if scaled else ''} -> {result}", function, keeps_half=True), [0, 0, high])
 
 
 @instruction("v_cvt_(scalef32_)?pk_(fp8|bf8)_(f32|f16|bf16)")

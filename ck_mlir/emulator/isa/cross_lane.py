@@ -61,9 +61,7 @@ def _read_lane(statement: Statement, first: str | None) -> Run:
     destination, source, *lane = statement.operands
     read = reader(source)
     read_lane = (lambda waves: waves.lanes.argmax(axis=1)[:, None]) if first else reader(lane[0])
-    return lambda waves: write_bits(
-        waves, destination, np.take_along_axis(read(waves), read_lane(waves) % LANES, 1)
-    )
+    return lambda waves: write_bits(waves, destination, np.take_along_axis(read(waves), read_lane(waves) % LANES, 1))
 
 
 @instruction("v_writelane_b32")
@@ -71,18 +69,14 @@ def _write_lane(statement: Statement) -> Run:
     """Writes its lane even if EXEC disables it."""
     destination, value, lane = statement.operands
     read, read_lane = reader(value), reader(lane)
-    return lambda waves: write_bits(
-        waves, destination, read(waves), waves.active & (read_lane(waves) % LANES == LANE)
-    )
+    return lambda waves: write_bits(waves, destination, read(waves), waves.active & (read_lane(waves) % LANES == LANE))
 
 
 @instruction("v_permlane(16|32)_swap_b32")
 def _swap_rows(statement: Statement, row: str) -> Run:
     """Swaps the odd rows of the first register with the even rows of the second."""
     a, b = statement.operands
-    statement.ignore(
-        "bound_ctrl", "fi"
-    )  # They matter only for disabled lanes, which the compiler avoids here.
+    statement.ignore("bound_ctrl", "fi")  # They matter only for disabled lanes, which the compiler avoids here.
     partner, odd = LANE ^ int(row), LANE & int(row) != 0
 
     def run(waves: Waves) -> None:
@@ -142,8 +136,6 @@ def _swizzle_pattern(text: str) -> np.ndarray:
         case ["BROADCAST", size, source]:
             return lane & -int(size) | int(source)
         case ["BITMASK_PERM", letters]:  # For each of five bits: 0, 1, preserve or invert.
-            keep, flip = (
-                sum(16 >> i for i, c in enumerate(letters.strip('"')) if c in cs) for cs in ("pi", "1i")
-            )
+            keep, flip = (sum(16 >> i for i, c in enumerate(letters.strip('"')) if c in cs) for cs in ("pi", "1i"))
             return lane & (32 | keep) ^ flip
     raise Unsupported(f"pattern {text}")

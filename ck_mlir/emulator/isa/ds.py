@@ -45,9 +45,7 @@ def _locators(statement: Statement, address: Operand, size: int, two: str | None
 @instruction(r"ds_read(2|2st64)?_([bui])(\d+)(_d16|_d16_hi)?")
 def _read(statement: Statement, two: str | None, kind: str, bits: str, d16: str | None) -> Run:
     form = Format.of(int(bits) // 8, kind == "i", d16)
-    return transfer.load(
-        statement, _locators(statement, statement.operands[1], form.size, two), form, Queue.LDS
-    )
+    return transfer.load(statement, _locators(statement, statement.operands[1], form.size, two), form, Queue.LDS)
 
 
 @instruction(r"ds_write(2|2st64)?_b(\d+)(_d16_hi)?")
@@ -89,6 +87,4 @@ def _atomic(statement: Statement, name: str, returns: str | None, type_name: str
     result = statement.operands[0] if returns else None
     size = max(TYPES[type_name].itemsize, 4)
     (locate,) = _locators(statement, address, size, None)
-    return transfer.atomic(
-        _update(name, type_name), [bits_reader(d) for d in data], result, locate, size, Queue.LDS
-    )
+    return transfer.atomic(_update(name, type_name), [bits_reader(d) for d in data], result, locate, size, Queue.LDS)

@@ -15,9 +15,7 @@ _ALL = "f16 f32 f64"
 _NARROW = "f16 f32"
 
 
-def _ordered(
-    pick: Callable[[Array, Array], Array], zeros: Callable[[Array, Array], Array]
-) -> Callable[..., Array]:
+def _ordered(pick: Callable[[Array, Array], Array], zeros: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     """A minimum or maximum, of any number of values, in which -0 is less than +0."""
 
     def function(a: Array, *others: Array) -> Array:
@@ -154,9 +152,7 @@ def _div_scale(x: Array, denominator: Array, numerator: Array) -> tuple[Array, A
     ]
     conditions, powers, masks = zip(*cases, strict=True)
     scaled = np.ldexp(x, np.select(conditions, powers).astype(np.int32))
-    return np.where((numerator == 0) | (denominator == 0), np.nan, scaled), np.select(
-        conditions, masks, False
-    )
+    return np.where((numerator == 0) | (denominator == 0), np.nan, scaled), np.select(conditions, masks, False)
 
 
 def _div_fmas(a: Array, b: Array, quotient: Array, scaled: Array) -> Array:

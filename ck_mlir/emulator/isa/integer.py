@@ -130,9 +130,7 @@ for _name, _narrow, _wide in (("lshrrev", "b16", "b32 b64"), ("ashrrev", "i16", 
     define(f"{_name}_T", "u16 T -> T", lambda amount, x: shift_right(x, amount), _narrow)
     define(f"{_name}_T", "u32 T -> T", lambda amount, x: shift_right(x, amount), _wide)
 
-define(
-    "bfe_T", "T u32 u32 -> T", lambda x, offset, count: numerics.bit_field(x, offset, count & 31), "u32 i32"
-)
+define("bfe_T", "T u32 u32 -> T", lambda x, offset, count: numerics.bit_field(x, offset, count & 31), "u32 i32")
 define("bfi_b32", "b32 b32 b32 -> b32", lambda mask, a, b: mask & a | ~mask & b)
 define("bfm_b32", "u32 u32 -> b32", lambda n, offset: shift_left(numerics.low_bits(n & 31, n.dtype), offset))
 define("bfrev_b32", "b32 -> b32", numerics.reverse_bits)

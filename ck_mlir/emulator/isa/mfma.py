@@ -70,15 +70,11 @@ def _result_rows(side: int, result: str) -> Array:
     """The rows of D in the order in which its registers hold them: by element, then lane group."""
     groups = LANES // side
     element, group = np.divmod(np.arange(side), groups)
-    return (
-        groups * element + group if result == "f64" else 4 * groups * (element // 4) + 4 * group + element % 4
-    )
+    return groups * element + group if result == "f64" else 4 * groups * (element // 4) + 4 * group + element % 4
 
 
 @instruction(r"v_mfma_(f32|i32|f64)_(16|32)x\2x(\d+)_?(x?f32|b?f16|f64|i8|fp8|bf8|f8f6f4)(?:_1k|_(fp8|bf8))?")
-def _mfma(
-    statement: Statement, result: str, side_text: str, depth: str, a_type: str, b_type: str | None
-) -> Run:
+def _mfma(statement: Statement, result: str, side_text: str, depth: str, a_type: str, b_type: str | None) -> Run:
     d, a, b, c = statement.operands
     side, chip = int(side_text), statement.chip
     if a_type == "f8f6f4":

@@ -26,9 +26,7 @@ def _half_reader(operand: Operand, type_name: str, high: int, negated: int = 0) 
 def _move(statement: Statement) -> Run:
     destination, *sources = statement.operands
     statement.ignore("op_sel_hi")
-    low, high = (
-        _half_reader(s, "b32", h) for s, h in zip(sources, statement.per_operand("op_sel"), strict=False)
-    )
+    low, high = (_half_reader(s, "b32", h) for s, h in zip(sources, statement.per_operand("op_sel"), strict=False))
     return lambda waves: write_bits(waves, destination, pack(low(waves), high(waves)))
 
 
@@ -61,9 +59,7 @@ def _two_at_once(statement: Statement, name: str) -> Run:
 def _mixed_fma(statement: Statement, result: str) -> Run:
     """An f32 FMA in which `op_sel_hi` marks the sources that are f16, and `op_sel` their halves."""
     destination, *sources = statement.operands
-    selections = zip(
-        sources, statement.per_operand("op_sel_hi"), statement.per_operand("op_sel"), strict=False
-    )
+    selections = zip(sources, statement.per_operand("op_sel_hi"), statement.per_operand("op_sel"), strict=False)
     readers = [
         field_reader(source, "f16", "WORD_1" if high else None) if narrow else reader(source, "f32")
         for source, narrow, high in selections
@@ -72,9 +68,7 @@ def _mixed_fma(statement: Statement, result: str) -> Run:
     if result == "_f32":
         write = writer(destination, "f32")
     else:
-        write = field_writer(
-            destination, "f16", "WORD_1" if result == "hi_f16" else "WORD_0", "UNUSED_PRESERVE"
-        )
+        write = field_writer(destination, "f16", "WORD_1" if result == "hi_f16" else "WORD_0", "UNUSED_PRESERVE")
 
     def run(waves: Waves) -> None:
         value = fma(*[read(waves) for read in readers]).astype(np.float32)

@@ -37,9 +37,7 @@ def _immediate(operand: Operand, signed: bool) -> Operand:
     return replace(operand, value=value - 0x10000 if signed and value & 0x8000 else value)
 
 
-def _define(
-    name: str, signature: str, function: Function, scc: Condition | None = None, over: str = "T"
-) -> None:
+def _define(name: str, signature: str, function: Function, scc: Condition | None = None, over: str = "T") -> None:
     """Register `s_<name>`, once for each type that `over` gives to T.
 
     Besides types, a source may be "scc", "dst" (the old result) or "k" (a signed 16-bit immediate).
@@ -53,9 +51,7 @@ def _define(
         register(f"s_{name.replace('T', t)}", build)
 
 
-def _build(
-    statement: Statement, sources: list[str], result: str, function: Function, scc: Condition | None
-) -> Run:
+def _build(statement: Statement, sources: list[str], result: str, function: Function, scc: Condition | None) -> Run:
     destination, *explicit = statement.operands
 
     def source(kind: str) -> Callable[[Waves], Array]:
@@ -142,9 +138,7 @@ _define("not_T", "T -> T", operator.invert, _nonzero, over=_BITS)
 _define("lshl_T", "T u32 -> T", numerics.shift_left, _nonzero, over=_BITS)
 _define("lshr_T", "T u32 -> T", numerics.shift_right, _nonzero, over=_BITS)
 _define("ashr_T", "T u32 -> T", numerics.shift_right, _nonzero, over="i32 i64")
-_define(
-    "bfe_T", "T u32 -> T", lambda a, b: numerics.bit_field(a, b, b >> 16 & 127), _nonzero, "u32 i32 u64 i64"
-)
+_define("bfe_T", "T u32 -> T", lambda a, b: numerics.bit_field(a, b, b >> 16 & 127), _nonzero, "u32 i32 u64 i64")
 _define("bfm_b32", "u32 u32 -> b32", _bit_mask(np.uint32))
 _define("bfm_b64", "u32 u32 -> b64", _bit_mask(np.uint64))
 _define("brev_T", "T -> T", numerics.reverse_bits, over=_BITS)

@@ -98,9 +98,7 @@ def clamped(op: Op) -> Callable[..., Array]:
     if dtype is not None and dtype.kind == "f" and len(op.results) == 1:
         return lambda *values: numerics.clamp_unit(np.asarray(op.function(*values)))
     if dtype is not None and op.saturates:
-        return lambda *values: numerics.saturate(
-            np.asarray(op.function(*(v.astype(np.int64) for v in values))), dtype
-        )
+        return lambda *values: numerics.saturate(np.asarray(op.function(*(v.astype(np.int64) for v in values))), dtype)
     raise Unsupported("modifier clamp")
 
 
@@ -170,8 +168,6 @@ def field_writer(destination: Operand, type_name: str, field: str, unused: str |
     def write(waves: Waves, value: Array) -> None:
         topmost = to_bits(value, type_name).astype(np.uint32) << 32 - count
         bits = (topmost.view(extended) >> 32 - count - first).view(np.uint32)
-        write_bits(
-            waves, destination, bits | read_old(waves) & others if unused == "UNUSED_PRESERVE" else bits
-        )
+        write_bits(waves, destination, bits | read_old(waves) & others if unused == "UNUSED_PRESERVE" else bits)
 
     return write

@@ -36,9 +36,7 @@ def _load_into_lds(statement: Statement, space: str, form: Format) -> Run:
     """Lanes fill consecutive slots from the address in M0. The immediate offset moves both ends."""
     slots = LANE * np.uint32(4 if form.size <= 4 else 16)
     read_m0 = bits_reader(M0)
-    locate_lds = lds_locator(
-        lambda waves: read_m0(waves) + slots, int(statement.modifiers.get("offset", "0"), 0)
-    )
+    locate_lds = lds_locator(lambda waves: read_m0(waves) + slots, int(statement.modifiers.get("offset", "0"), 0))
     locate = locator(statement, space, statement.operands)
 
     def run(waves: Waves) -> None:

@@ -29,7 +29,9 @@ class CdnaLoop(MainLoop):
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
         if schedule.stages is not None:
-            raise ScheduleError(f"stages={schedule.stages} is for Hopper; on {target} LDS holds one tile. Leave it out.")
+            raise ScheduleError(
+                f"stages={schedule.stages} is for Hopper; on {target} LDS holds one tile. Leave it out."
+            )
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
         self._target, self._accumulator = target, tiling.problem.accumulator
         self.mma = mma = self._choose_mma(schedule, mmas)
@@ -46,7 +48,13 @@ class CdnaLoop(MainLoop):
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
                 f"Try block={self._shallower(tile_bytes)}."
             )
-        self.resident = max(min(self._waves_per_simd() * _SIMDS * target.wave_size // self.threads, target.lds_bytes // tile_bytes), 1)
+        self.resident = max(
+            min(
+                self._waves_per_simd() * _SIMDS * target.wave_size // self.threads,
+                target.lds_bytes // tile_bytes,
+            ),
+            1,
+        )
         self.is_cramped = self.registers > _REGISTERS // 2
         self.patch = self._choose_patch(output_axis(tiling.problem))
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
@@ -80,7 +88,9 @@ class CdnaLoop(MainLoop):
     def _check_shape(self) -> None:
         block, waves, mma = self._block, self.waves, self.mma
         if waves[0] * waves[1] > _MAX_WAVES:
-            raise ScheduleError(f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {_MAX_WAVES}. Try waves=(2, 2).")
+            raise ScheduleError(
+                f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {_MAX_WAVES}. Try waves=(2, 2)."
+            )
         for axis, size, count in zip("MN", block, waves, strict=False):
             if size % (unit := count * mma.m):
                 raise ScheduleError(
@@ -121,7 +131,10 @@ class CdnaLoop(MainLoop):
 
     def _choose_patch(self, axis: str) -> PatchShape:
         """The longest runs that cost no occupancy."""
-        size, room = self.mma.m, self._target.lds_bytes // self.resident * self._target.wave_size // self.threads
+        size, room = (
+            self.mma.m,
+            self._target.lds_bytes // self.resident * self._target.wave_size // self.threads,
+        )
         shapes = [
             PatchShape(axis, run, size, self._accumulator)
             for run in (_LONGEST_RUN, _LONGEST_RUN // 2, _LONGEST_RUN // 4)

@@ -63,7 +63,13 @@ class Pipeline:
 
         state: _State = {block: self._fetch(block, work.origin, work.first) for block in timeline.blocks}
         first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.fragments(0)]
-        self._run([*map(Refill, timeline.blocks), BARRIER, *first_reads], state, work.origin, work.first, clamped(work.first + 1))
+        self._run(
+            [*map(Refill, timeline.blocks), BARRIER, *first_reads],
+            state,
+            work.origin,
+            work.first,
+            clamped(work.first + 1),
+        )
         self._advance(state)
         zeros = mlir.constant(0, vectors.of(self._mma.m * self._mma.n // _LANES, mlir.element(self._patch.dtype)))
         state |= {place: [zeros] for place in itertools.product(*map(range, self._repeats))}
@@ -146,9 +152,12 @@ class Pipeline:
             return found  # type: ignore[return-value]
 
         corner = self._wave_corner(thread)
-        firsts = itertools.product(*(range(0, n, together if side == along else 1) for side, n in enumerate(self._repeats)))
+        firsts = itertools.product(
+            *(range(0, n, together if side == along else 1) for side, n in enumerate(self._repeats))
+        )
         patches = [
-            Patch({M: corner[0] + i * size, N: corner[1] + j * size}, functools.partial(pieces, (i, j))) for i, j in firsts
+            Patch({M: corner[0] + i * size, N: corner[1] + j * size}, functools.partial(pieces, (i, j)))
+            for i, j in firsts
         ]
         return Sums(shape, patches, self._lds, index(thread // _LANES * shape.bytes), lane, _SPARE_REGISTERS)
 

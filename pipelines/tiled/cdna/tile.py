@@ -72,7 +72,9 @@ class TileLayout:
     def registers(self) -> int:
         """An estimate of what a thread's loads of one tile occupy."""
         elements = self.rounds * self.block_rows * self.block_depth
-        lengths = {load: access_length(load, self.operand.contiguous, self.per_load) for load in loads(self.operand.node)}
+        lengths = {
+            load: access_length(load, self.operand.contiguous, self.per_load) for load in loads(self.operand.node)
+        }
         return sum(elements // n * max(n * load.type.width // 32, 1) for load, n in lengths.items())
 
     def block(self, number: Index) -> tuple[Index, Index]:
@@ -93,7 +95,10 @@ class Tile:
         size, banks = self._operand.dtype.size, kernel.target.lds_banks
         reads = [self._fragment(index(lane), index(0), 0) for lane in swizzle.read_lanes(per_read * size, banks)]
         writes = [layout.address(*layout.block(index(lane))) for lane in range(_LANES)]
-        phases = [swizzle.Phase(list(map(int, reads)), banks), swizzle.write_phase(list(map(int, writes)), layout.block_depth * size)]
+        phases = [
+            swizzle.Phase(list(map(int, reads)), banks),
+            swizzle.write_phase(list(map(int, writes)), layout.block_depth * size),
+        ]
         self._swizzle = swizzle.Swizzle.avoiding_conflicts(banks, phases)
 
     def _block(self, round_: int) -> tuple[Index, Index]:

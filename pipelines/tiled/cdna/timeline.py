@@ -79,7 +79,11 @@ class Timeline:
         emptied = max((time for time, _ in events), default=0) + slack
         filled = max(total - min(sum(self.repeats), total / 4) - slack, emptied)
         gap = max(filled - slack - emptied, 0) / len(self.blocks)
-        events += [(emptied, BARRIER), *((emptied + i * gap, Refill(x)) for i, x in enumerate(self.blocks)), (filled, BARRIER)]
+        events += [
+            (emptied, BARRIER),
+            *((emptied + i * gap, Refill(x)) for i, x in enumerate(self.blocks)),
+            (filled, BARRIER),
+        ]
         for i, fragment in enumerate(self.fragments(0)):
             last_use = max(time for time, multiply in enumerate(multiplies) if fragment in multiply)
             events.append((max(filled + i, last_use + 1), Read(fragment, is_ahead=True)))

@@ -50,7 +50,9 @@ class HopperLoop(MainLoop):
         consumers = groups[0] * groups[1] * WARPGROUP
         self.threads, self._sums = consumers + WARPGROUP, block[0] * block[1] // consumers
         axis, columns = output_axis(tiling.problem), math.gcd(self.mma.n, LINE)
-        self.patch = PatchShape(axis, *((columns, WARP_ROWS) if axis == N else (WARP_ROWS, columns)), tiling.problem.accumulator)
+        self.patch = PatchShape(
+            axis, *((columns, WARP_ROWS) if axis == N else (WARP_ROWS, columns)), tiling.problem.accumulator
+        )
         self._size_ring(schedule, target, fixed=SWIZZLE_BYTES + consumers // WARP * self.patch.bytes)
         self.schedule = replace(schedule, waves=groups, mma=self.mma.shape, stages=self._stages)
         self._registers = min(_REGISTER_FILE // (self.threads * self.resident) // 8 * 8, 248)
@@ -63,7 +65,9 @@ class HopperLoop(MainLoop):
             raise ScheduleError(f"on {target}, waves={groups} counts warpgroups, and the limit is 2. {remedy}")
         for axis, size, unit in zip("MNK", block, (64 * groups[0], 16 * groups[1], LINE), strict=True):
             if size % unit:
-                raise ScheduleError(f"on {target} with waves={groups}, the block's {axis}={size} must be a multiple of {unit}. {remedy}")
+                raise ScheduleError(
+                    f"on {target} with waves={groups}, the block's {axis}={size} must be a multiple of {unit}. {remedy}"
+                )
         sums = block[0] * block[1] // (groups[0] * groups[1] * WARPGROUP)
         if sums > _MOST_SUMS:
             raise ScheduleError(
@@ -71,7 +75,9 @@ class HopperLoop(MainLoop):
             )
         shape = (mmas[0].m, block[1] // groups[1], mmas[0].k)
         if schedule.mma not in (None, shape):
-            raise ScheduleError(f"on {target} this block takes the wgmma {shape}, not mma={schedule.mma}. Leave mma out.")
+            raise ScheduleError(
+                f"on {target} this block takes the wgmma {shape}, not mma={schedule.mma}. Leave mma out."
+            )
 
     def _size_ring(self, schedule: Schedule, target: Target, fixed: int) -> None:
         stage = sum(tile.bytes for tile in self._tiles) + BARRIER_BYTES

@@ -30,7 +30,14 @@ class Pipeline:
     """Shared memory holds the stages, then each consumer warp's patch, then the barriers."""
 
     def __init__(
-        self, kernel: Kernel, lds: Lds, tiles: Sequence[Tile], mma: Mma, groups: tuple[int, int], stages: int, patch: PatchShape
+        self,
+        kernel: Kernel,
+        lds: Lds,
+        tiles: Sequence[Tile],
+        mma: Mma,
+        groups: tuple[int, int],
+        stages: int,
+        patch: PatchShape,
     ) -> None:
         self._kernel, self._lds, self._tiles, self._mma = kernel, lds, tiles, mma
         self._groups, self._stages, self._patch = groups, stages, patch
@@ -44,7 +51,9 @@ class Pipeline:
         return self._kernel.builder.integer(self._lds.start + self._barriers + position % self._stages * BARRIER_BYTES)
 
     def _free(self, position: Index) -> Value:
-        return self._kernel.builder.integer(self._lds.start + self._barriers + position % self._stages * BARRIER_BYTES + 8)
+        return self._kernel.builder.integer(
+            self._lds.start + self._barriers + position % self._stages * BARRIER_BYTES + 8
+        )
 
     def start(self) -> None:
         with self._kernel.builder.when(within(self._kernel.thread, self._stages)):
@@ -82,7 +91,10 @@ class Pipeline:
         is_leader = within(kernel.thread % WARP, 1)
 
         def release(position: Index, is_due: Index) -> None:
-            ptx.arrive_if(self._free(position + self._stages - 1), builder.integer(builder.select(is_leader, is_due, index(0))))
+            ptx.arrive_if(
+                self._free(position + self._stages - 1),
+                builder.integer(builder.select(is_leader, is_due, index(0))),
+            )
 
         row, column = self._corner(kernel.uniform_thread())
         with self._steps(work, [ptx.zero_sums(mma)] * self._repeats) as (loop, position):

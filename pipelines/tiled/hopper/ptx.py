@@ -21,7 +21,11 @@ def instruction(text: str, *operands: Value) -> None:
 
 def wait(barrier: Value, parity: Value) -> None:
     """Until the phase of that parity is over."""
-    instruction("{ .reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra retry; }", barrier, parity)
+    instruction(
+        "{ .reg .pred p; retry: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra retry; }",
+        barrier,
+        parity,
+    )
 
 
 def arrive(barrier: Value) -> None:
@@ -70,6 +74,9 @@ def finished(sums: Sequence[Value], mma: Mma) -> list[list[Value]]:
     nvvm.wgmma_wait_group_sync_aligned(0)
     f32 = ir.F32Type.get()
     return [
-        [llvm.inline_asm(f32, [llvm.extractvalue(f32, x, [i])], "", "=f,0", has_side_effects=True) for i in range(mma.n // 2)]
+        [
+            llvm.inline_asm(f32, [llvm.extractvalue(f32, x, [i])], "", "=f,0", has_side_effects=True)
+            for i in range(mma.n // 2)
+        ]
         for x in sums
     ]

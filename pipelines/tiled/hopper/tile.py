@@ -89,7 +89,12 @@ class Tile:
         assert isinstance(node, Load)
         for i, (offset, mask) in enumerate(view.accesses(node, at)):
             valid = None if mask.is_always else builder.integer(builder.select(mask, index(size), index(0)))
-            ptx.copy(builder.integer(destination + i * size), kernel.memory.pointer(node.tensor, offset), size, valid)
+            ptx.copy(
+                builder.integer(destination + i * size),
+                kernel.memory.pointer(node.tensor, offset),
+                size,
+                valid,
+            )
 
     def descriptor(self, kernel: Kernel, stage: Index, row: Index, k: int) -> Value:
         """For the part of the tile that starts at `row` and `k`. `stage` is a shared-memory address."""

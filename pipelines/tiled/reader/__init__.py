@@ -199,7 +199,10 @@ class _Reader:
         return [nest]
 
     def _is_old_value(self, node: Node, output: Parameter, at: Coordinates) -> bool:
-        return isinstance(node, Load) and (node.tensor, node.offset) == (output.name, self._elements.offset(output, at))
+        return isinstance(node, Load) and (node.tensor, node.offset) == (
+            output.name,
+            self._elements.offset(output, at),
+        )
 
     def _store(self, output: Parameter, write: _Write) -> None:
         value, atomic = write.value, output.role is Role.ACCUMULATE
@@ -207,7 +210,9 @@ class _Reader:
             is_sum = isinstance(value, Apply) and value.name in ("arith.addf", "arith.addi")
             new = [x for x in value.operands if is_sum and not self._is_old_value(x, output, write.at)]
             if len(new) != 1 or output.dtype.size == 1:
-                raise Unsupported(f"{output.name} is accumulated into, but its new value is not its old one plus a term")
+                raise Unsupported(
+                    f"{output.name} is accumulated into, but its new value is not its old one plus a term"
+                )
             value = new[0]
         write.nest.stores.append(Store(output.name, self._elements.offset(output, write.at), write.mask, value, atomic))
 

@@ -250,7 +250,11 @@ def _on_elements(op: Operation, operands: list[Node]) -> Node:
     if op.name.partition(".")[0] not in ("arith", "math") or len(op.results) != 1:
         raise Unsupported(f"{op.name} is not an element-wise op of the arith or math dialect")
     types = [str(x.type) for x in (*operands, op.result)]
-    if any(name.startswith("f8") for name in types) and op.name not in ("arith.extf", "arith.truncf", "arith.select"):
+    if any(name.startswith("f8") for name in types) and op.name not in (
+        "arith.extf",
+        "arith.truncf",
+        "arith.select",
+    ):
         raise Unsupported(f"{op.name} computes in fp8")
     if op.name == "arith.andi" and None not in (masks := list(map(as_mask, operands))):
         return Test(op.result.type, masks[0] & masks[1])  # type: ignore[operator]

@@ -45,7 +45,8 @@ class Nest:
         return list(zip(self.axes, self.loops, flags, strict=True))
 
     def flattened(self) -> Problem:
-        extents, values = {}, {}
+        extents: dict[str, Index] = {}
+        values: dict[str, Index] = {}
         for axis in (BATCH, M, N, K):
             loops = self._slowest_first(axis)
             extents[axis] = symbolic.product(self.extents[i] for i in loops)
