@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Protocol
 
 from iree.compiler import ir
 
@@ -12,7 +11,7 @@ from ck_mlir import mlir
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.iree import build, contraction, copies, cpu, gpu, numerics, spec, storage
-from ck_mlir.pipelines.program import Entry, Program
+from ck_mlir.pipelines.program import Compiled, Entry, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import ALIGNMENT, Role
 from ck_mlir.targets import Target
@@ -24,16 +23,6 @@ _GPU_FLAGS = (
 )
 # The parts of a spec that IREE repeats, word for word, on a kernel that it has configured with it.
 _SETTING = re.compile(r"\b(?:distribution|workgroup|reduction|subgroup|thread|workgroup_size) = \[.*?\]|mma_layout<\w+")
-
-
-class Compiled(Protocol):
-    """What `check_applied` needs of the compiler's result."""
-
-    @property
-    def configured(self) -> str: ...
-
-    @property
-    def assembly(self) -> str | None: ...
 
 
 def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
@@ -74,7 +63,8 @@ def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tupl
     """Lower every contraction. Return the schedule of the first, and what a user should know."""
     operations = contraction.find(mlir.only_function(module))
     _refuse_unused(schedule, target, has_contraction=bool(operations))
-    applied, notes = [], []
+    applied: list[Schedule] = []
+    notes: list[str] = []
     for op in operations:
         product = contraction.match(op)  # only now, as lowering one replaces an operand of the next
         assert product is not None
