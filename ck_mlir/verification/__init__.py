@@ -79,7 +79,11 @@ def verify(
         outputs = _call(kernel, inputs, [None if old is None else old.copy() for old in olds], device)
     errors = []
     for group, old, results in zip(inputs, olds, outputs, strict=True):
-        bounds = _from_function(reference, group, results) if reference else references.expected(kernel._op, group, old)  # type: ignore[arg-type]
+        if reference:
+            bounds = _from_function(reference, group, results)
+        else:
+            assert kernel._op
+            bounds = references.expected(kernel._op, group, old)
         errors += [
             compare(p.name, x, bound, device) for p, x, bound in zip(signature.outputs, results, bounds, strict=True)
         ]

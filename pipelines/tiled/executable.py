@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith, flow, func, hal
 
 from ck_mlir import mlir
 from ck_mlir.errors import OperandError
-from ck_mlir.mlir import Value
+from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.program import GROUPS, TILES, Dispatch
 from ck_mlir.pipelines.tiled.builder import Builder
@@ -27,14 +27,26 @@ _MAX_BINDINGS, _MAX_WORDS = 16, 64  # of IREE's HIP and CUDA drivers
 
 
 class Executable:
+    """On AMD all kernels share one code object. IREE's CUDA backend would add up their shared memory."""
+
     def __init__(self, module: ir.Module) -> None:
         self.module = module
-        with ir.InsertionPoint(module.body):
-            self.block = hal.ExecutableSourceOp(_NAME, sym_visibility="private").body.blocks.append()
-        with ir.InsertionPoint(self.block):
-            self.kernels = ir.Operation.create("builtin.module", regions=1)
-            self.functions = self.kernels.regions[0].blocks.append()
-            mlir.effect("hal.executable.source_end")
+        self._sources: dict[str, Operation] = {}
+
+    @staticmethod
+    def name(target: Target, symbol: str) -> str:
+        return _NAME if target.is_amd else f"{_NAME}_{symbol}"
+
+    def kernels(self, name: str) -> Operation:
+        """The module inside the executable of that name."""
+        if name not in self._sources:
+            with ir.InsertionPoint(self.module.body):
+                block = hal.ExecutableSourceOp(name, sym_visibility="private").body.blocks.append()
+            with ir.InsertionPoint(block):
+                self._sources[name] = ir.Operation.create("builtin.module", regions=1)
+                self._sources[name].regions[0].blocks.append()
+                mlir.effect("hal.executable.source_end")
+        return self._sources[name]
 
 
 class Launcher:
@@ -64,9 +76,10 @@ class Launcher:
 
     @contextmanager
     def kernel(self, dispatch: Dispatch, attributes: Mapping[str, Any] | None = None) -> Iterator[Kernel]:
-        self._export(dispatch)
+        kernels = self._executable.kernels(Executable.name(self.target, dispatch.symbol))
+        self._export(dispatch, kernels)
         self.dispatches.append(dispatch)
-        with ir.InsertionPoint(self._executable.functions):
+        with ir.InsertionPoint(kernels.regions[0].blocks[0]):
             function = func.FuncOp(dispatch.symbol, ([], []))
         function.attributes["translation_info"] = mlir.attribute(
             "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
@@ -81,9 +94,9 @@ class Launcher:
             yield kernel
             mlir.effect("func.return")
 
-    def _export(self, dispatch: Dispatch) -> None:
-        ordinal = ir.IntegerAttr.get(mlir.index_type(), len(self._executable.functions.operations))
-        with ir.InsertionPoint(self._executable.kernels):
+    def _export(self, dispatch: Dispatch, kernels: Operation) -> None:
+        ordinal = ir.IntegerAttr.get(mlir.index_type(), len(kernels.regions[0].blocks[0].operations))
+        with ir.InsertionPoint(kernels):
             export = hal.ExecutableExportOp(dispatch.symbol, self._layout, sym_visibility="public", ordinal=ordinal)
         block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), mlir.index_type())
         with ir.InsertionPoint(block):
@@ -134,7 +147,7 @@ class Launcher:
         op = flow.DispatchOp(
             [tensors[name].type for name in self._written],
             [arith.index_castui(mlir.index_type(), builder.integer(grid))],
-            ir.ArrayAttr.get([ir.SymbolRefAttr.get([_NAME, symbol])]),
+            ir.ArrayAttr.get([ir.SymbolRefAttr.get([Executable.name(self.target, symbol), symbol])]),
             [*words, *tensors.values()],
             [],
             [],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ck_mlir import mlir
 from ck_mlir.pipelines.program import Dispatch, Entry
@@ -79,6 +80,8 @@ class _Plan:
         elif work.is_whole.is_always:
             whole()
         else:
+            sums.multiply()
+            sums = replace(sums, multiply=lambda: None)
             kernel.builder.branch(work.is_whole, whole, partial)
 
 

@@ -56,6 +56,7 @@ class Sums:
     start: Index
     lane: Index
     spare_registers: int  # for loads that are started ahead of their patch
+    multiply: Callable[[], object] = lambda: None  # the K loop, if it is to run after the first of those loads
 
     def _address(self, line: Index, position: Index) -> Index:
         """Swizzled so that neither a column of the patch nor a line of it falls into few banks."""
@@ -86,6 +87,8 @@ class Sums:
         for done, patch in enumerate(self.patches):
             while passes <= _MOST_UNROLLED and len(fetched) < len(self.patches) and self._may_fetch(fetched[done:]):
                 fetched.append([sink.fetch(point(self.patches[len(fetched)], number)) for number in range(passes)])
+            if not done:
+                self.multiply()
             kernel.wave_barrier()
             for at, piece in patch.pieces():
                 self.lds.write(self._address(at[shape.across], at[shape.axis]), piece)

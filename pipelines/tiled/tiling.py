@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.program import TILES
 from ck_mlir.pipelines.tiled import groups
-from ck_mlir.pipelines.tiled.expression import Constant, Node, choose, loads, rewrite, widened
+from ck_mlir.pipelines.tiled.expression import Constant, Load, Node, choose, loads, rewrite, widened
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.problem import BATCH, K, M, N, Problem
 from ck_mlir.pipelines.tiled.view import Point, contiguous_axis
@@ -56,7 +56,8 @@ class Tiling:
     def operand(self, which: int, dtype: DType) -> TileOperand:
         assert self.problem.operands
         axis, (node,) = (M, N)[which], self.guarded([self.problem.operands[which]])
-        node = choose(self.inside(K), node, Constant(node.type, 0))
+        # Masking a plain load is free, and spares the memory system a row that is broadcast over the tile.
+        node = choose(self.inside(K, axis) if isinstance(node, Load) else self.inside(K), node, Constant(node.type, 0))
         return TileOperand(widened(node, dtype), dtype, axis, self.block[axis], contiguous_in(self.problem, which))
 
     def locate(self, kernel: Kernel, tile: Index) -> Point:

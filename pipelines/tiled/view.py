@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from iree.compiler.dialects import arith
 
@@ -85,7 +86,7 @@ class View:
         accesses = [(load.tensor, *x, self._elements(load)) for load in self.lengths for x in self.accesses(load, at)]
         return [builder.once(access, lambda access=access: memory.load(*access)) for access in accesses]  # type: ignore[misc]
 
-    def finish(self, at: Point, fetched: Sequence[Value], sums: Mapping[Node, Value] | None = None) -> list[Value]:
+    def finish(self, at: Point, fetched: Sequence[Value], sums: Mapping[Any, Value] | None = None) -> list[Value]:
         words, values = iter(fetched), dict(sums or {})
         for load in self.lengths:
             values[load] = vectors.join([self._unpack(load, mask, next(words)) for _, mask in self.accesses(load, at)])

@@ -90,7 +90,7 @@ class Pipeline:
         for event, following in itertools.zip_longest(events, events[1:]):
             if isinstance(event, Multiply):
                 place = event.a.repeat, event.b.repeat
-                state[place] = [self._mfma(*state[event.a], *state[event.b], event.part, *state[place])]
+                state[place] = [self._mfma(state[event.a][0], state[event.b][0], event.part, state[place][0])]
             elif isinstance(event, Read):
                 state[event if event.is_ahead else event.fragment] = [self._read(event.fragment)]
             elif isinstance(event, Refill):

@@ -6,11 +6,14 @@ of its tile is read, the next tile replaces it between two barriers, and that on
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _LDS_LATENCY = 128  # cycles that a barrier should keep from the accesses which it waits for
+
+
+Block = tuple[str, int, int]  # "block", the operand and the round
 
 
 class Fragment(NamedTuple):
@@ -33,7 +36,7 @@ class Read(NamedTuple):
 class Refill(NamedTuple):
     """Write one block of the next tile to LDS, and start to load that block of the tile after it."""
 
-    block: Hashable
+    block: Block
 
 
 BARRIER, URGENT, RELAXED = "barrier", "urgent", "relaxed"  # the last two set the wave's priority
@@ -45,7 +48,7 @@ class Timeline:
     k_slices: int
     parts: int
     mma_cycles: int
-    blocks: Sequence[Hashable]
+    blocks: Sequence[Block]
 
     def fragments(self, k_slice: int) -> list[Fragment]:
         """In the order of first use."""

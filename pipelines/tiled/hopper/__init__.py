@@ -14,7 +14,7 @@ from ck_mlir.pipelines.tiled.hopper.pipeline import BARRIER_BYTES, WARP, WARP_RO
 from ck_mlir.pipelines.tiled.hopper.tile import LINE, SWIZZLE_BYTES, WARPGROUP, Tile
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.main_loop import Finish, MainLoop
-from ck_mlir.pipelines.tiled.memory import Lds
+from ck_mlir.pipelines.tiled.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.partition import Partition
 from ck_mlir.pipelines.tiled.problem import K, M, N
 from ck_mlir.pipelines.tiled.shuffle import PatchShape
@@ -23,13 +23,15 @@ from ck_mlir.symbolic import within
 from ck_mlir.targets import Mma, Target
 
 _REGISTER_FILE, _MOST_SUMS, _BESIDE_SUMS = 65536, 128, 48
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 88, 208  # where two consumers take what the producer can spare
+# Two consumers take the registers that the producer can spare: few if it keeps many addresses and masks.
+_LIGHT_PRODUCER, _HEAVY_PRODUCER, _FEW_CHUNKS = (56, 224), (88, 208), 8
+_BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
 _RESERVED_BYTES = 1024  # of shared memory, for each workgroup after the first
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
 
 
 class HopperLoop(MainLoop):
-    """`waves` counts the consumer warpgroups. One more warpgroup loads, and runs ahead into the next tile."""
+    """`waves` counts the consumer warpgroups. Other warpgroups load, and run ahead into the next tile."""
 
     is_persistent, matrix_units = True, 1
 
@@ -48,7 +50,8 @@ class HopperLoop(MainLoop):
                 f"Try block={(block[0], -(-self.mma.n // LINE) * LINE * groups[1], block[2])}."
             )
         consumers = groups[0] * groups[1] * WARPGROUP
-        self.threads, self._sums = consumers + WARPGROUP, block[0] * block[1] // consumers
+        self._consumers, self._sums = consumers, block[0] * block[1] // consumers
+        self.threads = consumers + self._loading_threads()
         axis, columns = output_axis(tiling.problem), math.gcd(self.mma.n, LINE)
         self.patch = PatchShape(
             axis, *((columns, WARP_ROWS) if axis == N else (WARP_ROWS, columns)), tiling.problem.accumulator
@@ -58,6 +61,15 @@ class HopperLoop(MainLoop):
         self._registers = min(_REGISTER_FILE // (self.threads * self.resident) // 8 * 8, 248)
         self.attributes = {"nvvm.maxnreg": self._registers}
 
+    def _loading_threads(self) -> int:
+        """Elements that pass through registers cost many instructions, so those get all the threads that fit."""
+        counts = (1,) if all(tile.copy_bytes == WIDEST for tile in self._tiles) else (4, 2, 1)
+        for threads in (count * WARPGROUP for count in counts):
+            fit = (self._consumers + threads) * (self._sums + _BESIDE_SUMS) <= _REGISTER_FILE
+            if fit and all(tile.bytes % (threads * WIDEST) == 0 for tile in self._tiles):
+                return threads
+        return WARPGROUP
+
     def _check_shape(self, schedule: Schedule, target: Target, mmas: Sequence[Mma]) -> None:
         block, groups = self._block, self._groups
         remedy = "Try block=(128, 256, 64) with waves=(2, 1)."
@@ -66,7 +78,8 @@ class HopperLoop(MainLoop):
         for axis, size, unit in zip("MNK", block, (64 * groups[0], 16 * groups[1], LINE), strict=True):
             if size % unit:
                 raise ScheduleError(
-                    f"on {target} with waves={groups}, the block's {axis}={size} must be a multiple of {unit}. {remedy}"
+                    f"on {target} with waves={groups}, the block's {axis}={size} must be a multiple of {unit}. "
+                    f"{remedy}"
                 )
         sums = block[0] * block[1] // (groups[0] * groups[1] * WARPGROUP)
         if sums > _MOST_SUMS:
@@ -101,21 +114,23 @@ class HopperLoop(MainLoop):
     def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes, SWIZZLE_BYTES)
         pipeline = Pipeline(kernel, lds, self._tiles, self.mma, self._groups, self._stages, self.patch)
-        rebalance = self.threads == 3 * WARPGROUP and self.resident == 1
-        spare = (_CONSUMER_REGISTERS if rebalance else self._registers) - self._sums - _BESIDE_SUMS
+        rebalance = (self._consumers, self.threads, self.resident) == (2 * WARPGROUP, 3 * WARPGROUP, 1)
+        irregular = sum(tile.bytes for tile in self._tiles if not tile.is_regular) // (WIDEST * WARPGROUP)
+        producer, consumer = _LIGHT_PRODUCER if irregular <= _FEW_CHUNKS else _HEAVY_PRODUCER
+        spare = (consumer if rebalance else self._registers) - self._sums - _BESIDE_LOADS
 
         def produce() -> None:
             if rebalance:
-                ptx.instruction(f"setmaxnreg.dec.sync.aligned.u32 {_PRODUCER_REGISTERS};")
+                ptx.instruction(f"setmaxnreg.dec.sync.aligned.u32 {producer};")
             with partition.work(kernel) as work:
                 pipeline.produce(work)
             ptx.instruction("cp.async.wait_all;")
 
         def consume() -> None:
             if rebalance:
-                ptx.instruction(f"setmaxnreg.inc.sync.aligned.u32 {_CONSUMER_REGISTERS};")
+                ptx.instruction(f"setmaxnreg.inc.sync.aligned.u32 {consumer};")
             with partition.work(kernel) as work:
                 finish(work, pipeline.consume(work, spare))
 
         pipeline.start()
-        kernel.builder.branch(within(kernel.uniform_thread(), self.threads - WARPGROUP), consume, produce)
+        kernel.builder.branch(within(kernel.uniform_thread(), self._consumers), consume, produce)

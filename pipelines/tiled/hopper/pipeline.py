@@ -1,4 +1,4 @@
-"""A ring of stages in shared memory, which one warpgroup fills and the others multiply from."""
+"""A ring of stages in shared memory, which some warpgroups fill and the others multiply from."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ck_mlir.pipelines.tiled.partition import Work
 from ck_mlir.pipelines.tiled.problem import M, N
 from ck_mlir.pipelines.tiled.shuffle import Patch, PatchShape, Sums
 from ck_mlir.pipelines.tiled.view import Point
-from ck_mlir.symbolic import Index, index, within
+from ck_mlir.symbolic import Index, index, maximum, within
 from ck_mlir.targets import Mma
 
 WARP, WARP_ROWS = 32, 16
@@ -44,6 +44,7 @@ class Pipeline:
         self._stage_bytes = sum(tile.bytes for tile in tiles)
         self._repeats = tiles[0].operand.rows // (groups[0] * mma.m)
         self._consumer_warps = groups[0] * groups[1] * WARPGROUP // WARP
+        self._loaders = kernel.threads - self._consumer_warps * WARP
         self._barriers = stages * self._stage_bytes + self._consumer_warps * patch.bytes
         self._position = Cell(kernel.builder, 0)  # how many stages this thread has been through
 
@@ -58,24 +59,26 @@ class Pipeline:
     def start(self) -> None:
         with self._kernel.builder.when(within(self._kernel.thread, self._stages)):
             stage = self._kernel.thread
-            ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {WARPGROUP};", self._full(stage))
+            ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {self._loaders};", self._full(stage))
             ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {self._consumer_warps};", self._free(stage))
         self._kernel.barrier()
 
     @contextmanager
     def _steps(self, work: Work, carry: Sequence[Value] = ()) -> Iterator[tuple[Loop, Index]]:
         builder, before = self._kernel.builder, self._position.get()
-        with builder.loop(work.first, work.stop, carry=carry) as loop:
-            yield loop, builder.settle(before + loop.index - work.first)
+        # A loop that might be skipped merges its sums with zeros, and then ptxas serializes the wgmmas.
+        with builder.loop(0, maximum(work.stop - work.first, 1), carry=carry) as loop:
+            yield loop, builder.settle(before + loop.index)
         self._position.set((before + work.stop - work.first) % (2 * self._stages))
 
     def produce(self, work: Work) -> None:
         kernel, builder = self._kernel, self._kernel.builder
+        thread = builder.settle(kernel.thread - self._consumer_warps * WARP, self._loaders - 1)
         with self._steps(work) as (loop, position):
             ptx.wait(self._free(position), builder.integer((position // self._stages + 1) % 2))
             stage = position % self._stages * self._stage_bytes
             for tile in self._tiles:
-                tile.fill(kernel, self._lds, kernel.thread % WARPGROUP, stage, work.origin, loop.index)
+                tile.fill(kernel, self._lds, thread, stage, work.origin, work.first + loop.index)
             if all(tile.copy_bytes for tile in self._tiles):
                 ptx.instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self._full(position))
             else:
@@ -86,7 +89,7 @@ class Pipeline:
         group = thread // WARPGROUP % (self._groups[0] * self._groups[1])
         return [group // self._groups[1] * self._repeats * self._mma.m, group % self._groups[1] * self._mma.n]
 
-    def consume(self, work: Work, spare_registers: int) -> Sums:
+    def _multiply(self, work: Work) -> list[list[Value]]:
         kernel, builder, mma = self._kernel, self._kernel.builder, self._mma
         is_leader = within(kernel.thread % WARP, 1)
 
@@ -109,12 +112,14 @@ class Pipeline:
                     loop.values[i] = ptx.wgmma(mma, sums, descriptors, [tile.is_k_major for tile in self._tiles])
             nvvm.wgmma_commit_group_sync_aligned()
             nvvm.wgmma_wait_group_sync_aligned(1)
-            release(position, loop.index - work.first)  # the step before, if there was one
+            release(position, loop.index)  # the step before, if there was one
         sums = ptx.finished(loop.values, mma)
         release(self._position.get(), index(1))
-        return self._patches(sums, spare_registers)
+        return sums
 
-    def _patches(self, sums: Sequence[Sequence[Value]], spare_registers: int) -> Sums:
+    def consume(self, work: Work, spare_registers: int) -> Sums:
+        """The K loop is left for the epilogue to run, once that has started its own loads."""
+        sums: list[list[Value]] = []
         shape, thread = self._patch, self._kernel.fresh_thread()
         lane, columns = thread % WARP, shape.run if shape.axis == N else shape.lines
 
@@ -136,4 +141,4 @@ class Pipeline:
             for first in range(0, self._mma.n, columns)
         ]
         start = self._stages * self._stage_bytes + thread // WARP * shape.bytes
-        return Sums(shape, patches, self._lds, start, lane, spare_registers)
+        return Sums(shape, patches, self._lds, start, lane, spare_registers, lambda: sums.extend(self._multiply(work)))

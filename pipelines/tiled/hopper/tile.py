@@ -55,17 +55,25 @@ class Tile:
         size = access_length(node, self.operand.contiguous) * self.operand.dtype.size
         return size if size >= _SMALLEST_COPY else 0
 
+    @property
+    def is_regular(self) -> bool:
+        """Whether a thread's chunks lie at constant distances, with no masks, and so share one address."""
+        node = self.operand.node
+        if not (isinstance(node, Load) and node.mask.is_always and self.copy_bytes == WIDEST):
+            return False
+        return all(len(term) < 2 and not any(atom.function for atom in term) for term in node.offset.terms)
+
     def _chunk(self, thread: Index, round_: Index, origin: Point, step: Index) -> tuple[Point, Index]:
         """Where a thread's chunk lies in the problem, and in the stage."""
-        line, chunk = thread // 8 + round_ * (WARPGROUP // 8), thread % 8
+        line, chunk = thread // 8 + round_ * ((thread.high + 1) // 8), thread % 8
         along, across = line // self.lines * LINE + chunk * _CHUNK, line % self.lines
         row, k = (across, along) if self.is_k_major else (along, across)
         at = {**origin, self.operand.axis: origin[self.operand.axis] + row, K: step * self.depth + k}
         return at, self.start + line * LINE_BYTES + (chunk ^ thread // 8 % 8) * WIDEST
 
     def fill(self, kernel: Kernel, lds: Lds, thread: Index, stage: Index, origin: Point, step: Index) -> None:
-        """Load a step's tile with one warpgroup."""
-        builder, rounds = kernel.builder, self.bytes // (WIDEST * WARPGROUP)
+        """Load a step's tile with all the threads that `thread` may stand for."""
+        builder, rounds = kernel.builder, self.bytes // (WIDEST * (thread.high + 1))
         view = View(kernel, [self.operand.node], self.operand.contiguous, _CHUNK)
 
         def load(numbers: list[Index]) -> None:
@@ -101,7 +109,7 @@ class Tile:
         slab = self.lines * LINE_BYTES
         along, across = (index(k), row) if self.is_k_major else (row, index(k))
         within = self.start + along // LINE * slab + across * LINE_BYTES + along % LINE * self.operand.dtype.size
-        # Sizes count 16 bytes: from slab to slab at bit 16, from eight lines to the next at bit 32. Bit 62 is the swizzle.
+        # Sizes count 16 bytes: between slabs at bit 16, between eights of lines at bit 32. Bit 62 is the swizzle.
         low = kernel.builder.integer(stage // WIDEST + within // WIDEST + (slab // WIDEST << 16))
         high = mlir.constant(1 << 62 | SWIZZLE_BYTES // WIDEST << 32, mlir.integer(64))
         return arith.ori(arith.extui(high.type, low), high)
