@@ -141,6 +141,13 @@ def test_the_three_convolutions(device, random):
     assert_close(dw, np.einsum("oti,nigc,nogk->gktc", reads, x, dy))
 
 
+def test_a_convolution_that_reads_only_padding_is_zero(device, random):
+    x, w = random(np.float16, 2, 1, 4), random(np.float16, 8, 1, 4)
+    y = np.ones((2, 1, 8), np.float16)
+    ck.conv(x, w, layout="NWC", stride=3, padding=1, out=y, device=device, schedule=IREE)
+    assert not y.any()
+
+
 def on_cpu(function, *columns, **options):
     """`function` of each row of `columns`, as the epilogue of a product of zeros."""
     zeros = np.zeros((len(columns[0]), 1), np.float64 if columns[0].dtype == np.float64 else np.float32)
@@ -159,6 +166,12 @@ def test_fp8_converts_every_value_and_every_tie(dtype):
     x = np.append(x, np.float32([1e30, -np.inf, np.nan]))
     expected = np.clip(x, values[0], values[-1]).astype(dtype)
     np.testing.assert_array_equal(wide(on_cpu(lambda x: x, x, out_dtype=dtype)), wide(expected))
+
+
+def test_f64_is_rounded_once_on_the_way_to_f16():
+    x = np.array([1 + 2**-11 + 2**-40, -1 - 3 * 2**-11 + 2**-40, 1 + 2**-11, 1e300, np.nan])
+    expected = [1 + 2**-10, -1 - 2**-10, 1, np.inf, np.nan]
+    np.testing.assert_array_equal(on_cpu(lambda x: x, x, out_dtype=np.float16), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -16,6 +16,8 @@ from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import ALIGNMENT, Role
 from ck_mlir.targets import Target
 
+# IREE would take a copy kernel that reads no input for a constant, and try to run it inside the compiler.
+_FLAGS = ("--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false")
 _CPU_FLAGS = ("--iree-llvmcpu-loop-vectorization", "--iree-llvmcpu-slp-vectorization")  # for the copies
 _GPU_FLAGS = (
     "--iree-llvmgpu-enable-small-float-emulation",  # for the fp8 types that the chip lacks
@@ -31,7 +33,7 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         module = mlir.parse(linalg)
         function = mlir.only_function(module)
         signature, name = mlir.read_signature(function), function.attributes["sym_name"].value
-        flags = (*host.select_target(module, target), *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
+        flags = (*host.select_target(module, target), *_FLAGS, *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
 
         storage.bind(module, signature, name)
         stages = {"storage": str(module)}

@@ -36,11 +36,14 @@ def read(value: Value, position: Sequence[Size], depth: int = _DEEPEST) -> Scala
 
 
 def is_gathered(value: Value, depth: int = _DEEPEST) -> bool:
-    """Whether `value` is element-wise, and reads some tensor at computed positions."""
+    """Whether `value` is element-wise, and it or one of its sources is a function of the position alone.
+
+    That includes a constant panel, which IREE would fold into its product, and then crash on the spec.
+    """
     if not depth or (op := _formula(value)) is None:
         return False
     extracts = any(inner.operation.name == "tensor.extract" for inner in build.nested(op))
-    return extracts or any(is_gathered(x, depth - 1) for x in op.operands)
+    return extracts or not len(op.inputs) or any(is_gathered(x, depth - 1) for x in op.operands)
 
 
 def _formula(value: Value) -> Operation | None:

@@ -15,6 +15,8 @@ from ck_mlir.pipelines.iree.contraction import Contraction
 from ck_mlir.pipelines.iree.panels import Panels
 from ck_mlir.pipelines.iree.spec import THREAD_GRID, Spec, intrinsic
 
+_CONSTANTS = ("arith.constant", "linalg.fill")  # IREE folds them into a product, which then fits no spec
+
 
 def is_direct(contraction: Contraction, spec: Spec) -> bool:
     """Whether IREE can be trusted to tile the operands where they lie, with no panels."""
@@ -23,6 +25,8 @@ def is_direct(contraction: Contraction, spec: Spec) -> bool:
     if counts[0] > 1 or counts[1:] != [1, 1, 1] or min(extents) <= 1 or contraction.slides:
         return False
     if spec.mma is None or spec.types[:2] != (contraction.a.dtype, contraction.b.dtype):
+        return False
+    if any(build.producer(x.value, name) for x in (contraction.a, contraction.b) for name in _CONSTANTS):
         return False
     return contraction.starts_at_zero and (spec.target.is_amd or _is_whole(contraction, spec))
 

@@ -1,7 +1,7 @@
 """Scalar functions that IREE lacks or gets wrong on a target, spelled out in those that it gets right.
 
-Its software fp8 conversions lose values next to the subnormals, its `pow` gives NaN for 0 ** 0 and most
-infinities, and its CPU kernels link to no `tanh` or `erf` in f64.
+Its software fp8 conversions lose values next to the subnormals, it rounds f64 twice on the way to 16
+bits, its `pow` gives NaN for 0 ** 0 and most infinities, and its CPU kernels link to no f64 `tanh` or `erf`.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ def expand(module: ir.Module, target: Target) -> None:
 
 def _replacement(op: Operation, target: Target) -> Scalar | None:
     name, result, operands = op.operation.name, op.result.type, list(map(Scalar, op.operands))
+    if name == "arith.truncf" and (operands[0].value.type.width, result.width) == (64, 16):
+        return _resize(_round_to_odd(*operands), result)
     if name in ("arith.extf", "arith.truncf"):
         (x,) = operands
         narrow = _FP8.get(str(x.value.type if name == "arith.extf" else result))
@@ -53,6 +55,14 @@ def _resize(x: Scalar, result: Type) -> Scalar:
     if x.value.type == result:
         return x
     return x.cast("arith.extf" if result.width > x.value.type.width else "arith.truncf", result)
+
+
+def _round_to_odd(x: Scalar) -> Scalar:
+    """An f64 as an f32 whose last bit is set if it is inexact, so that rounding it again is rounding once."""
+    nearest = _resize(x, ir.F32Type.get())
+    back, bits = _resize(nearest, x.value.type), nearest.cast("arith.bitcast", mlir.integer(32))
+    toward_zero = (back.apply("math.absf") > x.apply("math.absf")).select(bits - 1, bits)
+    return back.compare("ONE", x).select(toward_zero | 1, bits).cast("arith.bitcast", nearest.value.type)
 
 
 class _Fp8:
