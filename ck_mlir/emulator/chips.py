@@ -1,6 +1,7 @@
 """The chips that the emulator models, and how they differ."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 
@@ -34,6 +35,45 @@ _READS_64_BANKS = {
     4: _by_quads(64, (0, 12, 20, 24), (4, 8, 16, 28)),
 }
 
+
+def _wave32(bankings: dict[int, Banking]) -> dict[int, Banking]:
+    return {size: Banking(x.banks, x.phases[: len(x.phases) // 2]) for size, x in bankings.items()}
+
+
+_WAVE32_LDS = _wave32(_READS_32_BANKS), _wave32(_WRITES)
+
+
+@dataclass(frozen=True, eq=False)
+class Queue:
+    """A stream of memory operations."""
+
+    wait: str  # The instruction and counter that wait for it.
+    capacity: int  # That counter's largest value.
+    in_order: bool = True  # Whether a count above zero says which operations are done.
+    overtakes: bool = False  # Whether a load's result can land before an earlier one's.
+
+
+class Queues(NamedTuple):
+    load: Queue  # Also atomics that return a value.
+    store: Queue
+    lds: Queue
+    scalar: Queue
+
+
+def _lgkm(capacity: int) -> tuple[Queue, Queue]:
+    return Queue("s_waitcnt lgkmcnt", capacity), Queue("s_waitcnt lgkmcnt", capacity, in_order=False, overtakes=True)
+
+
+_VMCNT = Queue("s_waitcnt vmcnt", 63)
+_GFX9_QUEUES = Queues(_VMCNT, _VMCNT, *_lgkm(15))
+_GFX11_QUEUES = Queues(_VMCNT, Queue("s_waitcnt_vscnt", 63), *_lgkm(63))
+_GFX12_QUEUES = Queues(
+    Queue("s_wait_loadcnt", 63, overtakes=True),
+    Queue("s_wait_storecnt", 63),
+    Queue("s_wait_dscnt", 63),
+    Queue("s_wait_kmcnt", 31, in_order=False, overtakes=True),
+)
+
 _FNUZ = {"fp8": ml_dtypes.float8_e4m3fnuz, "bf8": ml_dtypes.float8_e5m2fnuz}
 _OCP = {"fp8": ml_dtypes.float8_e4m3fn, "bf8": ml_dtypes.float8_e5m2}
 
@@ -43,14 +83,21 @@ class Chip:
     """One chip. Which instructions it has is left to the disassembler."""
 
     name: str
-    compute_units: int
+    compute_units: int  # As HIP counts them: on RDNA, pairs of them (WGPs).
     lds_bytes: int
     lds_reads: dict[int, Banking]
     lds_writes: dict[int, Banking]
     float8: dict[str, type]  # What its instructions mean by "fp8" and "bf8".
-    wave_size: int = 64
+    queues: Queues = _GFX9_QUEUES
+    wave_size: int = 64  # RDNA's wave64 mode is not modelled.
     packs_workitem_ids: bool = True  # x, y and z share v0, ten bits each.
     mfma_flushes: tuple[str, ...] = ()  # Input types whose MFMAs turn subnormals into zero.
+    ids_in_ttmp: bool = False  # Workgroup and wave ids arrive in the trap handler's registers.
+    wmma_copies: int = 0  # How many half-waves hold each element of a WMMA's A and B.
+
+    @property
+    def is_rdna(self) -> bool:
+        return self.name.startswith("gfx1")
 
 
 CHIP_TABLE = {
@@ -60,6 +107,8 @@ CHIP_TABLE = {
         Chip("gfx90a", 110, 64 << 10, _READS_32_BANKS, _WRITES, {}, mfma_flushes=("f16", "bf16")),
         Chip("gfx942", 304, 64 << 10, _READS_32_BANKS, _WRITES, _FNUZ),
         Chip("gfx950", 256, 160 << 10, _READS_64_BANKS, _WRITES, _OCP),
+        Chip("gfx1100", 48, 64 << 10, *_WAVE32_LDS, {}, _GFX11_QUEUES, 32, wmma_copies=2),
+        Chip("gfx1201", 32, 64 << 10, *_WAVE32_LDS, _OCP, _GFX12_QUEUES, 32, ids_in_ttmp=True, wmma_copies=1),
     )
 }
 

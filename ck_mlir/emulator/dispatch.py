@@ -12,12 +12,12 @@ from ck_mlir.emulator.memory import GlobalMemory, extent
 from ck_mlir.emulator.program import Program
 from ck_mlir.emulator.report import Dim3, LaunchReport, Options, Tally
 from ck_mlir.emulator.scheduler import Scheduler
-from ck_mlir.emulator.syntax import EXEC
-from ck_mlir.emulator.waves import LANE, LANES, Waves, pack_lanes
+from ck_mlir.emulator.syntax import TTMP
+from ck_mlir.emulator.waves import Waves, pack_lanes
 from ck_mlir.errors import EmulatorFault
 
-# Enough waves to hide Python's cost per instruction, and few enough to keep registers in the CPU's cache.
-_WAVES_PER_BATCH = 128
+# Enough to hide Python's cost per instruction, and few enough to keep registers in the CPU's cache.
+_LANES_PER_BATCH = 8192
 # With preloaded arguments, the hardware skips a prologue that loads them for older firmware.
 _PRELOAD_PROLOGUE_BYTES = 256
 _SWIZZLED = 1 << 31  # In the second word of a buffer descriptor. Only scratch is swizzled.
@@ -39,7 +39,7 @@ class Dispatch:
         self._grid = _dim3(grid)
         self._block = _dim3(block)
         self._lds_bytes = self._kernel.lds_bytes + dynamic_lds_bytes
-        self._waves_per_group = -(-math.prod(self._block) // LANES)
+        self._waves_per_group = -(-math.prod(self._block) // program.chip.wave_size)
         self._check_limits()
         self._arguments = self._argument_block(arguments, dynamic_lds_bytes)
         self._packet = self._dispatch_packet()
@@ -58,7 +58,7 @@ class Dispatch:
         if options.shuffle_seed is not None:
             order = np.random.default_rng(options.shuffle_seed).permutation(order)
         tally = Tally()
-        step = _WAVES_PER_BATCH // self._waves_per_group
+        step = _LANES_PER_BATCH // (self._waves_per_group * self._program.chip.wave_size)
         with np.errstate(all="ignore"):
             for first in range(0, len(order), step):
                 self._run_batch(order[first : first + step], memory, tally, options, poll)
@@ -82,6 +82,7 @@ class Dispatch:
         poll: Callable[[], None],
     ) -> None:
         waves = Waves(
+            chip=self._program.chip,
             count=len(workgroups) * self._waves_per_group,
             register_counts=self._program.register_counts,
             memory=memory,
@@ -150,17 +151,21 @@ class Dispatch:
             [self._kernel.scratch_bytes],
         )
         user = [word for bit, words in enumerate(optional) if descriptor.properties >> bit & 1 for word in words]
-        position = self._position(workgroups.repeat(self._waves_per_group)[:, None])
+        for index, word in enumerate(user + self._preloaded()):
+            waves.files["s"][index] = word
+        x, y, z = position = self._position(workgroups.repeat(self._waves_per_group)[:, None])
+        if self._program.chip.ids_in_ttmp:
+            wave = np.arange(waves.count)[:, None] % self._waves_per_group
+            waves.files["s"][TTMP.index + 7 : TTMP.index + 10] = y | z << 16, wave << 25, x
+            return
         system = [position[axis] for axis in range(3) if descriptor.rsrc2 >> 7 + axis & 1]
         if descriptor.rsrc2 & 1:
             system.append(np.zeros(1))  # The wave's offset into scratch, of which each has its own here.
-        for index, word in enumerate(user + self._preloaded()):
-            waves.files["s"][index] = word
         for index, by_wave in enumerate(system, start=descriptor.rsrc2 >> 1 & 31):
             waves.files["s"][index] = by_wave
 
     def _start_vector_registers(self, waves: Waves) -> None:
-        thread = np.arange(waves.count)[:, None] % self._waves_per_group * LANES + LANE
+        thread = np.arange(waves.count)[:, None] % self._waves_per_group * waves.size + waves.lane
         width, height, _ = self._block
         x, y, z = thread % width, thread // width % height, thread // (width * height)
         if self._program.chip.packs_workitem_ids:
@@ -168,7 +173,7 @@ class Dispatch:
         else:
             waves.files["v"][:3] = x, y, z
         enabled = pack_lanes(thread < math.prod(self._block))
-        waves.files["s"][EXEC.index :, :, 0] = enabled.view(np.uint32).T
+        waves.exec[..., 0] = enabled.view(np.uint32).T
 
     def _position(self, workgroup: np.ndarray) -> tuple[np.ndarray, ...]:
         width, height, _ = self._grid

@@ -11,10 +11,10 @@ from ck_mlir.emulator.chips import CHIP_TABLE, CHIPS, Chip
 from ck_mlir.emulator.disassembler import Instruction, disassemble_kernel
 from ck_mlir.emulator.faults import Unsupported
 from ck_mlir.emulator.isa import Step, decode
-from ck_mlir.emulator.syntax import FILES, REGISTERS_PER_FILE
+from ck_mlir.emulator.syntax import REGISTERS_PER_FILE, register_count
 from ck_mlir.errors import EmulatorFault
 
-_ENDS_BLOCK = ("s_barrier", "s_endpgm", "s_setpc_b64")
+_ENDS_BLOCK = ("s_barrier", "s_barrier_wait", "s_endpgm", "s_setpc_b64")
 _IEEE_FLOAT_MODE = 0xF0  # Round to nearest even and keep subnormals, in every precision.
 
 
@@ -50,13 +50,12 @@ class Program:
             else:
                 self._steps[instruction.address] = instruction, step
                 named |= step.named
-        self.register_counts = {
-            file: (named >> FILES.index(file) * REGISTERS_PER_FILE & (1 << REGISTERS_PER_FILE) - 1).bit_length()
-            for file in "va"
-        }
+        self.register_counts = {file: register_count(named, file) for file in "va"}
         # Work-item ids need three registers, and indexing reaches some that no instruction names.
-        indexes = any(instruction.mnemonic == "s_set_gpr_idx_on" for instruction in instructions)
+        indexes = any(instruction.mnemonic.startswith(("s_set_gpr_idx_on", "v_movrel")) for instruction in instructions)
         self.register_counts["v"] = REGISTERS_PER_FILE if indexes else max(self.register_counts["v"], 3)
+        if kernel.wave_size != chip.wave_size:
+            self.refusals = {"wave": f"waves of {kernel.wave_size} lanes: only wave{chip.wave_size} is modelled"}
         if (mode := kernel.descriptor.rsrc1 >> 12 & 0xFF) != _IEEE_FLOAT_MODE:
             self.refusals["mode"] = f"float mode {mode:#x}: it must round to nearest and keep subnormals"
 

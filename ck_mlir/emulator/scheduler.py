@@ -73,9 +73,10 @@ class Scheduler:
         """Release each workgroup whose waves have all reached a barrier or ended."""
         running = self._live & ~sum(self._at_barrier.values())
         groups = [g for g, members in enumerate(self._members) if members & arrived and not members & running]
-        if self._waves.checks:
-            self._waves.lds.close_interval(groups, self._waves.waits)
         released = sum(self._members[group] for group in groups)
+        unordered = self._waves.waits.pass_barrier(released)
+        if self._waves.checks:
+            self._waves.lds.close_interval(groups, unordered)
         for pc, waiting in list(self._at_barrier.items()):
             if waiting & released:
                 self._ready[pc] |= waiting & released
@@ -86,6 +87,6 @@ class Scheduler:
         for (block, waves), runs in self._runs.items():
             for mnemonic, count in block.opcodes.items():
                 tally.opcodes[mnemonic] += count * runs * waves.bit_count()
-            if mmas := sum(n for mnemonic, n in block.opcodes.items() if mnemonic.startswith("v_mfma")):
+            if mmas := sum(n for mnemonic, n in block.opcodes.items() if mnemonic.startswith(("v_mfma", "v_wmma"))):
                 for workgroup, members in zip(self._workgroups, self._members, strict=True):
                     tally.mma_counts[workgroup] += mmas * runs * (waves & members).bit_count()

@@ -5,29 +5,16 @@ This module remembers what real hardware might still have in flight.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ck_mlir.emulator.chips import Queue, Queues
 from ck_mlir.emulator.disassembler import Instruction
 from ck_mlir.emulator.faults import Fault, first_wave
 from ck_mlir.emulator.syntax import register_name
 
 if TYPE_CHECKING:
     from ck_mlir.emulator.lds import Access
-
-
-class Queue(Enum):
-    """A stream of memory operations, the counter that covers it, and that counter's largest value."""
-
-    VECTOR = "vmcnt", 63, True
-    LDS = "lgkmcnt", 15, True
-    SCALAR = "lgkmcnt", 15, False
-
-    def __init__(self, counter: str, capacity: int, in_order: bool) -> None:
-        self.counter = counter
-        self.capacity = capacity
-        self.in_order = in_order
 
 
 @dataclass(slots=True)
@@ -43,9 +30,11 @@ class Pending:
 class Waits:
     """The operations in flight for a batch of waves, oldest first."""
 
-    def __init__(self) -> None:
-        self.queues: dict[Queue, list[Pending]] = {queue: [] for queue in Queue}
+    def __init__(self, queues: Queues) -> None:
+        self.queues: dict[Queue, list[Pending]] = {queue: [] for queue in queues}
         self.registers = 0  # Those that any wave awaits; a quick filter for `check`.
+        self._signalled = 0  # The waves between the two halves of a split barrier.
+        self._after_signal: list[Pending] = []
 
     def __iter__(self) -> Iterator[Pending]:
         for entries in self.queues.values():
@@ -54,7 +43,8 @@ class Waits:
     def issue(self, queue: Queue, operation: Pending) -> None:
         if operation.registers & self.registers:
             # A load may overwrite the result of an earlier one only if it cannot overtake it.
-            self.check(operation.registers, operation.waves, exempt=queue if queue.in_order else None)
+            self.check(operation.registers, operation.waves, exempt=None if queue.overtakes else queue)
+        self._note_if_signalled(operation, self._signalled)
         entries = self.queues[queue]
         entries.append(operation)
         self.registers |= operation.registers
@@ -67,7 +57,7 @@ class Waits:
             for entry in entries:
                 if entry.registers & registers and entry.waves & waves and queue is not exempt:
                     raise Fault(
-                        f"missing s_waitcnt {queue.counter}: {register_name(entry.registers & registers)} "
+                        f"missing {queue.wait}: {register_name(entry.registers & registers)} "
                         f"is still being loaded by {entry.instruction}",
                         first_wave(entry.waves & waves),
                     )
@@ -91,3 +81,26 @@ class Waits:
         self.registers = 0
         for entry in self:
             self.registers |= entry.registers
+
+    def signal(self, waves: int) -> None:
+        """The first half of a split barrier. Other waves may now pass it, so it orders nothing that ends later."""
+        if waves & self._signalled:
+            raise Fault("it signals the barrier twice without waiting", first_wave(waves & self._signalled))
+        self._signalled |= waves
+        for entry in self:
+            self._note_if_signalled(entry, waves)
+
+    def require_signal(self, waves: int) -> None:
+        if silent := waves & ~self._signalled:
+            raise Fault("it waits for a barrier that it has not signalled", first_wave(silent))
+
+    def pass_barrier(self, waves: int) -> list[Pending]:
+        """The operations that a barrier, which `waves` now leave, has not ordered before what follows it."""
+        unordered = [*self, *self._after_signal]
+        self._signalled &= ~waves
+        self._after_signal = [replace(x, waves=x.waves & ~waves) for x in self._after_signal if x.waves & ~waves]
+        return unordered
+
+    def _note_if_signalled(self, operation: Pending, signalled: int) -> None:
+        if operation.lds and operation.waves & signalled:
+            self._after_signal.append(replace(operation, waves=operation.waves & signalled))

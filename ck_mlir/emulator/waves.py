@@ -4,27 +4,25 @@ from typing import Literal
 
 import numpy as np
 
+from ck_mlir.emulator.chips import Chip, Queue
 from ck_mlir.emulator.disassembler import Instruction
 from ck_mlir.emulator.lds import Accesses, Lds
 from ck_mlir.emulator.memory import POISON, GlobalMemory, Memory, poisoned
 from ck_mlir.emulator.report import Tally
 from ck_mlir.emulator.syntax import EXEC, SCALAR_REGISTERS
-from ck_mlir.emulator.waits import Pending, Queue, Waits
-
-LANES = 64
-LANE = np.arange(LANES, dtype=np.uint32)
+from ck_mlir.emulator.waits import Pending, Waits
 
 Mask = np.ndarray | Literal[True]  # `True` means everything, which lets numpy take its fast path.
 
 
 def unpack_lanes(registers: np.ndarray) -> np.ndarray:
-    """[2, waves, 1] scalar registers as a [waves, lanes] mask."""
+    """[1 or 2, waves, 1] scalar registers as a [waves, lanes] mask."""
     return np.unpackbits(registers[..., 0].T.copy().view(np.uint8), axis=1, bitorder="little").view(bool)
 
 
 def pack_lanes(mask: np.ndarray) -> np.ndarray:
-    """A [waves, lanes] mask as [waves, 1] 64-bit values."""
-    return np.packbits(np.ascontiguousarray(mask), axis=1, bitorder="little").view(np.uint64)
+    """A [waves, lanes] mask as [waves, 1] values with a bit for each lane."""
+    return np.packbits(np.ascontiguousarray(mask), axis=1, bitorder="little").view(f"u{mask.shape[1] // 8}")
 
 
 class Waves:
@@ -43,6 +41,7 @@ class Waves:
 
     def __init__(
         self,
+        chip: Chip,
         count: int,
         register_counts: dict[str, int],
         memory: GlobalMemory,
@@ -52,19 +51,23 @@ class Waves:
         tally: Tally,
         checks: bool,
     ) -> None:
+        self.chip = chip
         self.count = count
-        self.files = {file: np.full((n, count, LANES), POISON, np.uint32) for file, n in register_counts.items()}
+        self.size = chip.wave_size
+        self.lane = np.arange(self.size, dtype=np.uint32)
+        self.files = {file: np.full((n, count, self.size), POISON, np.uint32) for file, n in register_counts.items()}
         self.files["s"] = np.full((SCALAR_REGISTERS, count, 1), POISON, np.uint32)
+        self.exec = self.files["s"][EXEC.index : EXEC.index + self.size // 32]
         self.scc = np.zeros((count, 1), bool)
         self.indexed_operands: frozenset[str] = frozenset()  # Set by s_set_gpr_idx_on.
         self.memory = memory
         self.lds = lds
-        self.scratch = Memory(poisoned(count * LANES * scratch_bytes))
+        self.scratch = Memory(poisoned(count * self.size * scratch_bytes))
         self.scratch_bytes = scratch_bytes
         self.image_address = image_address
         self.tally = tally
         self.checks = checks
-        self.waits = Waits()
+        self.waits = Waits(chip.queues)
         self.selected = 0
 
     def select(self, waves: int) -> None:
@@ -75,7 +78,7 @@ class Waves:
             self.exec_changed()
 
     def exec_changed(self) -> None:
-        self.lanes = unpack_lanes(self.files["s"][EXEC.index :]) & self.active
+        self.lanes = unpack_lanes(self.exec) & self.active
         self.lane_mask = True if self.lanes.all() else self.lanes
 
     def to_mask(self, waves: int) -> np.ndarray:

@@ -185,8 +185,8 @@ def test_bad_launches_are_refused(arguments: list, shape: dict, complaint: str) 
 
 
 def test_other_chips_and_other_files_are_refused() -> None:
-    with pytest.raises(EmulatorFault, match="is for gfx1100"):
-        emulator.launch(compile_ir("define amdgpu_kernel void @k() { ret void }", "gfx1100"), [])
+    with pytest.raises(EmulatorFault, match="is for gfx1030"):
+        emulator.launch(compile_ir("define amdgpu_kernel void @k() { ret void }", "gfx1030"), [])
     for junk in (b"", b"not an ELF file", assemble("")[:600]):
         with pytest.raises(DeviceError, match="not an AMD GPU code object"):
             read_code_object(junk)

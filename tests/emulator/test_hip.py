@@ -90,7 +90,7 @@ def test_devices_have_their_chips_lds(hip: ctypes.CDLL) -> None:
     for ordinal in range(len(emulator.CHIPS)):
         assert hip.hipDeviceGetAttribute(byref(value), max_shared_memory, ordinal) == 0
         sizes.append(value.value >> 10)
-    assert sizes == [64, 64, 64, 160]
+    assert sizes == [64, 64, 64, 160, 64, 64]
 
 
 @pytest.mark.parametrize("size", [100, (5 << 30) + 100])

@@ -12,11 +12,14 @@ import numpy as np
 from iree.compiler.tools.binaries import find_tool
 
 from ck_mlir import emulator
+from ck_mlir.emulator.chips import CHIP_TABLE
 from ck_mlir.emulator.disassembler import llvm
 
 TRIPLE = b"amdgcn-amd-amdhsa"
 LANE = np.arange(64)
 LDS_BYTES = 4096
+_WORKGROUP = {"gfx908": "s6", "gfx90a": "s6", "gfx1100": "s15", "gfx1201": "ttmp9"}
+_DRAIN = {"gfx1201": "s_wait_loadcnt_dscnt 0; s_wait_kmcnt 0"}
 
 
 def _call(name: str, *arguments: object) -> c_void_p:
@@ -36,7 +39,7 @@ def _target_machine(chip: str) -> c_void_p:
         target,
         TRIPLE,
         chip.encode(),
-        b"",
+        b"+real-true16" if chip.startswith(("gfx11", "gfx12")) else b"",
         optimize,
         position_independent,
         default_code_model,
@@ -78,6 +81,7 @@ def assemble(code: str, chip: str = "gfx942") -> bytes:
 
     It starts with the address of its arguments in s[0:1] and its workgroup's x in s2;
     before gfx942, with scratch's descriptor in s[0:3] and those two in s[4:5] and s6.
+    On RDNA, x is where `_WORKGROUP` says.
     """
     unused = ("dispatch-ptr", "queue-ptr", "dispatch-id", "implicitarg-ptr", "flat-scratch-init")
     attributes = " ".join(f'"amdgpu-no-{name}"' for name in unused)
@@ -125,7 +129,8 @@ def run(
     workgroup in s20 and its thread in v40. It must leave s[24:27] and v41 alone.
     """
     memory = np.zeros(1, np.uint32) if memory is None else memory
-    threads = 64 * waves
+    threads = CHIP_TABLE[chip].wave_size * waves
+    drain = _DRAIN.get(chip, "s_waitcnt vmcnt(0) lgkmcnt(0)")
     registers = np.zeros((groups * threads, 32), np.uint32)
     for name, value in inputs.items():
         columns = dwords(value).T
@@ -135,13 +140,13 @@ def run(
     hsaco = assemble(
         f"""s_load_dwordx2 s[24:25], s[{first}:{first + 1}], 0
         s_load_dwordx2 s[16:17], s[{first}:{first + 1}], 8
-        s_mov_b32 s18, {memory.nbytes}; s_mov_b32 s19, 0x20000; s_mov_b32 s20, s{first + 2}
+        s_mov_b32 s18, {memory.nbytes}; s_mov_b32 s19, 0x31027000; s_mov_b32 s20, {_WORKGROUP.get(chip, "s2")}
         v_mov_b32 v40, v0; s_mul_i32 s26, s20, {threads}; v_add_lshl_u32 v41, v0, s26, 7
-        s_waitcnt lgkmcnt(0)
+        {drain}
         {";".join(f"global_load_dwordx4 {data}, v41, {base}" for data, base in quads)}
-        s_waitcnt vmcnt(0)
+        {drain}
         {code}
-        s_mov_b64 exec, -1; s_waitcnt vmcnt(0) lgkmcnt(0)
+        s_mov_b64 exec, -1; {drain}
         {";".join(f"global_store_dwordx4 v41, {data}, {base}" for data, base in quads)}""",
         chip,
     )

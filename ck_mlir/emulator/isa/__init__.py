@@ -6,12 +6,16 @@ from ck_mlir.emulator.isa import (  # noqa: F401
     convert,
     cross_lane,
     ds,
+    dual,
     floating,
     integer,
     mfma,
     packed,
     scalar,
+    scalar_float,
     vmem,
+    waiting,
+    wmma,
 )
 from ck_mlir.emulator.isa.registry import Outcome, Step, Stop, decode
 

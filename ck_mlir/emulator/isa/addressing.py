@@ -8,9 +8,10 @@ from ck_mlir.emulator.isa.operands import bits_reader, registers
 from ck_mlir.emulator.isa.transfer import Locate, Place, Split, check_atomic_alignment
 from ck_mlir.emulator.lds import Use
 from ck_mlir.emulator.syntax import Operand, Statement
-from ck_mlir.emulator.waves import LANE, LANES, Waves
+from ck_mlir.emulator.waves import Waves
 
-_CACHE_POLICIES = ("glc", "slc", "scc", "sc0", "sc1", "nt")
+_CACHE_POLICIES = ("glc", "slc", "scc", "sc0", "sc1", "nt", "dlc", "th", "scope")
+_RAW_RANGE_CHECK = 3  # Of the four that bits 28 and 29 of an RDNA descriptor's last word choose from.
 
 
 def locator(statement: Statement, space: str, operands: list[Operand]) -> Locate:
@@ -50,7 +51,7 @@ def _scratch(waves: Waves, offset: Array, size: int) -> Place:
             f"outside its {waves.scratch_bytes} bytes",
             wave,
         )
-    start = (np.arange(waves.count)[:, None] * LANES + LANE) * waves.scratch_bytes
+    start = (np.arange(waves.count)[:, None] * waves.size + waves.lane) * waves.scratch_bytes
     return Place(waves.scratch, (start + offset) * waves.lanes, waves.lanes)
 
 
@@ -58,14 +59,18 @@ def _buffer(vector: Operand, resource: Operand, scalar: Operand, *, offset: int)
     read_vector, read_scalar = bits_reader(vector), bits_reader(scalar)
 
     def locate(waves: Waves, use: Use, size: int) -> Place | Split:
-        low, high, records, _ = registers(waves, resource).astype(np.int64)
+        low, high, records, flags = registers(waves, resource).astype(np.int64)
         base = (high & 0xFFFF) << 32 | low
         scalar_offset = read_scalar(waves).astype(np.int64)
         # These two add in 32 bits, so a negative register and a positive immediate make sense.
         lane_offset = np.broadcast_to((read_vector(waves) + np.uint32(offset)).astype(np.int64), waves.lanes.shape)
-        layout = (high >> 16) * waves.lanes.any(axis=1, keepdims=True)
-        if (layout >> 15).any():  # Swizzled, so scratch. The scalar terms count bytes of a whole wave.
-            return _scratch(waves, lane_offset + (base + scalar_offset) // LANES, size)
+        busy = waves.lanes.any(axis=1, keepdims=True)
+        layout = (high >> 16) * busy
+        if waves.chip.is_rdna:
+            if (other := busy & (flags >> 28 & 3 != _RAW_RANGE_CHECK)).any():
+                raise Fault("its buffer does not ask for the raw range check (OOB_SELECT 3)", first_lane(other)[0])
+        elif (layout >> 15).any():  # Swizzled, so scratch. The scalar terms count bytes of a whole wave.
+            return _scratch(waves, lane_offset + (base + scalar_offset) // waves.size, size)
         if layout.any():
             raise Fault("its buffer has a stride, and only raw buffers are modelled", first_lane(layout != 0)[0])
 

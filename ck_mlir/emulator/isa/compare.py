@@ -25,7 +25,7 @@ def _unordered(a: Array, b: Array) -> Array:
 
 _INTEGER = _ORDER | {"ne": operator.ne, "f": _NEVER, "t": _negated(_NEVER)}
 _ORDERED = _ORDER | {"lg": lambda a, b: (a < b) | (a > b)}
-_FLOAT = {
+FLOAT_RELATIONS = {
     **_ORDERED,
     **{f"n{name}": _negated(relation) for name, relation in _ORDERED.items()},
     "u": _unordered,
@@ -51,6 +51,6 @@ def _define(name: str, sources: str, relation: Relation, over: str) -> None:
 
 for _name, _relation in _INTEGER.items():
     _define(_name, "T T", _relation, "i16 u16 i32 u32 i64 u64")
-for _name, _relation in _FLOAT.items():
+for _name, _relation in FLOAT_RELATIONS.items():
     _define(_name, "T T", _relation, "f16 f32 f64")
 _define("class", "T u32", _in_class, "f16 f32 f64")

@@ -1,34 +1,34 @@
-"""Branches, barriers, waits, and instructions that only tune the hardware."""
+"""Branches, and instructions that only tune the hardware."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from ck_mlir.emulator.faults import Fault, first_wave
-from ck_mlir.emulator.isa.operands import reader, write_bits
+from ck_mlir.emulator.faults import Fault, Unsupported, first_wave
+from ck_mlir.emulator.isa.operands import bits_reader, reader, write_bits
 from ck_mlir.emulator.isa.registry import Outcome, Run, Stop, instruction
-from ck_mlir.emulator.syntax import EXEC, M0, VCC, Statement
-from ck_mlir.emulator.waits import Queue
+from ck_mlir.emulator.syntax import M0, Operand, Statement
 from ck_mlir.emulator.waves import Waves
 
-_vcc, _exec = reader(VCC, "b64"), reader(EXEC, "b64")
-_CONDITIONS: dict[str, Callable[[Waves], np.ndarray]] = {
-    "branch": lambda waves: waves.active,
-    "cbranch_scc0": lambda waves: ~waves.scc,
-    "cbranch_scc1": lambda waves: waves.scc,
-    "cbranch_vccz": lambda waves: _vcc(waves) == 0,
-    "cbranch_vccnz": lambda waves: _vcc(waves) != 0,
-    "cbranch_execz": lambda waves: _exec(waves) == 0,
-    "cbranch_execnz": lambda waves: _exec(waves) != 0,
-}
+
+def _is_zero(operand: Operand) -> Callable[[Waves], np.ndarray]:
+    read = bits_reader(operand)
+    return lambda waves: read(waves) == 0
 
 
-@instruction(rf"s_({'|'.join(_CONDITIONS)})")
-def _branch(statement: Statement, condition: str) -> Run:
+@instruction("s_(?:branch|cbranch_(scc|vcc|exec)(0|1|z|nz))")
+def _branch(statement: Statement, tested: str | None, sense: str | None) -> Run:
+    is_clear = {
+        None: lambda waves: waves.active,
+        "scc": lambda waves: ~waves.scc,
+        "vcc": _is_zero(statement.vcc),
+        "exec": _is_zero(statement.exec),
+    }[tested]
+
     def run(waves: Waves) -> Outcome:
         address, size, _, _, target = waves.instruction
         assert target is not None
-        taken = waves.those(_CONDITIONS[condition](waves))
+        taken = waves.those(is_clear(waves) ^ (sense in ("1", "nz")))
         return [(target, taken), (address + size, waves.selected ^ taken)]
 
     return run
@@ -54,15 +54,10 @@ def _set_pc(statement: Statement) -> Run:
     return run
 
 
-@instruction("s_barrier")
-def _barrier(statement: Statement) -> Run:
-    return lambda waves: Stop.BARRIER
-
-
 @instruction("s_endpgm")
 def _end(statement: Statement) -> Run:
     def run(waves: Waves) -> Outcome:
-        for queue in Queue:
+        for queue in statement.chip.queues:
             waves.waits.wait(queue, 0, waves.selected)
         return Stop.END
 
@@ -77,31 +72,33 @@ def _trap(statement: Statement) -> Run:
     return run
 
 
-@instruction("s_waitcnt")
-def _wait(statement: Statement) -> Run:
-    statement.ignore("expcnt")  # Counts exports, which only graphics has.
-    counts = {name: statement.take(name) for name in ("vmcnt", "lgkmcnt")}
-    allowances = [(queue, int(count)) for queue in Queue if (count := counts[queue.counter]) is not None]
-
-    def run(waves: Waves) -> None:
-        for queue, allowed in allowances:
-            waves.waits.wait(queue, allowed, waves.selected)
-
-    return run
-
-
-@instruction(
-    "s_(?:nop|setprio|sleep|wakeup|incperflevel|decperflevel|icache_inv|dcache_(?:inv|wb)(?:_vol)?)|v_nop|ds_nop"
+_HINTS = (
+    "s_(?:nop|setprio|sleep|wakeup|incperflevel|decperflevel|icache_inv|dcache_(?:inv|wb)(?:_vol)?)|v_nop|ds_nop",
+    "s_(?:clause|set_inst_prefetch_distance|prefetch_(?:data|inst)(?:_pc_rel)?|code_end)|buffer_gl[01]_inv",
+    "s_(?:delay_alu|wait_alu|waitcnt_depctr)",  # These cover the ALU's latencies, as s_nop does.
 )
+
+
+@instruction("|".join(_HINTS))
 def _no_effect(statement: Statement) -> Run:
+    statement.ignore(*statement.modifiers)
     return lambda waves: None
 
 
-@instruction("buffer_(?:wbinvl1|wbinvl1_vol|wbl2|invl2|inv)")
-def _cache_control(statement: Statement) -> Run:
-    """There are no caches here, but these still take a place in the queue that `vmcnt` counts."""
-    statement.ignore("sc0", "sc1")
-    return lambda waves: waves.issue(Queue.VECTOR)
+@instruction("s_sendmsg")
+def _send_message(statement: Statement) -> Run:
+    """A wave that is about to end may give up its registers while its stores are still in flight."""
+    if statement.take("sendmsg") != "MSG_DEALLOC_VGPRS":
+        raise Unsupported("message")
+    return lambda waves: None
+
+
+@instruction("buffer_(?:wbinvl1|wbinvl1_vol|wbl2|invl2|inv)|global_(?:inv|(wb|wbinv))")
+def _cache_control(statement: Statement, writes_back: str | None) -> Run:
+    """There are no caches here, but these still take a place in a queue that waits count."""
+    statement.ignore("sc0", "sc1", "scope")
+    queues = statement.chip.queues
+    return lambda waves: waves.issue(queues.store if writes_back else queues.load)
 
 
 @instruction("s_set_gpr_idx_(on|off)")

@@ -24,6 +24,8 @@ for _to, _from in {"f16": "f32 u16 i16", "f32": "f16 bf16 f64 u32 i32", "f64": "
     define(f"cvt_{_to}_T", f"T -> {_to}", lambda x: x, _from)
 for _to, _from in {"u16": "f16", "i16": "f16", "u32": "f32 f64", "i32": "f32 f64"}.items():
     define(f"cvt_{_to}_T", f"T -> {_to}", lambda x, to=TYPES[_to]: saturate(x, to), _from)
+define("cvt_u32_u16", "u16 -> u32", lambda x: x)
+define("cvt_i32_i16", "i16 -> i32", lambda x: x)
 define("cvt_flr_i32_f32", "f32 -> i32", lambda x: saturate(np.floor(x), np.int32))
 define("cvt_rpi_i32_f32", "f32 -> i32", lambda x: saturate(np.floor(x.astype(np.float64) + 0.5), np.int32))
 for _byte in range(4):
@@ -35,6 +37,8 @@ for _to in ("f16", "bf16"):
     define(f"cvt_pk_{_to}_f32", "f32 f32 -> b32", lambda a, b, to=TYPES[_to]: pack(a.astype(to), b.astype(to)))
 define("cvt_pk_u16_u32", "u32 u32 -> b32", lambda a, b: pack(saturate(a, np.uint16), saturate(b, np.uint16)))
 define("cvt_pk_i16_i32", "i32 i32 -> b32", lambda a, b: pack(saturate(a, np.int16), saturate(b, np.int16)))
+for _to in ("u16", "i16"):
+    define(f"cvt_pk_{_to}_f32", "f32 f32 -> b32", lambda a, b, to=TYPES[_to]: pack(saturate(a, to), saturate(b, to)))
 define("cvt_pk_u8_f32", "f32 u32 b32 -> b32", _insert_byte)
 define("sat_pk_u8_i16", "b32 -> b16", lambda x: saturate(elements(x, np.int16), np.uint8).view(np.uint16)[..., 0])
 
@@ -47,10 +51,13 @@ def _power_of_two(scale: Array) -> Array:
 
 @instruction("v_cvt_(scalef32_)?(pk_)?(f32|f16|bf16)_(fp8|bf8)")
 def _from_float8(statement: Statement, scaled: str | None, pair: str | None, to: str, float8: str) -> Run:
-    """Widens one byte or two. SDWA picks them for the plain forms, and `op_sel` for the scaled."""
+    """Widens one byte or two. SDWA picks them for CDNA's plain forms, and `op_sel` for the scaled."""
     dtype = statement.chip.float8[float8]
     *select, high = statement.per_operand("op_sel") if scaled else (0, 0, 0)
     first = 2 * select[0] if pair else select[0] + 2 * select[1]
+    if statement.chip.is_rdna:  # A pair is a named half of a register, or `op_sel`'s half of a scalar one.
+        in_high_half = statement.per_operand("op_sel")[0] and statement.operands[1].half is None
+        first = 2 * in_high_half if pair else statement.integer("byte_sel")
 
     def function(x: Array, scale: Array | None = None) -> Array:
         values = [elements(x, dtype)[..., first + i].astype(np.float64) for i in range(2 if pair else 1)]

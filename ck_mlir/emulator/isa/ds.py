@@ -12,8 +12,7 @@ from ck_mlir.emulator.isa.registry import Run, instruction
 from ck_mlir.emulator.isa.transfer import Format, Locate, Place, Update
 from ck_mlir.emulator.lds import Use
 from ck_mlir.emulator.syntax import Operand, Statement
-from ck_mlir.emulator.waits import Queue
-from ck_mlir.emulator.waves import LANES, Waves
+from ck_mlir.emulator.waves import Waves
 
 
 def lds_locator(read_address: Reader, offset: int) -> Locate:
@@ -26,7 +25,7 @@ def lds_locator(read_address: Reader, offset: int) -> Locate:
             access.footprint.bank_conflicts for _, access in accesses
         )
         if waves.checks:
-            waves.lds.log(accesses, waves.waits.queues[Queue.VECTOR])
+            waves.lds.log(accesses, waves.waits.queues[waves.chip.queues.load])
         return Place(waves.lds, index, waves.lanes, accesses)
 
     return locate
@@ -45,26 +44,30 @@ def _locators(statement: Statement, address: Operand, size: int, two: str | None
 @instruction(r"ds_read(2|2st64)?_([bui])(\d+)(_d16|_d16_hi)?")
 def _read(statement: Statement, two: str | None, kind: str, bits: str, d16: str | None) -> Run:
     form = Format.of(int(bits) // 8, kind == "i", d16)
-    return transfer.load(statement, _locators(statement, statement.operands[1], form.size, two), form, Queue.LDS)
+    return transfer.load(
+        statement, _locators(statement, statement.operands[1], form.size, two), form, statement.chip.queues.lds
+    )
 
 
 @instruction(r"ds_write(2|2st64)?_b(\d+)(_d16_hi)?")
 def _write(statement: Statement, two: str | None, bits: str, d16: str | None) -> Run:
     address, *sources = statement.operands
     form = Format.of(int(bits) // 8, False, d16)
-    return transfer.store(sources, _locators(statement, address, form.size, two), form, Queue.LDS)
+    if form.size < 4:
+        statement.use_half(1, form.half or 0)
+    return transfer.store(sources, _locators(statement, address, form.size, two), form, statement.chip.queues.lds)
 
 
 @instruction("ds_read_b64_tr_b(8|16)")
 def _read_transposed(statement: Statement, bits: str) -> Run:
     shuffle = functools.partial(_transpose, dtype=UNSIGNED[int(bits) // 8])
     locates = _locators(statement, statement.operands[1], 8, None)
-    return transfer.load(statement, locates, Format(8), Queue.LDS, shuffle)
+    return transfer.load(statement, locates, Format(8), statement.chip.queues.lds, shuffle)
 
 
 def _transpose(data: Array, dtype: np.dtype) -> Array:
     """What 16 lanes read, end to end, is a matrix 16 elements wide. Each lane receives a column."""
-    matrices = data.view(dtype).reshape(len(data), LANES // 16, -1, 16)
+    matrices = data.view(dtype).reshape(len(data), data.shape[1] // 16, -1, 16)
     return np.ascontiguousarray(matrices.swapaxes(2, 3)).view(np.uint32).reshape(data.shape)
 
 
@@ -75,16 +78,20 @@ def _update(name: str, type_name: str) -> Update:
         return transfer.typed(type_name, np.add)
     if name == "cmpst" and type_name[0] == "b":
         return lambda old, expected, new: transfer.compare_and_swap(old, new, expected)
+    if name == "cmpstore" and type_name[0] == "b":  # RDNA's, which takes its two values the other way round.
+        return transfer.compare_and_swap
     if update := transfer.UNSIGNED_UPDATES.get("swap" if name == "wrxchg" else name):
         return update
     raise Unsupported("instruction")
 
 
-@instruction(r"ds_(add|pk_add|sub|inc|dec|min|max|and|or|xor|wrxchg|cmpst)(_rtn)?_([buif](?:32|64)|b?f16)")
+@instruction(r"ds_(add|pk_add|sub|inc|dec|min|max|and|or|xor|wrxchg|cmpst|cmpstore)(_rtn)?_([buif](?:32|64)|b?f16)")
 def _atomic(statement: Statement, name: str, returns: str | None, type_name: str) -> Run:
     statement.loads = bool(returns)
     address, *data = statement.operands[statement.loads :]
     result = statement.operands[0] if returns else None
     size = max(TYPES[type_name].itemsize, 4)
     (locate,) = _locators(statement, address, size, None)
-    return transfer.atomic(_update(name, type_name), [bits_reader(d) for d in data], result, locate, size, Queue.LDS)
+    return transfer.atomic(
+        _update(name, type_name), [bits_reader(d) for d in data], result, locate, size, statement.chip.queues.lds
+    )

@@ -27,6 +27,7 @@ def _ordered(pick: Callable[[Array, Array], Array], zeros: Callable[[Array, Arra
 
 
 _min, _max = _ordered(np.fmin, operator.or_), _ordered(np.fmax, operator.and_)
+_minimum, _maximum = _ordered(np.minimum, operator.or_), _ordered(np.maximum, operator.and_)  # These keep NaN.
 
 
 def _median(a: Array, b: Array, c: Array) -> Array:
@@ -71,7 +72,7 @@ define("mad_T", "T T T -> T", _mad, _NARROW, keeps_half=True)
 define("mad_legacy_f16", "f16 f16 f16 -> f16", _mad)
 define("mac_T", "T T dst -> T", _mad, _NARROW)
 for _literal in ("ak", "mk"):  # The literal is printed in its place among the sources.
-    define(f"fma{_literal}_f32", "f32 f32 f32 -> f32", fma)
+    define(f"fma{_literal}_T", "T T T -> T", fma, _NARROW)
     define(f"mad{_literal}_T", "T T T -> T", _mad, _NARROW)
 
 define("min_T", "T T -> T", _min, _ALL)
@@ -79,8 +80,14 @@ define("max_T", "T T -> T", _max, _ALL)
 define("min3_T", "T T T -> T", _min, _NARROW, keeps_half=True)
 define("max3_T", "T T T -> T", _max, _NARROW, keeps_half=True)
 define("med3_T", "T T T -> T", _median, _NARROW, keeps_half=True)
-define("minimum3_T", "T T T -> T", _ordered(np.minimum, operator.or_), _NARROW)
-define("maximum3_T", "T T T -> T", _ordered(np.maximum, operator.and_), _NARROW)
+define("minmax_T", "T T T -> T", lambda a, b, c: _max(_min(a, b), c), _NARROW)
+define("maxmin_T", "T T T -> T", lambda a, b, c: _min(_max(a, b), c), _NARROW)
+define("minimum_T", "T T -> T", _minimum, _ALL)
+define("maximum_T", "T T -> T", _maximum, _ALL)
+define("minimum3_T", "T T T -> T", _minimum, _NARROW)
+define("maximum3_T", "T T T -> T", _maximum, _NARROW)
+define("minimummaximum_T", "T T T -> T", lambda a, b, c: _maximum(_minimum(a, b), c), _NARROW)
+define("maximumminimum_T", "T T T -> T", lambda a, b, c: _minimum(_maximum(a, b), c), _NARROW)
 
 define("floor_T", "T -> T", np.floor, _ALL)
 define("ceil_T", "T -> T", np.ceil, _ALL)

@@ -73,10 +73,10 @@ def _shift_and_pack(dtype: type) -> Op:
     return Op("i32 i32 u32 -> b16", function, keeps_half=True)
 
 
-define("mov_b64", "b64 -> b64", lambda a: a)
+define("mov_T", "T -> T", lambda a: a, "b16 b64")
 for _name in ("accvgpr_read_b32", "accvgpr_write_b32", "accvgpr_mov_b32"):
     define(_name, "b32 -> b32", lambda a: a)
-define("cndmask_b32", "b32 b32 mask -> b32", lambda a, b, mask: np.where(mask, b, a))
+define("cndmask_T", "T T mask -> T", lambda a, b, mask: np.where(mask, b, a), "b16 b32")
 
 define("add_T", "T T -> T", operator.add, "u16 u32 i32", saturates=True)
 define("sub_T", "T T -> T", operator.sub, "u16 u32 i32", saturates=True)
@@ -115,11 +115,14 @@ define("max_T", "T T -> T", np.maximum, _ALL)
 define("min3_T", "T T T -> T", lambda a, b, c: np.minimum(np.minimum(a, b), c), _ALL, keeps_half=True)
 define("max3_T", "T T T -> T", lambda a, b, c: np.maximum(np.maximum(a, b), c), _ALL, keeps_half=True)
 define("med3_T", "T T T -> T", _median, _ALL, keeps_half=True)
+define("minmax_T", "T T T -> T", lambda a, b, c: np.maximum(np.minimum(a, b), c), "u32 i32")
+define("maxmin_T", "T T T -> T", lambda a, b, c: np.minimum(np.maximum(a, b), c), "u32 i32")
 
-define("not_b32", "b32 -> b32", operator.invert)
-define("and_b32", "b32 b32 -> b32", operator.and_)
-define("or_b32", "b32 b32 -> b32", operator.or_)
-define("xor_b32", "b32 b32 -> b32", operator.xor)
+define("not_T", "T -> T", operator.invert, "b16 b32")
+define("and_T", "T T -> T", operator.and_, "b16 b32")
+define("or_T", "T T -> T", operator.or_, "b16 b32")
+define("xor_T", "T T -> T", operator.xor, "b16 b32")
+define("xor3_b32", "b32 b32 b32 -> b32", lambda a, b, c: a ^ b ^ c)
 define("xnor_b32", "b32 b32 -> b32", lambda a, b: ~(a ^ b))
 define("or3_b32", "b32 b32 b32 -> b32", lambda a, b, c: a | b | c)
 define("and_or_b32", "b32 b32 b32 -> b32", lambda a, b, c: a & b | c)

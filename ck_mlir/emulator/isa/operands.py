@@ -37,6 +37,8 @@ def bits_reader(operand: Operand, type_name: str = "b32") -> Reader:
     if not file:
         constant = _constant_bits(operand.value, type_name)
         return lambda waves: constant
+    if (half := operand.half) is not None:
+        return lambda waves: waves.files[file][index] >> 16 * half & 0xFFFF
     if operand.count == 1:
         return lambda waves: waves.files[file][index]
     return lambda waves: waves.files[file][index + 1].astype(np.uint64) << 32 | waves.files[file][index]
@@ -58,13 +60,13 @@ def _constant_bits(value: int | float, type_name: str) -> np.ndarray:
 
 
 def reader(operand: Operand, type_name: str = "b32") -> Reader:
-    """An operand's value, after its `neg` and `abs`. A "mask" is a scalar pair with a bit per lane."""
+    """An operand's value, after its `neg` and `abs`. A "mask" has a bit per lane."""
     if type_name != "mask":
         return as_type(bits_reader(operand, type_name), operand, type_name)
     if operand.file:
         return lambda waves: unpack_lanes(registers(waves, operand))
     mask = np.unpackbits(_constant_bits(operand.value, "b64").view(np.uint8), axis=1, bitorder="little")
-    return lambda waves: mask.view(bool)
+    return lambda waves: mask.view(bool)[:, : waves.size]
 
 
 def as_type(read: Reader, operand: Operand, type_name: str) -> Reader:
@@ -80,11 +82,16 @@ def as_type(read: Reader, operand: Operand, type_name: str) -> Reader:
 
 
 def write_bits(waves: Waves, operand: Operand, bits: np.ndarray, where: Mask | None = None) -> None:
-    """Write one or two registers, by default in the enabled lanes or the selected waves."""
+    """Write half a register, one or two, by default in the enabled lanes or the selected waves."""
+    if not operand.file:
+        return
     file, scalar = waves.files[operand.file], operand.file == "s"
     if where is None:
         where = waves.active_mask if scalar else waves.lane_mask
-    if operand.count == 2:
+    if operand.half is not None:
+        shift = 16 * operand.half
+        bits = (bits.astype(np.uint32) & 0xFFFF) << shift | file[operand.index] & 0xFFFF0000 >> shift
+    elif operand.count == 2:
         np.copyto(file[operand.index + 1], bits >> 32, "unsafe", where)
     np.copyto(file[operand.index], bits, "unsafe", where)
     if scalar and operand.index >= EXEC.index:

@@ -59,15 +59,17 @@ def _two_at_once(statement: Statement, name: str) -> Run:
 def _mixed_fma(statement: Statement, result: str) -> Run:
     """An f32 FMA in which `op_sel_hi` marks the sources that are f16, and `op_sel` their halves."""
     destination, *sources = statement.operands
+    readers = []
     selections = zip(sources, statement.per_operand("op_sel_hi"), statement.per_operand("op_sel"), strict=False)
-    readers = [
-        field_reader(source, "f16", "WORD_1" if high else None) if narrow else reader(source, "f32")
-        for source, narrow, high in selections
-    ]
+    for position, (source, narrow, high) in enumerate(selections, start=1):
+        readers.append(field_reader(source, "f16", "WORD_1" if high else None) if narrow else reader(source, "f32"))
+        if narrow:
+            statement.use_half(position, high)
     clamps = statement.flag("clamp")
     if result == "_f32":
         write = writer(destination, "f32")
     else:
+        statement.use_half(0, int(result == "hi_f16"))
         write = field_writer(destination, "f16", "WORD_1" if result == "hi_f16" else "WORD_0", "UNUSED_PRESERVE")
 
     def run(waves: Waves) -> None:

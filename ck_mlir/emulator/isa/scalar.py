@@ -9,7 +9,7 @@ import numpy as np
 from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.isa import numerics
 from ck_mlir.emulator.isa.numerics import Array
-from ck_mlir.emulator.isa.operands import bits_reader, reader, to_bits, write_bits, writer
+from ck_mlir.emulator.isa.operands import TYPES, bits_reader, reader, to_bits, write_bits, writer
 from ck_mlir.emulator.isa.registry import Run, instruction, register
 from ck_mlir.emulator.syntax import EXEC, M0, VCC, Operand, Statement
 from ck_mlir.emulator.waves import Waves
@@ -37,7 +37,7 @@ def _immediate(operand: Operand, signed: bool) -> Operand:
     return replace(operand, value=value - 0x10000 if signed and value & 0x8000 else value)
 
 
-def _define(name: str, signature: str, function: Function, scc: Condition | None = None, over: str = "T") -> None:
+def define(name: str, signature: str, function: Function, scc: Condition | None = None, over: str = "T") -> None:
     """Register `s_<name>`, once for each type that `over` gives to T.
 
     Besides types, a source may be "scc", "dst" (the old result) or "k" (a signed 16-bit immediate).
@@ -107,53 +107,57 @@ _LOGIC: dict[str, Function] = {
     "xnor": lambda a, b: ~(a ^ b),
 }
 
-_define("mov_T", "T -> T", lambda a: a, over=_BITS)
-_define("movk_i32", "k -> i32", lambda k: k)
-_define("cmov_T", "scc T dst -> T", np.where, over=_BITS)
-_define("cmovk_i32", "scc k dst -> i32", np.where)
-_define("cselect_T", "scc T T -> T", np.where, over=_BITS)
+define("mov_T", "T -> T", lambda a: a, over=_BITS)
+define("movk_i32", "k -> i32", lambda k: k)
+define("cmov_T", "scc T dst -> T", np.where, over=_BITS)
+define("cmovk_i32", "scc k dst -> i32", np.where)
+define("cselect_T", "scc T T -> T", np.where, over=_BITS)
 
-_define("add_u32", "u32 u32 -> u32", _add, _carry)
-_define("sub_u32", "u32 u32 -> u32", _subtract, _carry)
-_define("addc_u32", "u32 u32 scc -> u32", _add, _carry)
-_define("subb_u32", "u32 u32 scc -> u32", _subtract, _carry)
-_define("add_i32", "i32 i32 -> i32", _add, _overflow)
-_define("sub_i32", "i32 i32 -> i32", _subtract, _overflow)
-_define("addk_i32", "dst k -> i32", _add, _overflow)
+define("add_u32", "u32 u32 -> u32", _add, _carry)
+define("sub_u32", "u32 u32 -> u32", _subtract, _carry)
+define("addc_u32", "u32 u32 scc -> u32", _add, _carry)
+define("subb_u32", "u32 u32 scc -> u32", _subtract, _carry)
+define("add_i32", "i32 i32 -> i32", _add, _overflow)
+define("sub_i32", "i32 i32 -> i32", _subtract, _overflow)
+define("addk_i32", "dst k -> i32", _add, _overflow)
 for _n in (1, 2, 3, 4):
-    _define(f"lshl{_n}_add_u32", "u32 u32 -> u32", lambda a, b, n=_n: (a.astype(np.int64) << n) + b, _carry)
-_define("mul_i32", "i32 i32 -> i32", operator.mul)
-_define("mulk_i32", "dst k -> i32", operator.mul)
-_define("mul_hi_T", "T T -> T", numerics.multiply_high, over="i32 u32")
-_define("min_T", "T T -> T", np.minimum, lambda _, __, a, b: a < b, over="i32 u32")
-_define("max_T", "T T -> T", np.maximum, lambda _, __, a, b: a >= b, over="i32 u32")
-_define("abs_i32", "i32 -> i32", np.abs, _nonzero)
-_define("absdiff_i32", "i32 i32 -> i32", lambda a, b: np.abs(a - b), _nonzero)
-_define("sext_i32_i8", "b32 -> i32", lambda a: a.astype(np.int8))
-_define("sext_i32_i16", "b32 -> i32", lambda a: a.astype(np.int16))
+    define(f"lshl{_n}_add_u32", "u32 u32 -> u32", lambda a, b, n=_n: (a.astype(np.int64) << n) + b, _carry)
+define("add_u64", "u64 u64 -> u64", operator.add)
+define("sub_u64", "u64 u64 -> u64", operator.sub)
+define("mul_u64", "u64 u64 -> u64", operator.mul)
+define("mul_i32", "i32 i32 -> i32", operator.mul)
+define("mulk_i32", "dst k -> i32", operator.mul)
+define("mul_hi_T", "T T -> T", numerics.multiply_high, over="i32 u32")
+define("min_T", "T T -> T", np.minimum, lambda _, __, a, b: a < b, over="i32 u32")
+define("max_T", "T T -> T", np.maximum, lambda _, __, a, b: a >= b, over="i32 u32")
+define("abs_i32", "i32 -> i32", np.abs, _nonzero)
+define("absdiff_i32", "i32 i32 -> i32", lambda a, b: np.abs(a - b), _nonzero)
+define("sext_i32_i8", "b32 -> i32", lambda a: a.astype(np.int8))
+define("sext_i32_i16", "b32 -> i32", lambda a: a.astype(np.int16))
 
 for _name, _function in _LOGIC.items():
-    _define(f"{_name}_T", "T T -> T", _function, _nonzero, over=_BITS)
-_define("not_T", "T -> T", operator.invert, _nonzero, over=_BITS)
-_define("lshl_T", "T u32 -> T", numerics.shift_left, _nonzero, over=_BITS)
-_define("lshr_T", "T u32 -> T", numerics.shift_right, _nonzero, over=_BITS)
-_define("ashr_T", "T u32 -> T", numerics.shift_right, _nonzero, over="i32 i64")
-_define("bfe_T", "T u32 -> T", lambda a, b: numerics.bit_field(a, b, b >> 16 & 127), _nonzero, "u32 i32 u64 i64")
-_define("bfm_b32", "u32 u32 -> b32", _bit_mask(np.uint32))
-_define("bfm_b64", "u32 u32 -> b64", _bit_mask(np.uint64))
-_define("brev_T", "T -> T", numerics.reverse_bits, over=_BITS)
-_define("bitset0_T", "dst u32 -> T", lambda old, index: old & ~_bit(index, old), over=_BITS)
-_define("bitset1_T", "dst u32 -> T", lambda old, index: old | _bit(index, old), over=_BITS)
-_define("bcnt0_i32_T", "T -> i32", lambda a: np.bitwise_count(~a), _nonzero, over=_BITS)
-_define("bcnt1_i32_T", "T -> i32", np.bitwise_count, _nonzero, over=_BITS)
-_define("ff0_i32_T", "T -> i32", lambda a: numerics.trailing_zeros(~a), over=_BITS)
-_define("ff1_i32_T", "T -> i32", numerics.trailing_zeros, over=_BITS)
-_define("flbit_i32_T", "T -> i32", numerics.leading_zeros, over=_BITS)
-_define("flbit_i32", "i32 -> i32", numerics.leading_sign_bits)
-_define("flbit_i32_i64", "i64 -> i32", numerics.leading_sign_bits)
-_define("pack_ll_b32_b16", "b32 b32 -> b32", lambda a, b: a & 0xFFFF | b << 16)
-_define("pack_lh_b32_b16", "b32 b32 -> b32", lambda a, b: a & 0xFFFF | b & 0xFFFF0000)
-_define("pack_hh_b32_b16", "b32 b32 -> b32", lambda a, b: a >> 16 | b & 0xFFFF0000)
+    define(f"{_name}_T", "T T -> T", _function, _nonzero, over=_BITS)
+define("not_T", "T -> T", operator.invert, _nonzero, over=_BITS)
+define("lshl_T", "T u32 -> T", numerics.shift_left, _nonzero, over=_BITS)
+define("lshr_T", "T u32 -> T", numerics.shift_right, _nonzero, over=_BITS)
+define("ashr_T", "T u32 -> T", numerics.shift_right, _nonzero, over="i32 i64")
+define("bfe_T", "T u32 -> T", lambda a, b: numerics.bit_field(a, b, b >> 16 & 127), _nonzero, "u32 i32 u64 i64")
+define("bfm_b32", "u32 u32 -> b32", _bit_mask(np.uint32))
+define("bfm_b64", "u32 u32 -> b64", _bit_mask(np.uint64))
+define("brev_T", "T -> T", numerics.reverse_bits, over=_BITS)
+define("bitset0_T", "dst u32 -> T", lambda old, index: old & ~_bit(index, old), over=_BITS)
+define("bitset1_T", "dst u32 -> T", lambda old, index: old | _bit(index, old), over=_BITS)
+define("bcnt0_i32_T", "T -> i32", lambda a: np.bitwise_count(~a), _nonzero, over=_BITS)
+define("bcnt1_i32_T", "T -> i32", np.bitwise_count, _nonzero, over=_BITS)
+define("ff0_i32_T", "T -> i32", lambda a: numerics.trailing_zeros(~a), over=_BITS)
+define("ff1_i32_T", "T -> i32", numerics.trailing_zeros, over=_BITS)
+define("flbit_i32_T", "T -> i32", numerics.leading_zeros, over=_BITS)
+define("flbit_i32", "i32 -> i32", numerics.leading_sign_bits)
+define("flbit_i32_i64", "i64 -> i32", numerics.leading_sign_bits)
+define("pack_ll_b32_b16", "b32 b32 -> b32", lambda a, b: a & 0xFFFF | b << 16)
+define("pack_lh_b32_b16", "b32 b32 -> b32", lambda a, b: a & 0xFFFF | b & 0xFFFF0000)
+define("pack_hl_b32_b16", "b32 b32 -> b32", lambda a, b: a >> 16 | b << 16)
+define("pack_hh_b32_b16", "b32 b32 -> b32", lambda a, b: a >> 16 | b & 0xFFFF0000)
 
 
 @instruction(r"s_cmp(k?)_(eq|lg|lt|le|gt|ge)_([iu]32|u64)")
@@ -192,11 +196,12 @@ def _compare_bit(statement: Statement, expected: str, type_name: str) -> Run:
     return lambda waves: waves.set_scc(numerics.shift_right(value(waves), index(waves)) & 1 == int(expected))
 
 
-@instruction(rf"s_({'|'.join(_LOGIC)})_(save|wr)exec_b64")
-def _update_exec(statement: Statement, logic: str, keeps: str) -> Run:
+@instruction(rf"s_({'|'.join(_LOGIC)})_(save|wr)exec_(b32|b64)")
+def _update_exec(statement: Statement, logic: str, keeps: str, bits: str) -> Run:
     destination, source = statement.operands
-    read, read_exec = reader(source, "b64"), reader(EXEC, "b64")
-    write, write_exec = writer(destination, "b64"), writer(EXEC, "b64")
+    mask = EXEC.part(0, TYPES[bits].itemsize // 4)
+    read, read_exec = reader(source, bits), reader(mask, bits)
+    write, write_exec = writer(destination, bits), writer(mask, bits)
 
     def run(waves: Waves) -> None:
         old = read_exec(waves)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ck_mlir.emulator.chips import Queue
 from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.isa.numerics import Array, elements
 from ck_mlir.emulator.isa.operands import TYPES, UNSIGNED, Reader, bits_of, registers, write_bits
@@ -12,7 +13,6 @@ from ck_mlir.emulator.isa.registry import Run
 from ck_mlir.emulator.lds import Access, Accesses, Use
 from ck_mlir.emulator.memory import Memory
 from ck_mlir.emulator.syntax import Operand, Statement
-from ck_mlir.emulator.waits import Queue
 from ck_mlir.emulator.waves import Waves
 
 
@@ -87,7 +87,9 @@ def load(
 ) -> Run:
     """Fills the first operand from one place, or from two."""
     destination = statement.operands[0]
-    awaited = destination.registers
+    if form.half is not None:
+        statement.use_half(0, form.half)
+    awaited = statement.operands[0].registers
     statement.loads = True
 
     def run(waves: Waves) -> None:

@@ -25,7 +25,7 @@ from ck_mlir.emulator.isa.operands import (
     writer,
 )
 from ck_mlir.emulator.isa.registry import Run, register
-from ck_mlir.emulator.syntax import EXEC, VCC, Operand, Statement
+from ck_mlir.emulator.syntax import Operand, Statement
 from ck_mlir.emulator.waves import Waves
 
 
@@ -73,7 +73,7 @@ def define(
 def build(statement: Statement, op: Op, op_sel: list[int] | None = None) -> Run:
     """`op_sel` has a bit for each source and then the result; it picks the high half of a 16-bit one."""
     explicit_results = sum(kind != "exec" for kind in op.results)
-    destinations = [*statement.operands[:explicit_results], EXEC]
+    destinations = [*statement.operands[:explicit_results], statement.exec]
     op_sel = op_sel or statement.per_operand("op_sel")
     dpp = take_dpp(statement)
     readers = _readers(statement, op, statement.operands[explicit_results:], op_sel)
@@ -109,11 +109,11 @@ def _readers(statement: Statement, op: Op, operands: list[Operand], op_sel: list
         if kind == "dst":
             readers.append(reader(statement.operands[0], op.results[0]))
         elif kind == "vcc":
-            readers.append(reader(VCC, "mask"))
+            readers.append(reader(statement.vcc, "mask"))
         else:
             position, operand = next(explicit)
             field = statement.take(f"src{position}_sel")
-            if op_sel[position]:
+            if op_sel[position] and operand.half is None:  # A named half only repeats `op_sel`.
                 if TYPES[kind].itemsize != 2:
                     raise Unsupported("modifier op_sel")
                 field = "WORD_1"
@@ -149,10 +149,11 @@ def _writer(statement: Statement, op: Op, destination: Operand, high: int, dpp: 
             raise Unsupported("DPP comparison")
         return writer(destination, kind)
     field, unused = statement.take("dst_sel") or "DWORD", statement.take("dst_unused")
-    if TYPES[kind].itemsize == 2 and (op.keeps_half or high):
-        field, unused = f"WORD_{high}", "UNUSED_PRESERVE" if op.keeps_half else "UNUSED_PAD"
-    elif high:
-        raise Unsupported("modifier op_sel")
+    if destination.half is None and (op.keeps_half or high):  # A named half is written as such.
+        if TYPES[kind].itemsize == 2:
+            field, unused = f"WORD_{high}", "UNUSED_PRESERVE" if op.keeps_half else "UNUSED_PAD"
+        elif high:
+            raise Unsupported("modifier op_sel")
     if dpp:
         return lambda waves, value: write_bits(waves, destination, to_bits(value, kind), dpp.written(waves))
     return writer(destination, kind) if field == "DWORD" else field_writer(destination, kind, field, unused)

@@ -7,11 +7,10 @@ from ck_mlir.emulator.isa.addressing import locator
 from ck_mlir.emulator.isa.ds import lds_locator
 from ck_mlir.emulator.isa.operands import TYPES, bits_reader, registers
 from ck_mlir.emulator.isa.registry import Run, instruction
-from ck_mlir.emulator.isa.transfer import Format, Update
+from ck_mlir.emulator.isa.transfer import Format, Place, Update
 from ck_mlir.emulator.lds import Use
 from ck_mlir.emulator.syntax import M0, Operand, Statement
-from ck_mlir.emulator.waits import Queue
-from ck_mlir.emulator.waves import LANE, Waves
+from ck_mlir.emulator.waves import Waves
 
 _SPACE = "(buffer|global|flat|scratch)"
 _SIZES = {"byte": 1, "short": 2, "dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
@@ -29,12 +28,14 @@ def _load(statement: Statement, space: str, to_lds: str | None, sign: str, size:
     form = Format.of(_SIZES[size], sign == "s", d16)
     if to_lds or statement.flag("lds"):
         return _load_into_lds(statement, space, form)
-    return transfer.load(statement, [locator(statement, space, statement.operands[1:])], form, Queue.VECTOR)
+    return transfer.load(
+        statement, [locator(statement, space, statement.operands[1:])], form, statement.chip.queues.load
+    )
 
 
 def _load_into_lds(statement: Statement, space: str, form: Format) -> Run:
     """Lanes fill consecutive slots from the address in M0. The immediate offset moves both ends."""
-    slots = LANE * np.uint32(4 if form.size <= 4 else 16)
+    slots = np.arange(statement.chip.wave_size, dtype=np.uint32) * np.uint32(4 if form.size <= 4 else 16)
     read_m0 = bits_reader(M0)
     locate_lds = lds_locator(lambda waves: read_m0(waves) + slots, int(statement.modifiers.get("offset", "0"), 0))
     locate = locator(statement, space, statement.operands)
@@ -43,7 +44,7 @@ def _load_into_lds(statement: Statement, space: str, form: Format) -> Run:
         data = transfer.read(waves, locate(waves, Use.READ, form.size), form)
         place = locate_lds(waves, Use.WRITE, max(form.size, 4))
         transfer.write(waves, place, data)
-        waves.issue(Queue.VECTOR, lds=place.lds)
+        waves.issue(statement.chip.queues.load, lds=place.lds)
 
     return run
 
@@ -52,7 +53,9 @@ def _load_into_lds(statement: Statement, space: str, form: Format) -> Run:
 def _store(statement: Statement, space: str, size: str, d16: str | None) -> Run:
     data, address = _split(space, statement.operands)
     form = Format.of(_SIZES[size], False, d16)
-    return transfer.store([data], [locator(statement, space, address)], form, Queue.VECTOR)
+    if form.size < 4:
+        statement.use_half(int(space != "buffer"), form.half or 0)
+    return transfer.store([data], [locator(statement, space, address)], form, statement.chip.queues.store)
 
 
 def _atomics() -> dict[str, tuple[Update, int]]:
@@ -67,6 +70,8 @@ def _atomics() -> dict[str, tuple[Update, int]]:
     for name, type_name, function in (
         ("add", "f32", np.add),
         ("add", "f64", np.add),
+        ("min", "f32", np.fmin),
+        ("max", "f32", np.fmax),
         ("min", "f64", np.fmin),
         ("max", "f64", np.fmax),
         ("pk_add", "f16", np.add),
@@ -83,30 +88,31 @@ _ATOMICS = _atomics()
 def _atomic(statement: Statement, space: str, name: str) -> Run:
     update, size = _ATOMICS[name]
     dwords = size // 4
-    returns = statement.flag("glc") or statement.flag("sc0")
+    returns = statement.flag("glc") or statement.flag("sc0") or "RETURN" in (statement.take("th") or "")
     # A buffer atomic returns into its data; the others name a destination first.
     statement.loads = returns and space != "buffer"
     data, address = _split(space, statement.operands[statement.loads :])
     result = statement.operands[0].part(0, dwords) if returns else None
     readers = [bits_reader(data.part(first, dwords)) for first in range(0, data.count, dwords)]
-    return transfer.atomic(update, readers, result, locator(statement, space, address), size, Queue.VECTOR)
+    queue = statement.chip.queues.load if returns else statement.chip.queues.store
+    return transfer.atomic(update, readers, result, locator(statement, space, address), size, queue)
 
 
-@instruction(r"s_load_dword(?:x\d+)?")
-def _scalar_load(statement: Statement) -> Run:
+@instruction(r"s_load_(?:dword(?:x\d+)?|([us])(byte|short))")
+def _scalar_load(statement: Statement, sign: str | None, narrow: str | None) -> Run:
     destination, base, extra = statement.operands
-    statement.ignore("glc")
+    statement.ignore("glc", "dlc", "th", "scope")
     statement.loads = True
-    read_base, size = bits_reader(base), 4 * destination.count
+    read_base, form = bits_reader(base), Format(_SIZES[narrow] if narrow else 4 * destination.count, sign == "s")
     read_extra = bits_reader(extra if extra.file else Operand())
     offset = statement.integer("offset") + int(extra.value)
 
     def run(waves: Waves) -> None:
-        address = read_base(waves).astype(np.int64) + read_extra(waves) + offset & ~3
+        address = read_base(waves).astype(np.int64) + read_extra(waves) + offset & -min(form.size, 4)
         # The compiler widens a scalar load up to its pointer's alignment, and then ignores the excess.
-        index = waves.memory.locate(address, size, waves.active, granule=16)
-        data = waves.memory.read(index, size).view(np.uint32).transpose(2, 0, 1)
-        np.copyto(registers(waves, destination), data, where=waves.active_mask)
-        waves.issue(Queue.SCALAR, destination.registers)
+        index = waves.memory.locate(address, form.size, waves.active, granule=16)
+        data = transfer.read(waves, Place(waves.memory, index, waves.active), form)
+        np.copyto(registers(waves, destination), data.transpose(2, 0, 1), where=waves.active_mask)
+        waves.issue(statement.chip.queues.scalar, destination.registers)
 
     return run
