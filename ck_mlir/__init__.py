@@ -13,7 +13,7 @@ from ck_mlir.api.eager import (
     gemm_reduce,
     grouped_gemm,
 )
-from ck_mlir.api.kernel import Kernel, compile
+from ck_mlir.api.kernel import Kernel, compile, load
 from ck_mlir.api.recording import record
 from ck_mlir.epilogue import (
     clip,
@@ -80,6 +80,7 @@ __all__ = [
     "gemm",
     "gemm_reduce",
     "grouped_gemm",
+    "load",
     "log",
     "maximum",
     "minimum",

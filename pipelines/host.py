@@ -34,14 +34,17 @@ def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
 
 @contextmanager
 def entry_function(name: str, buffers: int, numbers: int) -> Iterator[tuple[list[Value], list[Value]]]:
-    """Build the body of an `Entry`'s function, given its buffers and its numbers."""
+    """Build the body of an `Entry`'s function, given its buffers and its numbers.
+
+    It returns the buffers, since tools such as iree-run-module can only show what a function returns.
+    """
     types = [ir.Type.parse("!hal.buffer")] * buffers + [mlir.integer(64)] * numbers
     attributes = {
         "sym_name": ir.StringAttr.get(name),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, types[:buffers])),
         "iree.abi.stub": ir.UnitAttr.get(),  # no wrapper, and none of its checks on each call
     }
     block = ir.Operation.create("util.func", attributes=attributes, regions=1).regions[0].blocks.append(*types)
     with ir.InsertionPoint(block):
         yield list(block.arguments)[:buffers], list(block.arguments)[buffers:]
-        mlir.effect("util.return")
+        mlir.effect("util.return", *list(block.arguments)[:buffers])

@@ -39,7 +39,7 @@ class Dispatch:
 
 @dataclass(frozen=True)
 class Entry:
-    """An exported function, `(!hal.buffer..., i64...) -> ()`.
+    """An exported function, `(!hal.buffer..., i64...)`, which returns its buffers.
 
     It takes a buffer for each tensor of the signature and each workspace, then the bits of each scalar,
     then the value of each symbol. A buffer starts at the tensor's aligned address.

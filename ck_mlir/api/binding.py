@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ck_mlir.dtypes import DType
+from ck_mlir.dtypes import DType, f32
 from ck_mlir.epilogue import as_i32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import check_distinct_elements, is_scalar
@@ -42,6 +43,8 @@ def bind(signature: Signature, tensors: Sequence[Given | None]) -> Binding:
 
 
 def scalar_bits(parameter: Parameter, value: Any) -> int:
+    if type(value) is float and parameter.type is f32 and abs(value) < 1e38:  # the usual case, without numpy's delay
+        return int.from_bytes(struct.pack("<f", value), "little", signed=True)
     if not is_scalar(value) or isinstance(value, np.complexfloating | np.flexible):
         raise OperandError(f"{parameter.name} must be a real number, not a {type(value).__name__}.")
     dtype: DType = parameter.dtype

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ck_mlir.api import specialization
-from ck_mlir.api.kernel import as_schedule
-from ck_mlir.api.launching import choose_device
-from ck_mlir.ops.base import Epilogue, Op
+from ck_mlir.api.specialization import Scheduled, run
+from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight, Padding, PerAxis
 from ck_mlir.ops.gemm import (
     MEAN_AND_MEAN_SQUARE,
@@ -19,20 +17,6 @@ from ck_mlir.ops.gemm import (
     RowReduction,
     split_groups,
 )
-from ck_mlir.ops.operands import as_tensor, flatten
-from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.targets import as_target
-
-Scheduled = Schedule | str | None
-
-
-def _run(op: Op, arguments: Sequence[Any], out: Any, device: str, schedule: Scheduled) -> Any:
-    values = flatten((*arguments, *(out if isinstance(out, tuple) else (out,))))
-    if isinstance(op, GroupedGemm):
-        values = flatten(x for group in split_groups([*arguments, out]) for x in group)
-    chosen = choose_device(device, [as_tensor(x, "a tensor") for x in values if hasattr(x, "__dlpack__")])
-    kernel = specialization.kernel_for(op, as_target(chosen.target), as_schedule(schedule), arguments)
-    return kernel(*arguments, device=chosen.name, out=out)
 
 
 def gemm(
@@ -51,8 +35,8 @@ def gemm(
     The epilogue works in the accumulator's type, and its value is rounded once. With `accumulate`, that
     is added to `out` atomically.
     """
-    op = Gemm.like(a, b, *extras, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate)
-    return _run(op, (a, b, *extras), out, device, schedule)
+    options = {"epilogue": epilogue, "out_dtype": out_dtype, "accumulate": accumulate}
+    return run(Gemm.like, (a, b, *extras), options, out, device, schedule)
 
 
 def gemm_reduce(
@@ -67,8 +51,8 @@ def gemm_reduce(
     schedule: Scheduled = None,
 ) -> tuple[Any, ...]:
     """The result of `gemm`, then reductions along its rows: by default the mean and the mean of squares."""
-    op = GemmReduce.like(a, b, *extras, reductions=reductions, epilogue=epilogue, out=out, out_dtype=out_dtype)
-    results = _run(op, (a, b, *extras), out, device, schedule)
+    options = {"reductions": reductions, "epilogue": epilogue, "out_dtype": out_dtype}
+    results = run(GemmReduce.like, (a, b, *extras), options, out, device, schedule)
     return results if reductions else (results,)
 
 
@@ -86,8 +70,8 @@ def grouped_gemm(
     """One `gemm` per group, in one launch. Each tensor operand is a list; scalars are shared."""
     if not split_groups([a, b, *extras, out]):
         return []
-    op = GroupedGemm.like(a, b, *extras, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate)
-    return _run(op, (a, b, *extras), out, device, schedule)
+    options = {"epilogue": epilogue, "out_dtype": out_dtype, "accumulate": accumulate}
+    return run(GroupedGemm.like, (a, b, *extras), options, out, device, schedule)
 
 
 def contract(
@@ -103,10 +87,12 @@ def contract(
     schedule: Scheduled = None,
 ) -> Any:
     """`epilogue(numpy.einsum(subscripts, a, b), *extras)`, as in "gmk,gnk->mgn"."""
-    op = Contraction.like(
-        subscripts, a, b, *extras, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate
-    )
-    return _run(op, (a, b, *extras), out, device, schedule)
+    options = {"subscripts": subscripts, "epilogue": epilogue, "out_dtype": out_dtype, "accumulate": accumulate}
+    return run(_contraction_like, (a, b, *extras), options, out, device, schedule)
+
+
+def _contraction_like(*arguments: Any, subscripts: str, **options: Any) -> Contraction:
+    return Contraction.like(subscripts, *arguments, **options)
 
 
 def conv(
@@ -129,15 +115,9 @@ def conv(
 
     An extra operand of shape [K] or [G, K] is per channel; any other broadcasts to the output as in numpy.
     """
-    geometry: dict[str, Any] = {
-        "layout": layout,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    op = Conv.like(x, w, *extras, **geometry, epilogue=epilogue, out=out, out_dtype=out_dtype, accumulate=accumulate)
-    return _run(op, (x, w, *extras), out, device, schedule)
+    geometry = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options = {**geometry, "epilogue": epilogue, "out_dtype": out_dtype, "accumulate": accumulate}
+    return run(Conv.like, (x, w, *extras), options, out, device, schedule)
 
 
 def conv_backward_data(
@@ -156,15 +136,9 @@ def conv_backward_data(
     schedule: Scheduled = None,
 ) -> Any:
     """The gradient of `conv` with respect to its input. Positions that no tap reaches are zero."""
-    geometry: dict[str, Any] = {
-        "layout": layout,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    op = ConvBackwardData.like(dy, w, input_shape=input_shape, **geometry, out=out, out_dtype=out_dtype)
-    return _run(op, (dy, w), out, device, schedule)
+    geometry = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options = {**geometry, "input_shape": input_shape, "out_dtype": out_dtype}
+    return run(ConvBackwardData.like, (dy, w), options, out, device, schedule)
 
 
 def conv_backward_weight(
@@ -184,14 +158,6 @@ def conv_backward_weight(
     schedule: Scheduled = None,
 ) -> Any:
     """The gradient of `conv` with respect to its weight."""
-    geometry: dict[str, Any] = {
-        "layout": layout,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    op = ConvBackwardWeight.like(
-        x, dy, weight_shape=weight_shape, **geometry, out=out, out_dtype=out_dtype, accumulate=accumulate
-    )
-    return _run(op, (x, dy), out, device, schedule)
+    geometry = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options = {**geometry, "weight_shape": weight_shape, "out_dtype": out_dtype, "accumulate": accumulate}
+    return run(ConvBackwardWeight.like, (x, dy), options, out, device, schedule)

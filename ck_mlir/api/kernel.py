@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ck_mlir import compiler, dialects, pipelines
+from ck_mlir.api import export
+from ck_mlir.api.explanation import explain
 from ck_mlir.api.launching import Runner
 from ck_mlir.api.resources import Resources, read_resources
 from ck_mlir.errors import Error, OperandError, ScheduleError
@@ -22,15 +24,34 @@ _REMEMBERED_KERNELS = 512
 
 
 class Kernel:
-    """Get one from `ck.compile`. Call it with the arguments that its op was described by."""
+    """Get one from `ck.compile` or `ck.load`. Call it with the arguments that its op was described by.
 
-    def __init__(self, op: Op | None, linalg: str, program: Program, binary: compiler.Binary) -> None:
+    Printed, it explains itself: schedule, resources, occupancy, main loop and grid.
+    """
+
+    def __init__(
+        self,
+        op: Op | None,
+        linalg: str,
+        program: Program,
+        binary: compiler.Binary,
+        title: str = "from MLIR",
+        in_place: frozenset[str] = frozenset(),
+    ) -> None:
+        """`title` and `in_place` are what a saved kernel remembers of its op."""
         self._op, self._linalg, self._program, self._binary = op, linalg, program, binary
-        extras = program.signature.inputs[len(op._a.inputs) + len(op._b.inputs) :] if op else []
-        self._run = Runner(program, binary.vmfb, frozenset(p.name for p in extras))
+        if op:
+            extras = program.signature.inputs[len(op._a.inputs) + len(op._b.inputs) :]
+            title, in_place = repr(op), frozenset(p.name for p in extras)
+        self._parts = export.Parts(linalg, program, binary, title, in_place)
+        self._run = Runner(program, binary, in_place)
 
     def __call__(self, *arguments: Any, device: str = "auto", out: Any = None) -> Any:
         return self._run(arguments, out, device)
+
+    def enqueue(self, *arguments: Any, out: Any = None) -> Any:
+        """The same call, put on the current stream of torch or CuPy like one of their own ops. It does not block."""
+        return self._run.enqueue(arguments, out, "auto")
 
     @property
     def target(self) -> str:
@@ -71,8 +92,14 @@ class Kernel:
     def resources(self) -> Resources:
         return read_resources(self._program, self.hsaco)
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the binaries, and a manifest of their launches, for `ck.load` or a host of your own."""
+        export.write(Path(folder), self._parts)
+
     def dump(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write every stage to a numbered file: the linalg, our stages, IREE's phases, LLVM IR, ISA and binaries."""
+        if not self._program.stages:
+            raise Error("a loaded kernel has no stages to dump. Dump ck.compile(kernel.mlir, kernel.target, ...).")
         phases = compiler.compile_phases(self._program.module, self._program.flags)
         contents = {
             **{f"{name}.mlir": text for name, text in {"linalg": self._linalg, **self._program.stages}.items()},
@@ -93,7 +120,15 @@ class Kernel:
         return paths
 
     def __repr__(self) -> str:
-        return f"<Kernel {self._op or 'from MLIR'} for {self.target}: {self.schedule}>"
+        return f"<Kernel {self._parts.title} for {self.target}: {self.schedule}>"
+
+    def __str__(self) -> str:
+        return explain(self._parts, self.resources)
+
+
+def load(folder: str | os.PathLike[str]) -> Kernel:
+    """The kernel that `Kernel.save` wrote. It is machine code, so load only what you would run."""
+    return Kernel(None, *export.read(Path(folder)))
 
 
 def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | None = None) -> Kernel:
@@ -119,13 +154,17 @@ _DEFAULT = Schedule()
 @functools.lru_cache(_REMEMBERED_KERNELS)
 def compile_for(op: Op | str, target: Target, schedule: Schedule) -> Kernel:
     linalg = op if isinstance(op, str) else dialects.build(op)
-    program = pipelines.lower(linalg, target, schedule)
-    binary = compiler.compile_module(program.module, program.flags)
-    pipelines.check_applied(program, binary)
-    kernel = Kernel(None if isinstance(op, str) else op, linalg, program, binary)
-    if schedule.pipeline is None and program.schedule.pipeline == "iree" and target.family != "cpu":
-        warnings.warn(f"{kernel!r} was {program.note} Pass pipeline='iree' to accept that.", stacklevel=3)
+    kernel = Kernel(None if isinstance(op, str) else op, linalg, *lower_and_compile(linalg, target, schedule))
+    if schedule.pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
+        warnings.warn(f"{kernel!r} was {kernel.note} Pass pipeline='iree' to accept that.", stacklevel=3)
     if kernel.resources.scratch_bytes:
         spilled = kernel.resources.scratch_bytes
         warnings.warn(f"{kernel!r} spills {spilled} bytes per lane to scratch. Try a smaller block.", stacklevel=3)
     return kernel
+
+
+def lower_and_compile(linalg: str, target: Target, schedule: Schedule) -> tuple[Program, compiler.Binary]:
+    program = pipelines.lower(linalg, target, schedule)
+    binary = compiler.compile_module(program.module, program.flags)
+    pipelines.check_applied(program, binary)
+    return program, binary

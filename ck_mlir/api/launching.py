@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ck_mlir import dlpack
-from ck_mlir.api import recording
+from ck_mlir.api import fingerprint, libraries, recording
 from ck_mlir.api.binding import Binding, Given, bind, scalar_bits
-from ck_mlir.api.transfer import Transfer
+from ck_mlir.api.queued import Plan, has_results
+from ck_mlir.api.transfer import LEAST_BYTES, Transfer
+from ck_mlir.compiler import Binary
 from ck_mlir.errors import DeviceError, OperandError
 from ck_mlir.ops.gemm import split_groups
 from ck_mlir.ops.operands import Tensor, as_tensor, flatten, is_scalar, tensor_type
@@ -48,22 +50,76 @@ class _Arguments:
 
 
 class Runner:
-    def __init__(self, program: Program, vmfb: bytes, in_place: frozenset[str]) -> None:
-        self._program, self._signature, self._vmfb, self._in_place = (
-            program,
-            program.signature,
-            vmfb,
-            in_place,
-        )
+    """Tensors of torch or CuPy on a GPU go by a `Plan` where the launches are ours. All else goes through IREE."""
+
+    def __init__(self, program: Program, binary: Binary, in_place: frozenset[str]) -> None:
+        self._program, self._signature, self._binary, self._in_place = program, program.signature, binary, in_place
         self._modules: weakref.WeakKeyDictionary[Device, Module] = weakref.WeakKeyDictionary()
         self._bind = functools.lru_cache(_REMEMBERED_BINDINGS)(self._checked_binding)
+        self._plans: dict[Hashable, Plan | None] = {}
+        self._can_queue = program.schedule.pipeline == "tiled" and not program.signature.grouped
 
-    def __call__(self, arguments: Sequence[Any], out: Any, device_name: str, poison: bool = False) -> Any:
+    def __call__(
+        self, arguments: Sequence[Any], out: Any, device_name: str, poison: bool = False, wait: bool = True
+    ) -> Any:
+        """Without `wait` the call may return early, if it can be queued."""
+        values = self._values(arguments, out)
+        if not poison and (plan := self._plan(values, out, device_name)):
+            return plan.run(values, wait)
+        return self._call_module(arguments, out, device_name, poison)
+
+    def enqueue(self, arguments: Sequence[Any], out: Any, device_name: str) -> Any:
+        values = self._values(arguments, out)
+        if plan := self._plan(values, out, device_name):
+            return plan.run(values, wait=False)
+        if self._can_queue:
+            reason = "its tensors must all be torch's, or all CuPy's, and on the GPU"
+        else:
+            reason = "it is grouped" if self._signature.grouped else "IREE launches the iree pipeline's kernels itself"
+        raise DeviceError(f"this kernel cannot be queued on a stream: {reason}. Call it instead, which blocks.")
+
+    def _values(self, arguments: Sequence[Any], out: Any) -> list[Any]:
+        return [*flatten(arguments), *self._outs(out)]
+
+    def _outs(self, out: Any) -> Sequence[Any]:
+        return out if isinstance(out, tuple) else [out, *[None] * (len(self._signature.outputs) - 1)]
+
+    def _plan(self, values: Sequence[Any], out: Any, device_name: str) -> Plan | None:
+        if not self._can_queue:
+            return None
+        count = len(values) - len(self._outs(out))
+        try:
+            key = (device_name, count, *map(fingerprint.of_argument, values))
+            return self._plans[key]
+        except fingerprint.Opaque:
+            return None
+        except KeyError:
+            pass
+        plan = self._make_plan(values[:count], out, device_name)
+        if len(self._plans) >= _REMEMBERED_BINDINGS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
+
+    def _make_plan(self, arguments: Sequence[Any], out: Any, device_name: str) -> Plan | None:
+        given = [x for x in (*arguments, *self._outs(out)) if not (x is None or is_scalar(x))]
+        library, *others = {libraries.library_of(type(x)) for x in given} or {None}
+        if others or library is None or not self._signature.inputs:
+            return None
+        call = self._prepare(arguments, out)
+        if any(isinstance(x, np.ndarray) for x in call.tensors):
+            return None
+        device, entry = self._device(device_name, call.tensors), self._entry([call])
+        _check_counters(entry, call.binding.sizes)
+        code = self._binary.hsaco or (self._binary.assembly or "").encode()
+        return Plan(self._program, code, self._in_place, entry, call.binding, library, device)
+
+    def _call_module(self, arguments: Sequence[Any], out: Any, device_name: str, poison: bool) -> Any:
         groups = split_groups([*arguments, out]) if self._signature.grouped else [[*arguments, out]]
         calls = [self._prepare(flatten(group[:-1]), group[-1]) for group in groups]
         device = self._device(device_name, [tensor for call in calls for tensor in call.tensors])
         outputs = len(self._signature.outputs)
-        busy = [call for call in calls if any(0 not in x.shape for x in call.binding.layouts[-outputs:])]
+        busy = [call for call in calls if has_results(call.binding.layouts, outputs)]
         transfer = Transfer(device, poison or device.kind == "emulator")
         buffers = [
             transfer.buffers(self._signature.tensors, x.tensors, x.binding.layouts, self._in_place) for x in busy
@@ -77,6 +133,9 @@ class Runner:
             for call, own in zip(busy, buffers, strict=True):
                 self._launch(device, self._entry([call]), call.binding.sizes, own, call.numbers)
         transfer.finish()
+        for result in (x for call in calls for x in call.results):
+            if library := libraries.library_of(type(result)):
+                library.mark_written(result)
         results = [call.results[0] if outputs == 1 else tuple(call.results) for call in calls]
         return results if self._signature.grouped else results[0]
 
@@ -85,7 +144,7 @@ class Runner:
         if len(arguments) != len(signature.inputs):
             names = ", ".join(p.name for p in signature.inputs)
             raise OperandError(f"this kernel takes {len(signature.inputs)} arguments ({names}), not {len(arguments)}.")
-        outs = list(out) if isinstance(out, tuple) else [out, *[None] * (len(signature.outputs) - 1)]
+        outs = self._outs(out)
         if len(outs) != len(signature.outputs) or any(isinstance(x, list) or is_scalar(x) for x in outs):
             raise OperandError(
                 f"out must be {len(signature.outputs)} tensor(s): {', '.join(str(p.type) for p in signature.outputs)}."
@@ -169,13 +228,17 @@ class Runner:
         buffers: Sequence[Buffer],
         numbers: Sequence[int],
     ) -> None:
-        if (count := max((x.evaluate(sizes) for x in entry.counters), default=0)) > MAX_EXTENT:
-            raise OperandError(f"this call has {count} rows, tiles or steps; the limit is {MAX_EXTENT}. Split it.")
+        _check_counters(entry, sizes)
         if device not in self._modules:
-            self._modules[device] = device.load(self._vmfb)
+            self._modules[device] = device.load(self._binary.vmfb)
         workspaces = [_workspace(device, i, size.evaluate(sizes)) for i, size in enumerate(entry.workspaces)]
         reports = self._modules[device].call(entry.function, [*buffers, *workspaces, *numbers])
         recording.note(device.name, self._program.schedule, entry, sizes, reports)
+
+
+def _check_counters(entry: Entry, sizes: Mapping[str, int]) -> None:
+    if (count := max((x.evaluate(sizes) for x in entry.counters), default=0)) > MAX_EXTENT:
+        raise OperandError(f"this call has {count} rows, tiles or steps; the limit is {MAX_EXTENT}. Split it.")
 
 
 def _new_result(example: Any, layout: TensorType) -> Any:
@@ -191,7 +254,7 @@ def _new_result(example: Any, layout: TensorType) -> Any:
 
 def _workspace(device: Device, number: int, size: int) -> Buffer:
     """The thread's own, which only grows. The emulator's is fresh, so that it is poisoned and exactly bounded."""
-    size = max(size, 16)
+    size = max(size, LEAST_BYTES)
     if device.kind == "emulator":
         return device.allocate(size)
     kept: dict[tuple[Device, int], Buffer] = vars(_workspaces).setdefault("buffers", {})

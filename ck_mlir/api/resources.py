@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ck_mlir.code_object import KernelCode, read_code_object
 from ck_mlir.pipelines.program import Program
 from ck_mlir.targets import Target
 
 _SIMDS = 4
+_RESERVED_BYTES = 1024  # of shared memory, which Hopper keeps for each workgroup
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,27 @@ def read_resources(program: Program, hsaco: bytes | None) -> Resources:
     return Resources(**worst, kernels=kernels)
 
 
+def workgroup_limits(kernel: Resources, target: Target, register_cap: int | None = None) -> dict[str, int]:
+    """How many of one kernel's workgroups a compute unit has room for, by each thing that can run out."""
+    assert kernel.threads
+    waves, lds = -(-kernel.threads // target.wave_size), kernel.lds_bytes or 0
+    if not target.is_amd:
+        per_simd = {"wave slots": 16} | ({"registers": 512 // _rounded_up(register_cap, 8)} if register_cap else {})
+        by_lds = (target.lds_bytes + _RESERVED_BYTES) // (lds + _RESERVED_BYTES)
+    else:
+        vgprs, agprs, by_lds = kernel.vgprs or 0, kernel.agprs or 0, target.lds_bytes // max(lds, 1)
+        if target.split_registers:
+            per_simd = {"wave slots": 10, "registers": 256 // _rounded_up(max(vgprs, agprs), 4)}
+        else:
+            per_simd = {"wave slots": 8, "registers": 512 // _rounded_up(vgprs, 8)}
+    return {**{name: count * _SIMDS // waves for name, count in per_simd.items()}, "LDS": by_lds}
+
+
 def _of_code(code: KernelCode, target: Target) -> Resources:
     threads = code.workgroup_size[0] * code.workgroup_size[1] * code.workgroup_size[2]
-    if target.split_registers:
-        by_registers = min(256 // _rounded_up(max(code.vgprs, code.agprs), 4), 10)
-    else:
-        by_registers = min(512 // _rounded_up(code.vgprs, 8), 8)
-    waves = -(-threads // target.wave_size)
-    workgroups = min(by_registers * _SIMDS // waves, target.lds_bytes // max(code.lds_bytes, 1))
-    occupancy = max(workgroups * waves // _SIMDS, 1)
-    return Resources(threads, code.lds_bytes, code.vgprs, code.agprs, code.sgprs, code.scratch_bytes, occupancy)
+    kernel = Resources(threads, code.lds_bytes, code.vgprs, code.agprs, code.sgprs, code.scratch_bytes)
+    waves = min(workgroup_limits(kernel, target).values()) * -(-threads // target.wave_size)
+    return replace(kernel, waves_per_simd=max(waves // _SIMDS, 1))
 
 
 def _rounded_up(count: int, unit: int) -> int:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ck_mlir import dialects, pipelines
-from ck_mlir.api.kernel import Kernel, compile_for
+from ck_mlir.api import fingerprint
+from ck_mlir.api.kernel import Kernel, as_schedule, compile_for
+from ck_mlir.api.launching import choose_device
 from ck_mlir.ops.base import Op
-from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm
-from ck_mlir.ops.operands import flatten
+from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, split_groups
+from ck_mlir.ops.operands import as_tensor, flatten
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.memory import NEAR_BYTES
-from ck_mlir.targets import Target
+from ck_mlir.targets import Target, as_target
+
+Scheduled = Schedule | str | None
 
 # How many ops that differ only in these sizes get kernels of their own.
 _PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
@@ -25,6 +29,44 @@ _SMALLEST_BUCKET = 64
 _REMEMBERED_OPS = 4096
 
 _seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
+_chosen: dict[Hashable, tuple[Kernel, str]] = {}  # for a call's fingerprint, its kernel and device
+
+
+def run(
+    like: Callable[..., Op],
+    arguments: tuple[Any, ...],
+    options: Mapping[str, Any],
+    out: Any,
+    device: str,
+    schedule: Scheduled,
+    wait: bool = True,
+) -> Any:
+    """Run the op `like(*arguments, out=out, **options)`. A call like an earlier one skips describing it."""
+
+    def key() -> Hashable:
+        try:
+            settings = map(fingerprint.of_option, (device, *options.values()))
+            return like, as_schedule(schedule), fingerprint.of_argument((*arguments, out)), *options, *settings
+        except fingerprint.Opaque:
+            return None
+
+    if (chosen := _chosen.get(before := key())) is None:
+        op = like(*arguments, out=out, **options)
+        is_certain = before is not None and key() == before  # another thread may have rebound what an epilogue reads
+        chosen = _choose(op, arguments, out, device, schedule)
+        if len(_chosen) >= _REMEMBERED_OPS:
+            _chosen.clear()
+        if is_certain:
+            _chosen[before] = chosen
+    return chosen[0]._run(arguments, out, chosen[1], wait=wait)
+
+
+def _choose(op: Op, arguments: Sequence[Any], out: Any, device: str, schedule: Scheduled) -> tuple[Kernel, str]:
+    values = flatten((*arguments, *(out if isinstance(out, tuple) else (out,))))
+    if isinstance(op, GroupedGemm):
+        values = flatten(x for group in split_groups([*arguments, out]) for x in group)
+    chosen = choose_device(device, [as_tensor(x, "a tensor") for x in values if hasattr(x, "__dlpack__")])
+    return kernel_for(op, as_target(chosen.target), as_schedule(schedule), arguments), chosen.name
 
 
 def kernel_for(op: Op, target: Target, schedule: Schedule, arguments: Sequence[Any]) -> Kernel:

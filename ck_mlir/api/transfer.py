@@ -13,7 +13,7 @@ from ck_mlir.runtime import Buffer, Device
 from ck_mlir.signature import Parameter, Role, TensorType
 
 POISON = 0xFF  # NaN in every float type but FNUZ, where it is the most negative number
-_LEAST_BYTES = 16  # a masked load may read this much from the start of any buffer
+LEAST_BYTES = 16  # a masked load may read this much from the start of any buffer
 _OVERLAP_EFFORT = 10_000
 
 
@@ -32,21 +32,15 @@ class Transfer:
         in_place: frozenset[str],
     ) -> list[Buffer]:
         """`in_place` names the inputs that may be the very memory of an output."""
+        shared = check_sharing(parameters, tensors, in_place)
         buffers: list[Buffer] = []
         for position, (parameter, tensor, layout) in enumerate(zip(parameters, tensors, layouts, strict=True)):
             if parameter.role is Role.INPUT:
                 buffers.append(self._input(tensor, layout))
                 continue
-            others = [i for i, other in enumerate(tensors) if i != position and _overlap(other, tensor)]
-            twins = [i for i in others if parameters[i].name in in_place and _same_view(tensors[i], tensor)]
-            for i in others:
-                if parameters[i].role is not Role.INPUT or not (i in twins or isinstance(tensor, np.ndarray)):
-                    raise OperandError(
-                        f"{parameter.name} shares memory with {parameters[i].name}, which would be overwritten while "
-                        "it is in use. Only an epilogue operand that is the very same view may; pass a copy."
-                    )
+            twins = [i for i, is_twin in shared[position].items() if is_twin]
             twin = next((buffers[i] for i in twins if i < position and layouts[i] == layout), None)
-            buffers.append(self._output(parameter, tensor, layout, twin, is_alone=not others))
+            buffers.append(self._output(parameter, tensor, layout, twin, is_alone=not shared[position]))
         return buffers
 
     def _input(self, tensor: Tensor, layout: TensorType) -> Buffer:
@@ -83,7 +77,7 @@ class Transfer:
 
     def _borrow(self, address: int, layout: TensorType, owner: object) -> Buffer:
         if 0 in layout.shape:
-            return self._device.allocate(_LEAST_BYTES)
+            return self._device.allocate(LEAST_BYTES)
         return self._device.borrow(address - int(layout.offset) * layout.dtype.size, _size(layout), owner)
 
     def finish(self) -> None:
@@ -99,8 +93,33 @@ class Transfer:
             array[...] = elements
 
 
+def check_sharing(
+    parameters: Sequence[Parameter], tensors: Sequence[Tensor], in_place: frozenset[str]
+) -> dict[int, dict[int, bool]]:
+    """For each output, the inputs that it overlaps, and whether each may be updated in place.
+
+    A host output may overlap any input, since it can be computed elsewhere and copied back.
+    """
+    shared: dict[int, dict[int, bool]] = {}
+    for position, (parameter, tensor) in enumerate(zip(parameters, tensors, strict=True)):
+        if parameter.role is Role.INPUT:
+            continue
+        shared[position] = {
+            i: parameters[i].name in in_place and _same_view(other, tensor)
+            for i, other in enumerate(tensors)
+            if i != position and _overlap(other, tensor)
+        }
+        for i, is_twin in shared[position].items():
+            if parameters[i].role is not Role.INPUT or not (is_twin or isinstance(tensor, np.ndarray)):
+                raise OperandError(
+                    f"{parameter.name} shares memory with {parameters[i].name}, which would be overwritten while "
+                    "it is in use. Only an epilogue operand that is the very same view may; pass a copy."
+                )
+    return shared
+
+
 def _size(layout: TensorType) -> int:
-    return max(layout.span_at({}) * layout.dtype.size, _LEAST_BYTES)
+    return max(layout.span_at({}) * layout.dtype.size, LEAST_BYTES)
 
 
 def _elements(image: np.ndarray, layout: TensorType) -> np.ndarray:
@@ -118,7 +137,7 @@ def _elements(image: np.ndarray, layout: TensorType) -> np.ndarray:
 def _is_laid_out(array: np.ndarray, layout: TensorType) -> bool:
     axes = zip(array.shape, array.strides, layout.strides_at({}), strict=True)
     same_strides = all(size == 1 or have == want * array.itemsize for size, have, want in axes)
-    whole = layout.span_at({}) * array.itemsize >= _LEAST_BYTES
+    whole = layout.span_at({}) * array.itemsize >= LEAST_BYTES
     return same_strides and whole and array.dtype.isnative and layout.offset == 0
 
 

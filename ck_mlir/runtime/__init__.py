@@ -6,5 +6,16 @@ This is the only package that imports IREE's runtime.
 from ck_mlir.runtime.device import Buffer, Device, DeviceInfo, Module
 from ck_mlir.runtime.discovery import list_devices, open_device
 from ck_mlir.runtime.emulated import emulator_options
+from ck_mlir.runtime.streams import Launches, Shape
 
-__all__ = ["Buffer", "Device", "DeviceInfo", "Module", "emulator_options", "list_devices", "open_device"]
+__all__ = [
+    "Buffer",
+    "Device",
+    "DeviceInfo",
+    "Launches",
+    "Module",
+    "Shape",
+    "emulator_options",
+    "list_devices",
+    "open_device",
+]

@@ -151,7 +151,7 @@ class Module:
         self._loaded: hal.HalModule | None = None
 
     def call(self, function: str, arguments: Sequence[Buffer | int]) -> list[Any] | None:
-        """Run a function of buffers and 64-bit integers that returns nothing, and wait for its kernels.
+        """Run a function of buffers and 64-bit integers, drop its results, and wait for its kernels.
 
         On the emulator the result is a `LaunchReport` for each launch, and elsewhere None.
         """

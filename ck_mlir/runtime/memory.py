@@ -96,32 +96,32 @@ class GpuMemory:
     alignment = 16
 
     def __init__(self, library: GpuLibrary, ordinal: int) -> None:
-        self._library = library
+        self.library = library
         self._context = library.pointer("DevicePrimaryCtxRetain", library.integer("DeviceGet", ordinal))
 
     def allocate(self, size: int) -> tuple[int, object]:
         with self.current():
-            address = self._library.pointer("Malloc" if self._library.is_hip else "MemAlloc_v2", c_size_t(size))
+            address = self.library.pointer("Malloc" if self.library.is_hip else "MemAlloc_v2", c_size_t(size))
         owner = _Allocation()
         weakref.finalize(owner, self._free, address).atexit = False
         return address, owner
 
     def copy(self, destination: int, source: int, size: int, *, to_device: bool) -> None:
-        direction = [_HOST_TO_DEVICE if to_device else _DEVICE_TO_HOST] if self._library.is_hip else []
+        direction = [_HOST_TO_DEVICE if to_device else _DEVICE_TO_HOST] if self.library.is_hip else []
         with self.current():
-            self._library.call("Memcpy", c_void_p(destination), c_void_p(source), c_size_t(size), *direction)
+            self.library.call("Memcpy", c_void_p(destination), c_void_p(source), c_size_t(size), *direction)
             self.wait()  # a copy from pageable memory may return as soon as it is staged
 
     def current(self) -> AbstractContextManager[None]:
-        return _CurrentContext(self._library, self._context)
+        return _CurrentContext(self.library, self._context)
 
     def wait(self) -> None:
-        self._library.call("StreamSynchronize", None)
+        self.library.call("StreamSynchronize", None)
 
     def _free(self, address: int) -> None:
         # After a kernel's fault, which its call has reported, the context refuses everything.
         with suppress(DeviceError), self.current():
-            self._library.call("Free" if self._library.is_hip else "MemFree_v2", c_void_p(address))
+            self.library.call("Free" if self.library.is_hip else "MemFree_v2", c_void_p(address))
 
 
 class _CurrentContext:
