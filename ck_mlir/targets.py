@@ -35,6 +35,7 @@ class Target:
     fp8: tuple[DType, ...] = ()  # the formats that it converts in hardware
     l2_caches: int = 1  # consecutive workgroups go to them in turn
     lds_banks: int = 32
+    loads_into_lds: bool = False  # 16 bytes per lane, and it has transposing reads
     split_registers: bool = False  # accumulators have a register file of their own
 
     @property
@@ -75,7 +76,7 @@ TARGETS = {
         Target("gfx908", "cdna", 120, 65536, 64, _CDNA1, split_registers=True),
         Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2),
         Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
-        Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, lds_banks=64),
+        Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, lds_banks=64, loads_into_lds=True),
         Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA),
         Target("cpu", "cpu"),
     )

@@ -73,6 +73,9 @@ def call(function: Function, arguments: Sequence[Value]) -> Value:
 
 
 def _step(step: Step, operands: list[Value]) -> Value:
+    if step.operation in ("add", "subtract", "multiply") and step.dtype and step.dtype.is_float:
+        may_fuse = mlir.attribute("#arith.fastmath<contract>")
+        return mlir.create(_ON_FLOATS[step.operation], operands[0].type, *operands, fastmath=may_fuse)
     if step.operation not in ("constant", "convert"):
         return apply(step.operation, *operands)
     assert step.dtype is not None

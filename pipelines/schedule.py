@@ -42,7 +42,7 @@ class Schedule:
     block: tuple[int, int, int] | None = None  # the M, N and K that a workgroup takes per step
     waves: tuple[int, int] | None = None  # its waves along M and N; on Hopper, its warpgroups
     mma: tuple[int, int, int] | None = None  # the matrix instruction's M, N and K
-    stages: int | None = None  # Hopper: how many steps' tiles shared memory holds
+    stages: int | None = None  # how many steps' tiles LDS holds
     scheduler: str | None = None  # CDNA: "intrawave" or "interwave"
     split_k: int | None = None  # the number of workgroups that share each tile's K
     stream_k: StreamK | None = None

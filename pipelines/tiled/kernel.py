@@ -11,7 +11,7 @@ from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import vectors
 from ck_mlir.pipelines.tiled.builder import Builder
-from ck_mlir.pipelines.tiled.memory import BufferMemory, GlobalMemory, Region
+from ck_mlir.pipelines.tiled.memory import BufferMemory, PredicatedMemory, Region
 from ck_mlir.signature import Signature
 from ck_mlir.symbolic import Index, Varies
 from ck_mlir.targets import Target
@@ -24,7 +24,7 @@ class Kernel:
         self.memory = (
             BufferMemory(self.builder, regions, "agent")
             if target.is_amd
-            else GlobalMemory(self.builder, regions, "device")
+            else PredicatedMemory(self.builder, regions, "device")
         )
         self.thread = self._bind(gpu.thread_id(gpu.Dimension.x, upper_bound=threads), Varies.THREAD, threads - 1)
         self.workgroup = self._bind(gpu.block_id(gpu.Dimension.x), Varies.TILE, 2**31 - 1)
@@ -48,11 +48,14 @@ class Kernel:
         return self.builder.bind(hidden, Varies.THREAD, self.threads - 1)
 
     def uniform_thread(self) -> Index:
-        """The wave's first thread, in a form that an NVIDIA compiler knows to be the same in all its lanes."""
+        """The wave's first thread, in a form that the compiler knows to be the same in all its lanes."""
         builder, size = self.builder, self.target.wave_size
         own = builder.integer(self.thread // size)
-        wave = gpu.ShuffleOp(own, builder.integer(0), builder.integer(size), gpu.ShuffleMode.IDX)
-        return builder.bind(wave.shuffleResult, Varies.THREAD, self.threads // size - 1) * size
+        if self.target.is_amd:
+            wave = rocdl.readfirstlane(own.type, own)
+        else:
+            wave = gpu.ShuffleOp(own, builder.integer(0), builder.integer(size), gpu.ShuffleMode.IDX).shuffleResult
+        return builder.bind(wave, Varies.THREAD, self.threads // size - 1) * size
 
     def barrier(self) -> None:
         """All threads have finished their LDS accesses. Global loads stay in flight."""

@@ -91,6 +91,24 @@ class GlobalMemory:
                 op.attributes["rocdl.no_fine_grained_memory"] = ir.UnitAttr.get()
 
 
+class PredicatedMemory(GlobalMemory):
+    """For NVIDIA. A masked store is one predicated instruction: a branch would keep an epilogue's passes apart."""
+
+    def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
+        if mask.is_always:
+            super().store(name, offset, mask, value)
+            return
+        size = vectors.length(value) * self.regions[name].dtype.size
+        words = vectors.bitcast(value, vectors.of(max(size // 4, 1), mlir.integer(8 * min(size, 4))))
+        data = [vectors.item(words, i) for i in range(vectors.length(words))]
+        if size < 4:
+            data = [arith.extui(mlir.integer(32), *data)]
+        kind = f"v{len(data)}.b32" if size > 4 else f"b{8 * size}"
+        text = f"@$0 st.global.{kind} [$1], {{{', '.join(f'${2 + i}' for i in range(len(data)))}}};"
+        operands = [self._builder.test(mask), self.pointer(name, offset), *data]
+        llvm.inline_asm(None, operands, text, f"b,l,{'r,' * len(data)}~{{memory}}", has_side_effects=True)
+
+
 class BufferMemory(GlobalMemory):
     """Through AMD's buffer instructions, where an offset past the limit reads zeros and writes nothing."""
 
@@ -115,6 +133,12 @@ class BufferMemory(GlobalMemory):
             return
         size = vectors.length(value) * self.regions[name].dtype.size
         rocdl.raw_ptr_buffer_store(vectors.bitcast(value, vectors.words(size)), *self._locate(name, offset, mask))
+
+    def load_into(self, lds: Value, name: str, offset: Index, mask: Mask) -> None:
+        """Start a load of 16 bytes per lane to consecutive places in LDS. LLVM adds no wait for it."""
+        descriptor, own, shared = self._locate(name, offset, mask)
+        size, zero = self._builder.integer(WIDEST), self._builder.integer(0)
+        rocdl.raw_ptr_buffer_load_async_lds(descriptor, lds, size, own, shared, zero)
 
     def _locate(self, name: str, offset: Index, mask: Mask) -> tuple[Value, Value, Value]:
         """The descriptor, the lane's offset and the wave's. Only the wave's should change in the K loop."""
@@ -143,7 +167,7 @@ class Lds:
         self.start = builder.bind(arith.shrui(start, builder.integer(4)), Varies.NEVER, 2**14) * WIDEST
         self._base = llvm.inttoptr(_pointer_type(_LDS), start)
 
-    def _pointer(self, address: Index) -> Value:
+    def pointer(self, address: Index) -> Value:
         fixed = address.constant_term
         pointer = _advance(self._base, self._builder.integer(address - fixed))
         return _advance(pointer, self._builder.integer(fixed)) if fixed else pointer
@@ -152,8 +176,8 @@ class Lds:
         return vectors.bitcast(self.read_words(address, count * dtype.size), vectors.of(count, mlir.element(dtype)))
 
     def read_words(self, address: Index, size: int) -> Value:
-        return llvm.load(vectors.words(size), self._pointer(address), alignment=size)
+        return llvm.load(vectors.words(size), self.pointer(address), alignment=size)
 
     def write(self, address: Index, value: Value) -> None:
         size = vectors.length(value) * value.type.element_type.width // 8
-        llvm.store(vectors.bitcast(value, vectors.words(size)), self._pointer(address), alignment=size)
+        llvm.store(vectors.bitcast(value, vectors.words(size)), self.pointer(address), alignment=size)

@@ -10,8 +10,9 @@ from ck_mlir.pipelines.program import TILES
 from ck_mlir.pipelines.tiled import groups
 from ck_mlir.pipelines.tiled.expression import Constant, Load, Node, choose, loads, rewrite, widened
 from ck_mlir.pipelines.tiled.kernel import Kernel
+from ck_mlir.pipelines.tiled.memory import WIDEST
 from ck_mlir.pipelines.tiled.problem import BATCH, K, M, N, Problem
-from ck_mlir.pipelines.tiled.view import Point, contiguous_axis
+from ck_mlir.pipelines.tiled.view import Point, access_length, contiguous_axis
 from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
 
 _BAND = 8  # tile rows that are walked together, so that neighbours in time share A and B in L2
@@ -26,6 +27,12 @@ class TileOperand:
     axis: str  # M or N
     rows: int
     contiguous: str  # K or `axis`
+
+    @property
+    def accesses(self) -> int:
+        """How many loads 16 bytes of the tile take."""
+        count = WIDEST // self.dtype.size
+        return sum(count // access_length(load, self.contiguous, count) for load in loads(self.node))
 
 
 class Tiling:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.cdna.direct import DirectLayout, obstacle
 from ck_mlir.pipelines.tiled.cdna.pipeline import Pipeline
 from ck_mlir.pipelines.tiled.cdna.tile import TileLayout
 from ck_mlir.pipelines.tiled.epilogue import output_axis
@@ -16,7 +17,7 @@ from ck_mlir.pipelines.tiled.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.partition import Partition
 from ck_mlir.pipelines.tiled.problem import K, M, N
 from ck_mlir.pipelines.tiled.shuffle import PatchShape
-from ck_mlir.pipelines.tiled.tiling import Tiling
+from ck_mlir.pipelines.tiled.tiling import TileOperand, Tiling
 from ck_mlir.targets import Mma, Target
 
 _SIMDS, _REGISTERS, _MAX_WAVES = 4, 512, 16  # per compute unit, per lane of a SIMD, per workgroup
@@ -28,10 +29,6 @@ class CdnaLoop(MainLoop):
     is_persistent, matrix_units = False, _SIMDS
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
-        if schedule.stages is not None:
-            raise ScheduleError(
-                f"stages={schedule.stages} is for Hopper; on {target} LDS holds one tile. Leave it out."
-            )
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
         self._target, self._accumulator = target, tiling.problem.accumulator
         self.mma = mma = self._choose_mma(schedule, mmas)
@@ -41,8 +38,11 @@ class CdnaLoop(MainLoop):
         self._check_shape()
         self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
         self.per_read = min(WIDEST // mma.a.size, block[2] * mma.m // target.wave_size)
-        self.layouts = [TileLayout(tiling.operand(i, t), block[2], self.threads) for i, t in enumerate((mma.a, mma.b))]
-        tile_bytes = sum(layout.bytes for layout in self.layouts)
+        operands = [tiling.operand(i, dtype) for i, dtype in enumerate((mma.a, mma.b))]
+        stages = self._choose_stages(schedule, operands)
+        self.schedule = replace(self.schedule, stages=stages)
+        self.layouts = [(DirectLayout if stages == 2 else TileLayout)(x, block[2], self.threads) for x in operands]
+        tile_bytes = stages * sum(layout.bytes for layout in self.layouts)
         if tile_bytes > target.lds_bytes:
             raise ScheduleError(
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
@@ -55,7 +55,10 @@ class CdnaLoop(MainLoop):
             ),
             1,
         )
+        self.load_effort = max(sum(layout.operand.accesses for layout in self.layouts) / 4, 1)
         self.is_cramped = self.registers > _REGISTERS // 2
+        if target.split_registers and self._waves_per_simd() > 1:  # else LLVM copies all sums to VGPRs at once
+            self.attributes = {"amdgpu-waves-per-eu": 2}
         self.patch = self._choose_patch(output_axis(tiling.problem))
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
         self.resident = min(self.resident, target.lds_bytes // self.lds_bytes)
@@ -78,6 +81,19 @@ class CdnaLoop(MainLoop):
             f"{self._target} has no MFMA of shape {schedule.mma} for {mmas[0].a}. "
             f"Use mma={' or '.join(str(x.shape) for x in mmas)}."
         )
+
+    def _choose_stages(self, schedule: Schedule, operands: Sequence[TileOperand]) -> int:
+        """With 1, tiles pass through registers. With 2, they are loaded straight into two buffers in LDS."""
+        obstacles = [f"{name} {why}" for name, x in zip("AB", operands, strict=True) if (why := obstacle(x))]
+        if not self._target.loads_into_lds:
+            obstacles = [f"{self._target} has no 16-byte load into LDS"]
+        if schedule.stages is None:
+            size = 2 * sum(DirectLayout(x, self._block[2], self.threads).bytes for x in operands)
+            return 1 if obstacles or size > self._target.lds_bytes else 2
+        if schedule.stages > 2 or (schedule.stages == 2 and obstacles):
+            reason = obstacles[0] if obstacles else "the limit is 2"
+            raise ScheduleError(f"stages={schedule.stages} needs loads straight into LDS, but {reason}. Use stages=1.")
+        return schedule.stages
 
     def _choose_waves(self) -> tuple[int, int]:
         """Four waves if the block allows it, in the arrangement that reads LDS least."""
@@ -147,7 +163,7 @@ class CdnaLoop(MainLoop):
         pipeline = Pipeline(kernel, lds, self.layouts, self.mma, self.waves, self.per_read, self.patch)
         with partition.work(kernel) as work:
             sums = pipeline.multiply(work, self.schedule.scheduler == "interwave")
-            kernel.barrier()  # the patches reuse the tiles' LDS
+            pipeline.barrier()  # the patches reuse the tiles' LDS
             finish(work, pipeline.patches(sums))
             if partition.repeats:
                 kernel.barrier()

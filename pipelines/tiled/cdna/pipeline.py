@@ -13,6 +13,7 @@ from iree.compiler.dialects import amdgpu, arith, rocdl
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import vectors
+from ck_mlir.pipelines.tiled.cdna import direct
 from ck_mlir.pipelines.tiled.cdna.tile import Tile, TileLayout
 from ck_mlir.pipelines.tiled.cdna.timeline import BARRIER, URGENT, Fragment, Multiply, Read, Refill, Timeline
 from ck_mlir.pipelines.tiled.kernel import Kernel
@@ -43,7 +44,13 @@ class Pipeline:
         patch: PatchShape,
     ) -> None:
         self._kernel, self._lds, self._mma, self._waves, self._patch = kernel, lds, mma, waves, patch
-        self._tiles = [Tile(kernel, x, lds, layouts[0].bytes * i, mma.m, per_read) for i, x in enumerate(layouts)]
+        self._is_direct, both = isinstance(layouts[0], direct.DirectLayout), sum(x.bytes for x in layouts)
+        self._tiles = [
+            direct.DirectTile(kernel, x, lds, layouts[0].bytes * i, both, mma.m, per_read)
+            if self._is_direct
+            else Tile(kernel, x, lds, layouts[0].bytes * i, mma.m, per_read)
+            for i, x in enumerate(layouts)
+        ]
         rows, columns = (x.operand.rows // (count * mma.m) for x, count in zip(layouts, waves, strict=True))
         self._repeats, self._per_mma = (rows, columns), mma.m * mma.k // _LANES
         self._timeline = Timeline(
@@ -52,6 +59,7 @@ class Pipeline:
             parts=per_read // self._per_mma,
             mma_cycles=mma.cycles,
             blocks=[("block", i, round_) for i, layout in enumerate(layouts) for round_ in range(layout.rounds)],
+            is_direct=self._is_direct,
         )
 
     def multiply(self, work: Work, interwave: bool) -> _State:
@@ -61,7 +69,9 @@ class Pipeline:
             # Prefetching past the end reads the last tile again, which keeps branches out of the loop.
             return builder.settle(minimum(step, work.stop - 1))
 
-        state: _State = {block: self._fetch(block, work.origin, work.first) for block in timeline.blocks}
+        state: _State = {
+            block: self._fetch(block, work.origin, work.first, work.first % 2) for block in timeline.blocks
+        }
         first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.fragments(0)]
         self._run(
             [*map(Refill, timeline.blocks), BARRIER, *first_reads],
@@ -92,34 +102,41 @@ class Pipeline:
                 place = event.a.repeat, event.b.repeat
                 state[place] = [self._mfma(state[event.a][0], state[event.b][0], event.part, state[place][0])]
             elif isinstance(event, Read):
-                state[event if event.is_ahead else event.fragment] = [self._read(event.fragment)]
+                state[event if event.is_ahead else event.fragment] = [
+                    self._read(event.fragment, (staged + (not event.is_ahead)) % 2)
+                ]
             elif isinstance(event, Refill):
                 _, operand, round_ = event.block
                 self._tiles[operand].stage(origin, staged, round_, state[event.block])
-                state[event.block] = self._fetch(event.block, origin, fetched)
+                state[event.block] = self._fetch(event.block, origin, fetched, (staged + 1) % 2)
             elif event == BARRIER:
-                self._kernel.barrier()
+                self.barrier()
             else:
                 rocdl.s_setprio(int(event == URGENT))
             if type(following) is not type(event):
                 rocdl.sched_barrier(mlir.attribute("#rocdl.sched_group_mask<none>"))
 
+    def barrier(self) -> None:
+        if self._is_direct:
+            direct.wait_for_loads()
+        self._kernel.barrier()
+
     def _advance(self, state: _State) -> None:
         for fragment in self._timeline.fragments(0):
             state[fragment] = state.pop(Read(fragment, is_ahead=True))
 
-    def _fetch(self, block: Any, origin: Point, step: Index) -> list[Value]:
+    def _fetch(self, block: Any, origin: Point, step: Index, buffer: Index) -> list[Value]:
         _, operand, round_ = block
-        return self._tiles[operand].fetch(origin, step, round_)
+        return self._tiles[operand].fetch(origin, step, round_, buffer)
 
     def _wave_corner(self, thread: Index) -> list[Index]:
         wave = thread // _LANES
         places = wave // self._waves[1], wave % self._waves[1]
         return [place * repeats * self._mma.m for place, repeats in zip(places, self._repeats, strict=True)]
 
-    def _read(self, fragment: Fragment) -> Value:
+    def _read(self, fragment: Fragment, buffer: Index) -> Value:
         row = self._wave_corner(self._kernel.thread)[fragment.operand] + fragment.repeat * self._mma.m
-        return self._tiles[fragment.operand].read(row, fragment.k_slice)
+        return self._tiles[fragment.operand].read(row, fragment.k_slice, buffer)
 
     def _mfma(self, a: Value, b: Value, part: int, sums: Value) -> Value:
         operands = []

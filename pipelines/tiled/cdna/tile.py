@@ -113,7 +113,8 @@ class Tile:
         ks = range(layout.block_depth if layout.is_transposed else 1)
         return [{**origin, axis: origin[axis] + row, K: step * layout.depth + k + i} for i in ks]
 
-    def fetch(self, origin: Point, step: Index, round_: int) -> list[Value]:
+    def fetch(self, origin: Point, step: Index, round_: int, buffer: Index) -> list[Value]:
+        """Start to load a block. LDS has one buffer, so `buffer` is of no account here."""
         return [word for at in self._points(origin, step, round_) for word in self._view.fetch(at)]
 
     def stage(self, origin: Point, step: Index, round_: int, fetched: Sequence[Value]) -> None:
@@ -132,6 +133,6 @@ class Tile:
         k = (k_slice * (_LANES // self._mma_rows) + lane // self._mma_rows) * self._per_read
         return self._layout.address(first_row + lane % self._mma_rows, k)
 
-    def read(self, first_row: Index, k_slice: int) -> Value:
+    def read(self, first_row: Index, k_slice: int, buffer: Index) -> Value:
         address = self._start + self._swizzle(self._fragment(self._kernel.thread % _LANES, first_row, k_slice))
         return self._lds.read_words(address, self._per_read * self._operand.dtype.size)

@@ -49,6 +49,7 @@ class Timeline:
     parts: int
     mma_cycles: int
     blocks: Sequence[Block]
+    is_direct: bool  # loads go straight to a second buffer in LDS, and one barrier per step is enough
 
     def fragments(self, k_slice: int) -> list[Fragment]:
         """In the order of first use."""
@@ -78,15 +79,18 @@ class Timeline:
         """Memory accesses are spread between one wave's MFMAs."""
         multiplies = self._multiplies()
         total, slack = len(multiplies), min(_LDS_LATENCY / self.mma_cycles, len(multiplies) / 8)
-        events = self._own_reads(total // self.k_slices)
-        emptied = max((time for time, _ in events), default=0) + slack
+        own_reads = self._own_reads(total // self.k_slices)
+        emptied = max((time for time, _ in own_reads), default=0) + slack
         filled = max(total - min(sum(self.repeats), total / 4) - slack, emptied)
         gap = max(filled - slack - emptied, 0) / len(self.blocks)
-        events += [
+        events = [
+            *own_reads,
             (emptied, BARRIER),
             *((emptied + i * gap, Refill(x)) for i, x in enumerate(self.blocks)),
             (filled, BARRIER),
         ]
+        if self.is_direct:
+            events = [*own_reads, (filled, BARRIER), *((filled + i / 2, Refill(x)) for i, x in enumerate(self.blocks))]
         for i, fragment in enumerate(self.fragments(0)):
             last_use = max(time for time, multiply in enumerate(multiplies) if fragment in multiply)
             events.append((max(filled + i, last_use + 1), Read(fragment, is_ahead=True)))
@@ -95,7 +99,8 @@ class Timeline:
     def interwave(self) -> list[Any]:
         """MFMAs run in one burst at high priority, and another wave's burst hides this one's accesses."""
         ahead = [Read(fragment, is_ahead=True) for fragment in self.fragments(0)]
-        return [URGENT, *self.last_step(), RELAXED, BARRIER, *map(Refill, self.blocks), BARRIER, *ahead]
+        refills = [BARRIER, *map(Refill, self.blocks), *[BARRIER] * (not self.is_direct)]
+        return [URGENT, *self.last_step(), RELAXED, *refills, *ahead]
 
     def last_step(self) -> list[Any]:
         multiplies = self._multiplies()

@@ -52,6 +52,7 @@ class HopperLoop(MainLoop):
         consumers = groups[0] * groups[1] * WARPGROUP
         self._consumers, self._sums = consumers, block[0] * block[1] // consumers
         self.threads = consumers + self._loading_threads()
+        self.load_effort = max((a.accesses + b.accesses) / 2, 1) ** 1.5 * WARPGROUP / (self.threads - consumers)
         axis, columns = output_axis(tiling.problem), math.gcd(self.mma.n, LINE)
         self.patch = PatchShape(
             axis, *((columns, WARP_ROWS) if axis == N else (WARP_ROWS, columns)), tiling.problem.accumulator
@@ -78,13 +79,13 @@ class HopperLoop(MainLoop):
         for axis, size, unit in zip("MNK", block, (64 * groups[0], 16 * groups[1], LINE), strict=True):
             if size % unit:
                 raise ScheduleError(
-                    f"on {target} with waves={groups}, the block's {axis}={size} must be a multiple of {unit}. "
-                    f"{remedy}"
+                    f"on {target} with waves={groups}, the block's {axis}={size} must be a multiple of {unit}. {remedy}"
                 )
         sums = block[0] * block[1] // (groups[0] * groups[1] * WARPGROUP)
         if sums > _MOST_SUMS:
             raise ScheduleError(
-                f"block={block} on waves={groups} needs {sums} accumulator registers per thread; the limit is {_MOST_SUMS}. {remedy}"
+                f"block={block} on waves={groups} needs {sums} accumulator registers per thread; "
+                f"the limit is {_MOST_SUMS}. {remedy}"
             )
         shape = (mmas[0].m, block[1] // groups[1], mmas[0].k)
         if schedule.mma not in (None, shape):

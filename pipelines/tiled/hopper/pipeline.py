@@ -79,10 +79,12 @@ class Pipeline:
             stage = position % self._stages * self._stage_bytes
             for tile in self._tiles:
                 tile.fill(kernel, self._lds, thread, stage, work.origin, work.first + loop.index)
+            # As in CUTLASS, the barrier alone orders asynchronous copies before the wgmma. Stores need a fence.
             if all(tile.copy_bytes for tile in self._tiles):
                 ptx.instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self._full(position))
             else:
                 ptx.instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self._full(position))
+                ptx.publish()
                 ptx.arrive(self._full(position))
 
     def _corner(self, thread: Index) -> list[Index]:
@@ -102,7 +104,6 @@ class Pipeline:
         row, column = self._corner(kernel.uniform_thread())
         with self._steps(work, [ptx.zero_sums(mma)] * self._repeats) as (loop, position):
             ptx.wait(self._full(position), builder.integer(position // self._stages % 2))
-            ptx.publish()
             stage = self._lds.start + position % self._stages * self._stage_bytes
             nvvm.wgmma_fence_aligned()
             for k in range(0, self._tiles[0].depth, mma.k):
