@@ -104,7 +104,7 @@ def wait_for_producer(*tensors: Any) -> None:
     for tensor in tensors:
         if _is_torch(tensor):
             torch_gpus.add(tensor.get_device())
-        elif not isinstance(tensor, np.ndarray):
+        elif not isinstance(tensor, np.ndarray | TensorView):
             _export(tensor)  # DLPack has the producer order its own stream before the default one
     for ordinal in torch_gpus - {-1}:
         sys.modules["torch"].cuda.current_stream(ordinal).synchronize()
