@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import statistics
-import time
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,9 @@ def time_kernel(
 
 
 def _milliseconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = perf_counter()
     call()
-    return (time.perf_counter() - start) * 1e3
+    return (perf_counter() - start) * 1e3
 
 
 def _repeating(kernel: Kernel, count: int) -> Kernel:

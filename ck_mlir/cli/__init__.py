@@ -10,12 +10,15 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from ck_mlir.cli import devices, example, opt
+from ck_mlir.cli import batch, devices, example, miopen, opt, profile
 from ck_mlir.cli.options import Parser, exit_status
 
 # A command is a module with `add_arguments(parser)` and `run(arguments) -> int`. Its docstring is its help.
 COMMANDS: dict[str, ModuleType] = {
     "example": example,
+    "profile": profile,
+    "miopen": miopen,
+    "batch": batch,
     "opt": opt,
     "devices": devices,
 }
@@ -24,7 +27,7 @@ COMMANDS: dict[str, ModuleType] = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line. The result is 0 if it ran, 1 for wrong numbers and 2 for a refusal."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.showwarning = lambda message, *_: print(f"ck-mlir: warning: {message}", file=sys.stderr)
             status = exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 import ck_mlir as ck
 from ck_mlir.api.recording import Launch
 from ck_mlir.cli import inits
@@ -42,7 +44,7 @@ class Place:
 
 def choose_place(arguments: argparse.Namespace) -> Place:
     """From --device, --target and --compile-only."""
-    target, name, note = arguments.target, arguments.device, ""
+    target, name, note = arguments.target, arguments.device or "auto", ""
     if target and name == "auto":
         if arguments.compile_only:
             return Place(target, None)
@@ -80,7 +82,7 @@ class Bench:
             self.notes.append("Zeros would verify nothing, so init 0 takes the data of init 1.")
         warmup, repeats = _CPU_LAUNCHES if place.target.family == "cpu" else _GPU_LAUNCHES
         self._warmup = values.get("warmup", warmup)
-        self._repeats = values.get("iters", values["time"] if values["time"] > 1 else repeats)
+        self._repeats: int = values.get("iters") or (values["time"] if values["time"] > 1 else repeats)
 
     @property
     def why_untimed(self) -> str | None:
@@ -112,17 +114,29 @@ class Bench:
     def run(self, kernel: ck.Kernel) -> Trial:
         if self.place.device is None:
             return Trial(kernel)
-        (arguments, out), device, trial = self.arrays, self.place.device.name, Trial(kernel)
-        with ck.record() as launches:
-            if self.why_unverified:
-                kernel(*arguments, out=out, device=device)
-            else:
-                try:
-                    trial = replace(trial, verification=ck.verify(kernel, *arguments, device=device))
-                except ck.VerificationError as error:
-                    trial = replace(trial, mismatch=str(error))
-        trial = replace(trial, launches=tuple(launches))
-        if self.why_untimed or trial.mismatch:
+        (arguments, out), device, verification = self.arrays, self.place.device.name, None
+        try:
+            with ck.record() as launches:
+                if self.why_unverified:
+                    kernel(*arguments, out=out, device=device)
+                else:
+                    verification = ck.verify(kernel, *arguments, device=device)
+            if verification and isinstance(out, list):
+                _verify_group_strides(kernel, arguments, out, device)
+        except ck.VerificationError as error:
+            return Trial(kernel, tuple(launches), mismatch=str(error))
+        trial = Trial(kernel, tuple(launches), verification)
+        if self.why_untimed:
             return trial
         taken = time_kernel(kernel, arguments, out=out, device=device, warmup=self._warmup, repeats=self._repeats)
         return replace(trial, milliseconds=taken)
+
+
+def _verify_group_strides(kernel: ck.Kernel, arguments: list[Any], outs: list[np.ndarray], device: str) -> None:
+    """Groups get their strides at run time, and `ck.verify` gives them packed outputs. Others must hold the same."""
+    if all(out.flags.c_contiguous for out in outs):
+        return
+    packed, strided = (kernel(*arguments, out=out, device=device) for out in (None, outs))
+    for group, (right, result) in enumerate(zip(packed, strided, strict=True)):
+        if right.tobytes() != result.tobytes():
+            raise ck.VerificationError(f"group {group} is right when packed, but not with its StrideC, on {device}")

@@ -3,68 +3,53 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from pathlib import Path
 
 import ck_mlir as ck
-from ck_mlir.cli import gemms, inits, options, positionals
-from ck_mlir.cli.bench import TIME, VERIFY, Bench, choose_place, init_field
-from ck_mlir.cli.positionals import Form, Values
-from ck_mlir.cli.problem import Problem, Types
+from ck_mlir.cli import instances, options, positionals
+from ck_mlir.cli.bench import Bench, choose_place
+from ck_mlir.cli.examples import EXAMPLES, NAMES
+from ck_mlir.cli.positionals import Values
 from ck_mlir.cli.report import Report, performance
-from ck_mlir.targets import Target
-
-_GEMM = {"M": 3840, "N": 4096, "K": 4096, "layout": gemms.RCR}
-
-
-@dataclass(frozen=True)
-class Example:
-    summary: str
-    build: Callable[[Values, Target], Problem]
-    tails: Sequence[Form]
-    defaults: Values = field(default_factory=dict)
-    modes: inits.Modes = field(default_factory=lambda: inits.USUAL)
-    tile: ck.Schedule | None = None
-
-
-EXAMPLES = {
-    "gemm_bilinear": Example(
-        "E = alpha * A B + beta * D",
-        gemms.BILINEAR,
-        [gemms.SCALES, gemms.sizes("D", "E") + gemms.SCALES],
-        _GEMM | {"alpha": 1.0, "beta": 1.0} | {f"Stride{x}": -1 for x in "ABDE"},
-        inits.CENTRED_D,
-        ck.Schedule(block=(256, 128, 32), waves=(2, 2), mma=(32, 32, 8)),
-    ),
-}
-
-
-def _forms(example: Example) -> list[Form]:
-    head = (VERIFY, init_field(example.modes), TIME)
-    return [(), head, *(head + tail for tail in example.tails)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    programs = parser.add_subparsers(title="examples", metavar="NAME", required=True)
-    for name, example in EXAMPLES.items():
-        program = positionals.add_program(programs, name, example.summary, _forms(example), example.defaults)
-        program.set_defaults(name=name)
+    programs = parser.add_subparsers(title="examples", dest="name", metavar="NAME", required=True)
+    for name, row in EXAMPLES.items():
+        program = positionals.add_program(programs, name, row.summary, row.forms, row.defaults, list(row.binaries))
         options.add_run_options(program)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    example = EXAMPLES[arguments.name]
-    values = {"verify": 1, "init": 1, "time": 0, "dtype": Types.all("f16")} | example.defaults
-    values |= positionals.read(_forms(example), arguments.words)
-    place = choose_place(arguments)
-    bench = Bench(example.build(values, place.target), place, values, example.modes)
-    tile = example.tile if place.target.family == "cdna" else None
-    kernel = bench.compile(arguments.schedule or tile or ck.Schedule())
-    report = Report(arguments.name, bench, arguments.json)
+    name, changes = NAMES[arguments.name]
+    example = EXAMPLES[name]
+    given = positionals.read(example.forms, arguments.words)
+    values = example.defaults | changes | given
+    if example.layouts and "StrideA" not in given:
+        runs = [(values | {"layout": x}, arguments.dump and arguments.dump / str(x)) for x in example.layouts]
+    else:
+        runs = [(values, arguments.dump)]
+    reports = [_run_once(name, own, folder, arguments) for own, folder in runs]
+    status = max(report.status for report in reports)
+    if example.verdict and all(report.has_verified for report in reports):
+        reports[-1].say(f"{example.verdict}: {'Fail' if status else 'Pass'}")
+    return status
+
+
+def _run_once(name: str, values: Values, folder: Path | None, arguments: argparse.Namespace) -> Report:
+    example, place = EXAMPLES[name], choose_place(arguments)
+    problem = example.build(values, place.target)
+    tile = arguments.schedule or (place.target.family == "cdna" and example.tile) or ck.Schedule()
+    found = instances.find(problem, place.target, tile, example.partitions(values))
+    bench = Bench(problem, place, values, example.modes)
+    kernel = bench.compile(found.schedules[0])
+
+    report = Report(name, bench, found.notes, arguments.json)
     report.begin()
     report.say(f"schedule: {kernel.schedule}")
+    report.dump(kernel, folder)  # first, as it is most wanted when the run goes wrong
     trial = bench.run(kernel)
-    report.dump(trial, arguments.dump)
-    report.details(trial)
-    report.say(f"Perf: {performance(bench.problem, trial)}")
-    return report.finish([trial], trial)
+    report.add(trial)
+    report.say(f"Perf: {performance(problem, trial)}")
+    report.finish()
+    return report

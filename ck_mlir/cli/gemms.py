@@ -12,6 +12,7 @@ from ck_mlir.cli.options import UsageError
 from ck_mlir.cli.positionals import Form, Values, code, integer, real, signed
 from ck_mlir.cli.problem import Problem, Tensor, Types
 from ck_mlir.dtypes import DType
+from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.signature import TensorType
 from ck_mlir.targets import Target
 
@@ -27,11 +28,11 @@ class Layout:
         return f"{'MK' if self.a_rows else 'KM'}_{'KN' if self.b_rows else 'NK'}_MN"
 
 
-RRR, RCR, CRR, CCR = Layout(True, True), Layout(True, False), Layout(False, True), Layout(False, False)
-LAYOUT = code("layout", dict(enumerate((RRR, RCR, CRR, CCR))))
+LAYOUTS = RRR, RCR, CRR, CCR = Layout(True, True), Layout(True, False), Layout(False, True), Layout(False, False)
+LAYOUT = code("layout", dict(enumerate(LAYOUTS)))
 SCALES = (real("alpha", "scales the product"), real("beta", "scales D"))
 STREAM_K = (
-    integer("Streamk_sel", "0 shares no tiles; 1 those left after whole rounds; 2 to 4 more rounds", -1, 4),
+    integer("Streamk_sel", "tiles to share: 0 none, 1 the last partial round, 2 to 4 more; -1 any", -1, 4),
     signed("Grid_size", "the number of workgroups; -1 fills the chip"),
 )
 
@@ -114,7 +115,8 @@ def grouped(values: Values, target: Target) -> Problem:
         for column in zip(*(_matrices(group, target) for group in groups), strict=True)
     )
     op = ck.GroupedGemm.like([x.type for x in a], [x.type for x in b], out=[x.type for x in c])
-    return Problem(op, (a, b), c, sum(map(_flop, groups)), sum(x.nbytes for x in (*a, *b, *c)))
+    typical = {size.lower(): sum(values[size]) // len(groups) for size in "MNK"} | {GROUPS: len(groups)}
+    return Problem(op, (a, b), c, sum(map(_flop, groups)), sum(x.nbytes for x in (*a, *b, *c)), typical)
 
 
 def _scales(values: Values) -> list[float]:

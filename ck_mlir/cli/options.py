@@ -14,6 +14,7 @@ from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.targets import TARGETS, as_target
 
 RAN, WRONG, REFUSED = 0, 1, 2
+RUN_OPTIONS = ("device", "target", "schedule", "json", "dump", "compile_only")
 
 
 class UsageError(Error):
@@ -28,6 +29,7 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r" \(choose from .{120,}", "", message)  # the help lists them better
         raise UsageError(f"{message}. See {self.prog} --help.")
 
 
@@ -38,12 +40,12 @@ def exit_status(command: Callable[[], int], where: str = "ck-mlir") -> int:
     except SystemExit as stop:  # from --help
         return int(stop.code or RAN)
     except MemoryError:
-        return exit_status_of(Error("there is not enough memory. Use a smaller problem, or --compile-only."), where)
+        return _complain(Error("there is not enough memory. Use a smaller problem, or --compile-only."), where)
     except Error as error:
-        return exit_status_of(error, where)
+        return _complain(error, where)
 
 
-def exit_status_of(error: Error, where: str) -> int:
+def _complain(error: Error, where: str) -> int:
     sys.stdout.flush()
     print(f"{where}: " + str(error).replace("\n  ", " "), file=sys.stderr)
     return WRONG if isinstance(error, VerificationError) else REFUSED
@@ -73,8 +75,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     """The options of the commands that compile a problem and run it."""
     parser.add_argument(
         "--device",
-        default="auto",
-        help="hip, cuda, cpu or emulator:CHIP; by default one that runs --target, else a GPU, else the CPU",
+        help="hip, cuda, cpu or emulator:CHIP; auto, the default, is one that runs --target, or a GPU, or the CPU",
     )
     add_target(parser)
     add_schedule(parser)

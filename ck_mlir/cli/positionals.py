@@ -76,6 +76,17 @@ def code(name: str, meanings: Mapping[int, Any]) -> Field:
     return Field(name, listed, read)
 
 
+def choice(name: str, words: Sequence[str]) -> Field:
+    listed = " or ".join(words)
+
+    def read(word: str) -> str:
+        if word not in words:
+            raise ValueError(listed)
+        return word
+
+    return Field(name, listed, read)
+
+
 def per_dim(field: Field, times: int = 1) -> Field:
     return replace(field, per_dim=times)
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ck_mlir as ck
 from ck_mlir import dtypes
 from ck_mlir.dtypes import DType
 from ck_mlir.ops.base import Op
-from ck_mlir.signature import TensorType
+from ck_mlir.signature import TensorType, packed_strides
 from ck_mlir.targets import Target
 
 _TYPES = {"f64": dtypes.f64, "f32": dtypes.f32, "f16": dtypes.f16, "bf16": dtypes.bf16, "int8": dtypes.i8}
@@ -81,6 +81,12 @@ class Tensor:
         return f"{self.name}: dim {len(self.lengths)}, lengths {braced(self.lengths)}, strides {braced(self.strides)}"
 
 
+def packed(dtype: DType, sizes: Mapping[str, int], axes: str, memory: str) -> TensorType:
+    """A tensor with a letter for each axis and no gaps. `memory` has the same letters, slowest first."""
+    shape = tuple(sizes[axis] for axis in axes)
+    return TensorType(dtype, shape, packed_strides(shape, [axes.index(axis) for axis in memory]))
+
+
 def braced(values: Sequence[int]) -> str:
     return "{" + ", ".join(map(str, values)) + "}"
 
@@ -95,8 +101,13 @@ class Problem:
     out: Tensor | list[Tensor]
     flop: int
     nbytes: int
+    typical_sizes: Mapping[str, int] = field(default_factory=dict)  # of those that the op leaves to run time
 
     @property
     def tensors(self) -> list[Tensor]:
-        tensors = (x for x in (*self.arguments, self.out) if not isinstance(x, float))
-        return [tensor for x in tensors for tensor in (x if isinstance(x, list) else [x])]
+        return tensors_among([*self.arguments, self.out])
+
+
+def tensors_among(arguments: Sequence[Any]) -> list[Any]:
+    """Without the scalars, and with the tensors of groups in a row."""
+    return [tensor for x in arguments if not isinstance(x, float) for tensor in (x if isinstance(x, list) else [x])]

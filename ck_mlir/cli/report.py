@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import ck_mlir as ck
 from ck_mlir.api.recording import Launch
 from ck_mlir.cli import options
 from ck_mlir.cli.bench import Bench, Trial
-from ck_mlir.cli.problem import Problem, braced
+from ck_mlir.cli.problem import Problem, braced, tensors_among
 
 _COUNTS = {
     "instructions": "instructions",
@@ -35,8 +36,26 @@ def performance(problem: Problem, trial: Trial, width: int = 0) -> str:
 
 
 class Report:
-    def __init__(self, program: str, bench: Bench, as_json: bool) -> None:
-        self._program, self._bench, self._as_json = program, bench, as_json
+    """Collects the trials of one problem, and prints as they come."""
+
+    def __init__(self, program: str, bench: Bench, notes: Sequence[str], as_json: bool) -> None:
+        self._program, self._bench, self._notes, self._as_json = program, bench, [*bench.notes, *notes], as_json
+        self._trials: list[Trial] = []
+        self._unsupported: dict[str, str] = {}
+
+    @property
+    def best(self) -> Trial | None:
+        """The fastest that is not wrong or, with no times, the first."""
+        usable = (trial for trial in self._trials if not trial.mismatch)
+        return min(usable, key=lambda trial: trial.milliseconds or math.inf, default=None)
+
+    @property
+    def status(self) -> int:
+        return options.WRONG if any(trial.mismatch for trial in self._trials) else options.RAN
+
+    @property
+    def has_verified(self) -> bool:
+        return not self._bench.why_unverified
 
     def say(self, *lines: object) -> None:
         if lines and not self._as_json:
@@ -45,24 +64,38 @@ class Report:
     def begin(self) -> None:
         bench, device = self._bench, self._bench.place.device
         where = f"device: {device.name} ({device.description})" if device else f"target: {bench.place.target}"
-        self.say(*bench.problem.tensors, where, *bench.notes)
+        self.say(*bench.problem.tensors, where, *self._notes)
 
-    def details(self, trial: Trial) -> None:
-        """What the kernel did, and whether it was wrong."""
+    def unsupported(self, schedule: ck.Schedule, reason: ck.ScheduleError) -> None:
+        self._unsupported[str(schedule)] = str(reason)
+        self.say(f"{schedule} does not support this problem: {reason}")
+
+    def add(self, trial: Trial) -> None:
+        self._trials.append(trial)
         self.say(*map(_launch_line, trial.launches), *([f"note: {trial.kernel.note}"] if trial.kernel.note else []))
         if trial.mismatch:
-            print(f"Error: Incorrect results! {trial.mismatch}", file=sys.stderr)
+            print(f"Error: Incorrect results! {trial.mismatch} ({trial.kernel.schedule})", file=sys.stderr)
 
-    def dump(self, trial: Trial, folder: Path | None) -> None:
+    def dump(self, kernel: ck.Kernel, folder: Path | None) -> None:
         if folder:
-            self.say(f"wrote {len(trial.kernel.dump(folder))} files to {folder}")
+            self.say(f"wrote {len(kernel.dump(folder))} files to {folder}")
 
-    def finish(self, trials: Sequence[Trial], best: Trial | None, **more: Any) -> int:
-        """Print the verdict, and return the exit status."""
-        bench, wrong = self._bench, sum(trial.mismatch is not None for trial in trials)
+    def log_tensors(self, kernel: ck.Kernel) -> None:
+        """Every element of the inputs and of the result, in the order of their indices."""
+        if device := self._bench.place.device:
+            arguments, out = self._bench.arrays
+            kernel(*arguments, out=out, device=device.name)
+            for tensor, array in zip(self._bench.problem.tensors, tensors_among([*arguments, out]), strict=True):
+                elements = array.transpose(tensor.shown).astype(float).flat
+                self.say(f"{tensor.name} = {','.join(f'{x:g}' for x in elements)}")
+
+    def finish(self) -> None:
+        """Say what was not done, and give the verdict."""
+        bench, trials = self._bench, self._trials
         if bench.why_untimed:
-            self.say(f"Not timed: {bench.why_untimed}.")
-        if wrong:
+            unranked = " The best is the library's own choice, not a measurement." * (len(trials) > 1)
+            self.say(f"Not timed: {bench.why_untimed}.{unranked}")
+        if wrong := sum(bool(trial.mismatch) for trial in trials):
             self.say(f"Fail: {wrong} of {len(trials)} kernels differ from numpy.")
         elif bench.why_unverified:
             self.say(f"Not verified: {bench.why_unverified}.")
@@ -70,33 +103,37 @@ class Report:
             worst = max((x.verification for x in trials if x.verification), key=lambda x: x.max_error)
             self.say(f"Pass: {f'for each of {len(trials)} kernels, ' * (len(trials) > 1)}{worst}.")
         if self._as_json:
-            record = {
-                "program": self._program,
-                "target": bench.place.target.name,
-                "device": bench.place.device and bench.place.device.name,
-                "tensors": [
-                    {"name": x.name, "dtype": x.type.dtype.name, "lengths": x.lengths, "strides": x.strides}
-                    for x in bench.problem.tensors
-                ],
-                "flop": bench.problem.flop,
-                "bytes": bench.problem.nbytes,
-                "notes": bench.notes,
-                "verified": None if bench.why_unverified else not wrong,
-                "best": best and self._record(best),
-                "kernels": [self._record(trial) for trial in trials],
-            }
-            print(json.dumps(record | more), flush=True)
-        return options.WRONG if wrong else options.RAN
+            print(json.dumps(self._record()), flush=True)
 
-    def _record(self, trial: Trial) -> dict[str, Any]:
-        measured = (None if math.isnan(x) else x for x in rates(self._bench.problem, trial))
+    def _record(self) -> dict[str, Any]:
+        place, problem = self._bench.place, self._bench.problem
         return {
-            "schedule": str(trial.kernel.schedule),
-            **dict(zip(("ms", "tflops", "gb_per_s"), measured, strict=True)),
-            "max_error": trial.verification and trial.verification.max_error,
-            "mismatch": trial.mismatch,
-            "launches": [{key: getattr(x, key) for key in ("name", "grid", "block", *_COUNTS)} for x in trial.launches],
+            "program": self._program,
+            "target": place.target.name,
+            "device": place.device and place.device.name,
+            "tensors": [
+                {"name": x.name, "dtype": x.type.dtype.name, "lengths": x.lengths, "strides": x.strides}
+                for x in problem.tensors
+            ],
+            "flop": problem.flop,
+            "bytes": problem.nbytes,
+            "notes": self._notes,
+            "verified": self.status == options.RAN if self.has_verified else None,
+            "best": self.best and _trial_record(problem, self.best),
+            "kernels": [_trial_record(problem, trial) for trial in self._trials],
+            "unsupported": self._unsupported,
         }
+
+
+def _trial_record(problem: Problem, trial: Trial) -> dict[str, Any]:
+    measured = (None if math.isnan(x) else x for x in rates(problem, trial))
+    return {
+        "schedule": str(trial.kernel.schedule),
+        **dict(zip(("ms", "tflops", "gb_per_s"), measured, strict=True)),
+        "max_error": trial.verification and trial.verification.max_error,
+        "mismatch": trial.mismatch,
+        "launches": [{key: getattr(x, key) for key in ("name", "grid", "block", *_COUNTS)} for x in trial.launches],
+    }
 
 
 def _launch_line(launch: Launch) -> str:
