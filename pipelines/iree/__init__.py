@@ -18,7 +18,11 @@ from ck_mlir.targets import Target
 
 # IREE would take a copy kernel that reads no input for a constant, and try to run it inside the compiler.
 _FLAGS = ("--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false")
-_CPU_FLAGS = ("--iree-llvmcpu-loop-vectorization", "--iree-llvmcpu-slp-vectorization")  # for the copies
+_CPU_FLAGS = (
+    "--iree-llvmcpu-loop-vectorization",  # for the copies, which IREE does not vectorize itself
+    "--iree-llvmcpu-slp-vectorization",
+    "--iree-llvmcpu-loop-unrolling",
+)
 _GPU_FLAGS = (
     "--iree-llvmgpu-enable-small-float-emulation",  # for the fp8 types that the chip lacks
     f"--iree-stream-resource-min-offset-alignment={ALIGNMENT}",  # or kernels assume 64

@@ -13,7 +13,7 @@ from ck_mlir.pipelines.iree.panels import Panels
 # Six rows of two 256-bit vectors fill 12 of AVX2's 16 registers, and leave room for B's row and one of A.
 _ROWS, _ROW_BYTES = 6, 64
 # A task sweeps this many tiles of A over B's panels, of which it takes few enough to keep them in cache.
-_TASK_ROW_TILES, _TASK_B_BYTES = 32, 32768
+_TASK_ROW_TILES, _TASK_B_BYTES = 64, 32768
 
 
 def lower(contraction: Contraction) -> None:
