@@ -48,9 +48,11 @@ def time_kernel(
 
     repeated = functools.partial(_repeating(kernel, 1 + repeats), *inputs, out=outputs, device=device)
     repeated()  # loads the module
-    samples = min(1 + int(_SAMPLING_MS / _milliseconds(repeated)), _MOST_SAMPLES)
+    whole = _milliseconds(repeated)
+    samples = min(1 + int(_SAMPLING_MS / whole), _MOST_SAMPLES)
     extra = statistics.median(_milliseconds(repeated) - _milliseconds(plain) for _ in range(samples))
-    return max(extra, 0.0) / repeats
+    # Where the host's noise swamps a few short launches, an upper bound is better than a time that beats all others.
+    return extra / repeats if extra > 0 else whole / (1 + repeats)
 
 
 def _milliseconds(call: Callable[[], object]) -> float:
@@ -67,7 +69,10 @@ def _repeating(kernel: Kernel, count: int) -> Kernel:
 
 
 def _resident_call(kernel: Kernel, arguments: Sequence[Any], results: Any, device: Device) -> tuple[list[Any], Any]:
-    """The arguments and `out=` of a call that copies nothing."""
+    """The arguments and `out=` of a call that copies nothing.
+
+    Tensors of torch or CuPy become bare views too, or the call would bypass the module that repeats its launches.
+    """
     signature = kernel._program.signature
     inputs = [_resident(x, p, device) for x, p in zip(flatten(arguments), signature.inputs, strict=True)]
     results = results if isinstance(results, tuple) else (results,)

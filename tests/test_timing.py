@@ -5,7 +5,7 @@ import pytest
 
 import ck_mlir as ck
 from ck_mlir import timing
-from ck_mlir.runtime import Device, Module
+from ck_mlir.runtime import Device, Module, open_device
 
 A = np.arange(32 * 32, dtype=np.float32).reshape(32, 32) % 5
 
@@ -57,6 +57,15 @@ def test_groups_scalars_and_strided_outputs_can_be_timed():
     arguments = (groups, [A] * 3, 0.5)
     kernel = ck.compile(ck.GroupedGemm.like(*arguments, epilogue=lambda c, alpha: alpha * c, out=outs), "cpu")
     assert np.isfinite(timing.time_kernel(kernel, arguments, out=outs, device="cpu", repeats=2))
+
+
+def test_a_gpu_is_given_views_of_its_own_memory(monkeypatch):
+    a, emulator = A.astype(np.float16), open_device("emulator:gfx942")
+    kernel = ck.compile(ck.Gemm.like(a, a), "gfx942")
+    monkeypatch.setattr(emulator, "kind", "hip")
+    readings = fake_clock(monkeypatch, kernel, launch_ms=10, repeats=3)
+    assert timing.time_kernel(kernel, (a, a), device=emulator.name, warmup=0, repeats=3) == pytest.approx(10)
+    assert len(set(readings)) == 1
 
 
 def test_the_emulator_has_no_time(kernel):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import functools
-import sys
+import os
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,9 +104,15 @@ class Bench:
 
     @functools.cached_property
     def arrays(self) -> tuple[list[Any], Any]:
+        needed = sum(x.type.span_at({}) * x.type.dtype.size for x in self.problem.tensors)
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise ck.OperandError(
+                f"the tensors take {needed / 1e9:.3g} GB, and this machine has {memory / 1e9:.3g} GB. "
+                "Use smaller sizes, or --compile-only."
+            )
         if self.place.is_emulated and self.problem.flop > _SLOW_TO_EMULATE:
             size = f"{self.problem.flop / 1e9:.0f} GFLOP"
-            print(f"ck-mlir: emulating {size} is slow. Smaller sizes, or --compile-only, are not.", file=sys.stderr)
+            warnings.warn(f"emulating {size} is slow. Consider smaller sizes, or --compile-only.", stacklevel=1)
         return inits.make_arrays(self.problem, self._mode)
 
     def compile(self, schedule: ck.Schedule) -> ck.Kernel:

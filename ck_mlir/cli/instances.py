@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from importlib import resources
 
 import ck_mlir as ck
 from ck_mlir import dialects, pipelines
+from ck_mlir.api.problems import problems_of
 from ck_mlir.cli.positionals import Values
 from ck_mlir.cli.problem import Problem
+from ck_mlir.pipelines.tiled import choice
 from ck_mlir.targets import Target
 
 _UNDECIDED = ck.Schedule()
@@ -58,7 +58,7 @@ def find(problem: Problem, target: Target, given: ck.Schedule | None, partitions
             found.notes.append(f"{reason}, so the arguments about that have no effect.")
         found.schedules.append(completed(first))
         return found
-    for tile in [given] if given else [_UNDECIDED, *_named_tiles(problem, target)]:
+    for tile in [given] if given else [_UNDECIDED, *_named_tiles(linalg, problem, target)]:
         for schedule in (replace(tile, split_k=x.split_k, stream_k=x.stream_k) for x in partitions):
             try:
                 if (complete := completed(schedule)) not in found.schedules:
@@ -70,12 +70,8 @@ def find(problem: Problem, target: Target, given: ck.Schedule | None, partitions
     return found
 
 
-def _named_tiles(problem: Problem, target: Target) -> list[ck.Schedule]:
-    table = tomllib.loads((resources.files(pipelines) / "schedules" / f"{target.family}.toml").read_text())
-    element_bytes = max(problem.op._a.dtype.size, problem.op._b.dtype.size)
-    tiles = []
-    for named in map(ck.Schedule.parse, table["schedules"].values()):
-        assert named.block
-        m, n, k = named.block
-        tiles.append(replace(named, block=(m, n, k * 2 // element_bytes)))  # the table's K is for 2-byte types
-    return tiles
+def _named_tiles(linalg: str, problem: Problem, target: Target) -> list[ck.Schedule]:
+    """Those that fit the problem, the most promising first."""
+    with problems_of(linalg, target) as parts:
+        ranked = choice.ranked(parts, target, _UNDECIDED, isinstance(problem.out, list), problem.typical_sizes)
+    return list(dict.fromkeys(replace(schedule, split_k=None, stream_k=None) for schedule in ranked))

@@ -130,22 +130,25 @@ def _spelled(accepted: Sequence[Form]) -> list[str]:
     return [" ".join(map(str, form)) for form in sorted(accepted, key=len)]
 
 
+def _default(field: Field, defaults: Values) -> str:
+    if field.name not in defaults:
+        return ""
+    return f" (default {' '.join(map(str, defaults[field.name])) if field.per_dim else defaults[field.name]})"
+
+
 def add_program(
     programs: Any, name: str, summary: str, accepted: Sequence[Form], defaults: Values, aliases: Sequence[str] = ()
 ) -> argparse.ArgumentParser:
     """Add a subcommand whose help names each positional. It leaves them in `arguments.words`."""
-    fields = {field.name: field for field in max(accepted, key=len)}.values()
-    lines = [
-        f"  {field!s:14}{field.help}" + (f" (default {defaults[field.name]})" if field.name in defaults else "")
-        for field in fields
-    ]
+    fields = max(accepted, key=len)
+    lines = [f"  {field!s:14}{field.help}{_default(field, defaults)}" for field in fields]
     if any(field.per_dim for field in fields):
         lines.append("A name that ends in .. stands for a word per axis.")
     parser = programs.add_parser(
         name,
         aliases=aliases,
         help=summary,
-        usage="\n       ".join(f"%(prog)s {form} [options]" for form in _spelled(accepted)),
+        usage="\n       ".join(f"%(prog)s {form}".strip() + " [options]" for form in _spelled(accepted)),
         description="\n".join([summary, "", "positional arguments:", *lines]),
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)

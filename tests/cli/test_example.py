@@ -141,6 +141,7 @@ def test_dump_leaves_every_stage(cli, tmp_path):
         ("example gemm_bilinear 1 2 0 half 1", ["alpha is 'half'"]),
         ("example gemm 1 2 0 8 8 8 8 8 4", ["StrideC is 4", "at least 8"]),
         ("example convnd_fwd 1 2 0 1 1 1 1 1 9 4 1 1 0 0", ["the filter reaches over 9"]),
+        (f"example gemm 1 2 0 2000000000 1 2000000000 -1 -1 -1 {EMULATOR}", ["8e+09 GB", "--compile-only"]),
         ("example gemm_fast", ["gemm_fast", "ck-mlir example --help"]),
         (f"{BILINEAR} --device emulator:gfx1", ["no device 'emulator:gfx1'"]),
         (f"{BILINEAR} --target gfx1", ["not a supported target"]),

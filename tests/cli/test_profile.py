@@ -49,7 +49,7 @@ def test_each_operation_verifies_on_the_emulator(cli, name):
 
 @pytest.fixture
 def made_up_times(monkeypatch):
-    """The emulator poses as hardware, on which a kernel takes a microsecond for each piece of K, or two if whole."""
+    """The emulator poses as hardware, on which a kernel is fastest with K in two pieces."""
     monkeypatch.setattr(bench.Place, "is_emulated", False)
     monkeypatch.setattr(bench, "time_kernel", lambda kernel, *_, **__: 0.001 if kernel.schedule.split_k == 2 else 0.002)
 
