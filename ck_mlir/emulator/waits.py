@@ -48,12 +48,14 @@ class Waits:
         entries = self.queues[queue]
         entries.append(operation)
         self.registers |= operation.registers
-        if len(entries) % 256 == 0:  # A wave stalls rather than overflow its counter.
+        if len(entries) % 256 == 0:  # Keeps the list short; `check` does this whenever it matters.
             self.wait(queue, queue.capacity, operation.waves)
 
     def check(self, registers: int, waves: int, exempt: Queue | None = None) -> None:
         """Fault if any of `waves` still awaits any of `registers`."""
         for queue, entries in self.queues.items():
+            if len(entries) > queue.capacity:  # A wave stalls rather than overflow its counter, and LLVM relies on it.
+                self.wait(queue, queue.capacity, waves)
             for entry in entries:
                 if entry.registers & registers and entry.waves & waves and queue is not exempt:
                     raise Fault(

@@ -65,6 +65,12 @@ MISTAKES = {
         "0",
         "wave 1: missing s_waitcnt vmcnt",
     ),
+    "a full counter is a wait": (
+        f"{LOAD}; .rept {{}}; global_load_dword v3, v1, s[16:17]; .endr; v_mov_b32 v2, v0",
+        "62",
+        "63",
+        "missing s_waitcnt vmcnt: v0",
+    ),
     "overwriting a pending load": (f"{LOAD}; {{}}", "ds_read_b32 v0, v1", LOAD, "missing s_waitcnt vmcnt"),
     "LDS wait": ("ds_read_b32 v0, v1; s_waitcnt {}(0); v_mov_b32 v2, v0", "vmcnt", "lgkmcnt", "lgkmcnt: v0"),
     "scalar loads are unordered": (
