@@ -5,11 +5,13 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from ck_mlir import mlir
-from ck_mlir.dialects import conv, gemm
+from ck_mlir.dialects import attention, conv, gemm, permute
 from ck_mlir.dialects.body import Body
-from ck_mlir.ops.base import Op
+from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm
+from ck_mlir.ops.permute import Permute
 
 _BUILDERS = {
     Gemm: ("gemm", gemm.contraction),
@@ -19,6 +21,8 @@ _BUILDERS = {
     Conv: ("conv", conv.forward),
     ConvBackwardData: ("conv_backward_data", conv.backward_data),
     ConvBackwardWeight: ("conv_backward_weight", conv.backward_weight),
+    Attention: ("attention", attention.attention),
+    Permute: ("permute", permute.permute),
 }
 
 
@@ -30,6 +34,7 @@ def build(op: Op) -> str:
         with ir.InsertionPoint(module.body):
             function = mlir.declare(name, op._signature)
         with ir.InsertionPoint(function.entry_block):
-            mlir.effect("func.return", *builder(op, Body(op, function.arguments)))  # type: ignore[operator]
+            arguments = Body(op, function.arguments) if isinstance(op, Product) else function.arguments
+            mlir.effect("func.return", *builder(op, arguments))  # type: ignore[operator]
         module.operation.verify()
         return str(module)

@@ -1,4 +1,4 @@
-"""The three steps of every op: prepare A and B, multiply them, and apply the epilogue."""
+"""The three steps of every product: prepare A and B, multiply them, and apply the epilogue."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.mlir import Value
-from ck_mlir.ops.base import Op
+from ck_mlir.ops.base import Product
 from ck_mlir.ops.gemm import Labels, broadcast_labels
 from ck_mlir.ops.operands import Operand
 from ck_mlir.signature import TensorType
@@ -17,7 +17,7 @@ from ck_mlir.signature import TensorType
 class Body:
     """A function's arguments, sorted by their part in the op. It is made inside the function."""
 
-    def __init__(self, op: Op, arguments: Sequence[Value]) -> None:
+    def __init__(self, op: Product, arguments: Sequence[Value]) -> None:
         self.op = op
         remaining = iter(arguments)
         self.a, self.b = (_prologue(x, [next(remaining) for _ in x.inputs]) for x in (op._a, op._b))

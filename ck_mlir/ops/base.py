@@ -1,4 +1,4 @@
-"""What all ops share: out = epilogue(product(A, B), extras), in CK's words E = f(A B, D...)."""
+"""What all ops share, and what most do: out = epilogue(product(A, B), extras), in CK's words E = f(A B, D...)."""
 
 from __future__ import annotations
 
@@ -17,8 +17,25 @@ from ck_mlir.signature import Parameter, Role, Signature, TensorType
 Epilogue = Callable[..., Any] | None
 
 
-@dataclass(frozen=True)
 class Op:
+    """What to compute, on which types and layouts. Every op is a frozen value."""
+
+    @property
+    def _signature(self) -> Signature:
+        raise NotImplementedError
+
+    @property
+    def _in_place(self) -> frozenset[str]:
+        """The inputs that may be the very memory of an output."""
+        return frozenset()
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{p.name}: {p.type}" for p in self._signature.inputs)
+        return f"{type(self).__name__}({inputs}) -> {', '.join(str(p.type) for p in self._signature.outputs)}"
+
+
+@dataclass(frozen=True, repr=False)
+class Product(Op):
     _a: Operand
     _b: Operand
     _extras: tuple[TensorType | DType, ...]
@@ -43,6 +60,10 @@ class Op:
             )
         )
 
+    @property
+    def _in_place(self) -> frozenset[str]:
+        return frozenset(p.name for p in self._signature.inputs[len(self._a.inputs) + len(self._b.inputs) :])
+
     def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The op's sums of products in numpy, before the epilogue."""
         raise NotImplementedError
@@ -54,10 +75,6 @@ class Op:
     def _against_output(self, extra: np.ndarray) -> np.ndarray:
         """An extra operand, shaped so that numpy broadcasts it as the op does."""
         return extra
-
-    def __repr__(self) -> str:
-        inputs = ", ".join(f"{p.name}: {p.type}" for p in self._signature.inputs)
-        return f"{type(self).__name__}({inputs}) -> {', '.join(str(p.type) for p in self._signature.outputs)}"
 
 
 def common_fields(
@@ -71,7 +88,7 @@ def common_fields(
     accumulate: bool,
     order: Sequence[int] | None = None,
 ) -> tuple[Operand, Operand, tuple[TensorType | DType, ...], Function, TensorType, bool]:
-    """The fields of `Op`, for a result of `shape` whose axes lie in memory in `order`."""
+    """The fields of `Product`, for a result of `shape` whose axes lie in memory in `order`."""
     accumulator = accumulator_for(a.dtype, b.dtype)
     extra_types = tuple(argument_type(x, f"d{i}", accumulator) for i, x in enumerate(extras))
     function = trace(epilogue, [accumulator, *map(element_type, extra_types)], accumulator, "epilogue")

@@ -11,7 +11,7 @@ import numpy as np
 
 from ck_mlir.errors import OperandError
 from ck_mlir.ops import conv_reference
-from ck_mlir.ops.base import Epilogue, Op, common_fields
+from ck_mlir.ops.base import Epilogue, Product, common_fields
 from ck_mlir.ops.conv_geometry import Geometry, describe_geometry
 from ck_mlir.ops.operands import Operand, check_broadcast, describe_operand
 from ck_mlir.signature import TensorType
@@ -21,7 +21,7 @@ Padding = int | Sequence[int | Sequence[int]]
 
 
 @dataclass(frozen=True, repr=False)
-class Conv(Op):
+class Conv(Product):
     """`epilogue(x * w, *extras)`. As in torch and CK, the filter is not flipped."""
 
     _geometry: Geometry
@@ -74,7 +74,7 @@ class Conv(Op):
 
 
 @dataclass(frozen=True, repr=False)
-class ConvBackwardData(Op):
+class ConvBackwardData(Product):
     """The gradient of a convolution with respect to its input."""
 
     _geometry: Geometry
@@ -111,7 +111,7 @@ class ConvBackwardData(Op):
 
 
 @dataclass(frozen=True, repr=False)
-class ConvBackwardWeight(Op):
+class ConvBackwardWeight(Product):
     """The gradient of a convolution with respect to its weight."""
 
     _geometry: Geometry

@@ -13,7 +13,7 @@ import numpy as np
 from ck_mlir.dtypes import DType, f32
 from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
-from ck_mlir.ops.base import Epilogue, Op, common_fields
+from ck_mlir.ops.base import Epilogue, Product, common_fields
 from ck_mlir.ops.operands import Operand, check_broadcast, describe_operand, is_scalar, output_type
 from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
 
@@ -22,7 +22,7 @@ BROADCAST = ""  # the label of an axis of size 1 that is repeated
 
 
 @dataclass(frozen=True, repr=False)
-class Contraction(Op):
+class Contraction(Product):
     """A product of two tensors whose axes are labelled, as in `numpy.einsum`."""
 
     _labels: tuple[Labels, Labels, Labels]  # of A, B and the output

@@ -17,7 +17,7 @@ from ck_mlir.ops.operands import as_tensor, flatten, is_scalar
 from ck_mlir.runtime import list_devices, open_device
 from ck_mlir.signature import Parameter, Role, TensorType, span
 from ck_mlir.verification import reference as references
-from ck_mlir.verification.intervals import Interval, convert
+from ck_mlir.verification.intervals import Interval, convert, summation_error
 
 _RAGGED_SIZES = {"m": 77, "n": 136, "k": 200}  # for sizes that are left to run time; any other is 3
 _GROUPS = 3
@@ -191,6 +191,6 @@ def _from_function(
     for value, result in zip(values, results, strict=True):
         dtype, exact = as_dtype(result.dtype), Interval.exactly(value)
         scale = np.sqrt(np.mean(np.square(exact.low[np.isfinite(exact.low)]))) if result.size else 0
-        margin = references.summation_error(terms, f64 if dtype is f64 else f32) * (np.abs(exact.low) + 4 * scale)
+        margin = summation_error(terms, f64 if dtype is f64 else f32) * (np.abs(exact.low) + 4 * scale)
         bounds.append(convert(exact.widened(margin), f64, dtype) if dtype.is_float else exact)
     return bounds

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,11 @@ class Interval(NamedTuple):
 
 def roundoff(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy).eps) / 2 if dtype.is_float else 0.0
+
+
+def summation_error(terms: int, accumulator: DType) -> float:
+    """Per unit of the partial sums' size. Roundings add up at random, and matrix cores may also truncate."""
+    return roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 8)
 
 
 def convert(x: Interval, source: DType | None, dtype: DType) -> Interval:
@@ -116,6 +122,9 @@ def _between_corners(name: str, operands: list[Interval], result: Interval) -> I
         return Interval(np.where(unsure, 0, result.low), np.where(unsure, 1, result.high))
     if name in ("absolute", "power"):
         return Interval(np.where(_straddles_zero(operands[0]), np.minimum(result.low, 0), result.low), result.high)
+    if name == "fast_divide":  # the reciprocal of a huge number is subnormal, and may be flushed
+        huge = operands[1].magnitude > 2.0**126
+        result = _hull([*result, np.where(huge, 0, result.low)]) if np.any(huge) else result
     if name in ("divide", "fast_divide"):
         pole = _straddles_zero(operands[1])
         return Interval(np.where(pole, -np.inf, result.low), np.where(pole, np.inf, result.high))

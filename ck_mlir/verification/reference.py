@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +9,24 @@ import ml_dtypes
 import numpy as np
 
 from ck_mlir.dtypes import DType, f16
-from ck_mlir.ops.base import Op
+from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.gemm import GemmReduce, TracedReduction
 from ck_mlir.ops.operands import Operand, element_type
-from ck_mlir.verification.intervals import Interval, convert, evaluate, roundoff, wrap
-
-
-def summation_error(terms: int, accumulator: DType) -> float:
-    """Per unit of the partial sums' size. Roundings add up at random, and matrix cores may also truncate."""
-    return roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 8)
+from ck_mlir.ops.permute import Permute
+from ck_mlir.verification import attention
+from ck_mlir.verification.intervals import Interval, convert, evaluate, summation_error, wrap
 
 
 def expected(op: Op, arguments: Sequence[Any], old: np.ndarray | None) -> list[Interval]:
     """One interval per result. `old` is what an accumulating op adds to."""
     with np.errstate(all="ignore"):
+        if isinstance(op, Attention):
+            return [attention.expected(op, arguments)]
+        if isinstance(op, Permute):
+            moved = evaluate(op._function, [_exact(np.transpose(arguments[0], op._axes), op._x)])
+            return [moved if op._function.dtype is op._out.dtype else convert(moved, op._function.dtype, op._out.dtype)]
+        assert isinstance(op, Product)
         values = iter(arguments)
         a, b = (_operand(x, [_exact(next(values), kind) for kind in x.inputs]) for x in (op._a, op._b))
         extras = [_exact(op._against_output(np.asarray(x)), kind) for x, kind in zip(values, op._extras, strict=True)]
@@ -55,7 +58,7 @@ def _operand(operand: Operand, inputs: Sequence[Interval]) -> tuple[np.ndarray, 
     return middle, slack if np.any(slack) else None  # type: ignore[return-value]
 
 
-def _sums(op: Op, a: tuple[np.ndarray, np.ndarray | None], b: tuple[np.ndarray, np.ndarray | None]) -> Interval:
+def _sums(op: Product, a: tuple[np.ndarray, np.ndarray | None], b: tuple[np.ndarray, np.ndarray | None]) -> Interval:
     (x, x_slack), (y, y_slack) = a, b
     sums, margin = op._product(x, y), np.zeros(())
     if op._accumulator.is_float:

@@ -1,4 +1,4 @@
-"""The `tiled` pipeline: our own lowering of contractions to per-thread kernels."""
+"""The `tiled` pipeline: our own lowering of contractions, attention and permutes to per-thread kernels."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from ck_mlir.pipelines.tiled import choice, reader
 from ck_mlir.pipelines.tiled.executable import Executable
 from ck_mlir.pipelines.tiled.generator import generate
 from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, WIDEST
+from ck_mlir.pipelines.tiled.permute import PermuteKernel
 from ck_mlir.pipelines.tiled.problem import K, M, N, Problem, Unsupported
+from ck_mlir.pipelines.tiled.reader import elementwise
+from ck_mlir.pipelines.tiled.standalone import Standalone
 from ck_mlir.signature import MAX_EXTENT, Signature
 from ck_mlir.symbolic import index
 from ck_mlir.targets import Target
@@ -27,25 +30,20 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
     """Raises `Unsupported` for IR outside the accepted form."""
     with mlir.context():
         source = _Source(linalg, target)
-        schedule = source.complete(schedule, {})
         module = ir.Module.create()
-        executable, name = Executable(module), source.name
-        entries = tuple(
-            generate(
-                executable,
-                name + suffix,
-                source.read(multiples),
-                source.signature,
-                target,
-                schedule,
-                multiples,
-            )
-            for suffix, multiples in source.variants(schedule).items()
-        )
+        executable, name, signature = Executable(module), source.name, source.signature
+        if kernel := source.standalone(schedule):
+            schedule, entries = kernel.schedule, [kernel.generate(executable, name, signature, target)]
+        else:
+            schedule = source.complete(schedule, {})
+            entries = [
+                generate(executable, name + suffix, source.read(multiples), signature, target, schedule, multiples)
+                for suffix, multiples in source.variants(schedule).items()
+            ]
         flags = host.select_target(module, target)
         _run(module, "canonicalize,cse")
         stages = {"generic": str(source.module), "kernel": str(module)}
-    return Program(source.signature, target, schedule, stages, flags, entries, max_dynamic_bytes=NEAR_BYTES)
+    return Program(signature, target, schedule, stages, flags, tuple(entries), max_dynamic_bytes=NEAR_BYTES)
 
 
 def default_schedule(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
@@ -63,6 +61,12 @@ class _Source:
         self.signature: Signature = mlir.read_signature(self._function)
         name = self._function.attributes["sym_name"].value
         self.name = name if name.isascii() and name.isidentifier() else "kernel"
+
+    def standalone(self, schedule: Schedule) -> Standalone | None:
+        """The kernel for a function that is not made of contractions."""
+        if not reader.reductions(self._function):
+            return PermuteKernel(elementwise.read(self._function, self.signature), self._target, schedule)
+        return None
 
     def read(self, multiples: Mapping[str, int]) -> list[Problem]:
         """The problems, knowing that `multiples` divide the run-time sizes."""

@@ -159,6 +159,14 @@ class Builder:
             yield
             mlir.effect("scf.yield")
 
+    def unless(self, mask: Mask, values: Sequence[Value], otherwise: Callable[[], Sequence[Value]]) -> list[Value]:
+        """`values` where the mask holds. Where it fails, those that `otherwise` builds."""
+        op = scf.IfOp(self.test(mask), [x.type for x in values], has_else=True)
+        for block, build in ((op.then_block, lambda: values), (op.else_block, otherwise)):
+            with self._inside(block):
+                mlir.effect("scf.yield", *build())
+        return list(op.results)
+
     def branch(self, mask: Mask, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         op = scf.IfOp(self.test(mask), has_else=True)
         for block, build in ((op.then_block, then), (op.else_block, otherwise)):

@@ -132,6 +132,14 @@ def write(kernel: Kernel, store: Store, at: Point, inside: Mask, value: Value) -
     access(store.tensor, store.offset.substitute(at), (store.mask & inside).substitute(at), value)
 
 
+def write_run(kernel: Kernel, store: Store, at: Point, axis: str, inside: Mask, value: Value) -> None:
+    """Write consecutive elements along `axis`, by the widest stores that are right."""
+    count, widest = vectors.length(value), WIDEST // mlir.dtype_of(store.value.type).size
+    length = run_length(store.offset, store.mask & inside, axis, min(count, widest))
+    for start, part in zip(runs(at, axis, count, length), vectors.split(value, length), strict=True):
+        write(kernel, store, start, inside, part)
+
+
 def runs_per_row(problem: Problem, run: int) -> Index:
     return ceil_div(problem.extents[N], run)
 
@@ -141,7 +149,7 @@ def neutral(reduction: Reduction, value_type: mlir.Type) -> Value:
 
 
 def combine(reduction: Reduction, x: Value, y: Value) -> Value:
-    return mlir.create(reduction.combiner, x.type, x, y)
+    return vectors.apply(reduction.combiner, x.type, x, y)
 
 
 def across_lanes(kernel: Kernel, reduction: Reduction, value: Value, lanes: int) -> Value:

@@ -14,7 +14,7 @@ from ck_mlir.pipelines.tiled.choice import make_loop
 from ck_mlir.pipelines.tiled.epilogue import PARTIAL_ROWS, PARTIAL_SUMS, Epilogue, Slot, runs_per_row
 from ck_mlir.pipelines.tiled.executable import Executable, Launcher
 from ck_mlir.pipelines.tiled.kernel import Kernel
-from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, Region
+from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, Region, regions_of
 from ck_mlir.pipelines.tiled.partition import Work, choose_partition
 from ck_mlir.pipelines.tiled.problem import BATCH, M, N, Problem
 from ck_mlir.pipelines.tiled.shuffle import Sums
@@ -96,10 +96,7 @@ def generate(
 ) -> Entry:
     """Add the kernels for `problems`, and an entry function called `name`."""
     plans = [_Plan(problem, target, schedule, signature.grouped) for problem in problems]
-    regions = {
-        p.name: Region(p.dtype, p.tensor.is_static and p.tensor.span_at({}) * p.dtype.size > NEAR_BYTES)
-        for p in signature.tensors
-    }
+    regions = regions_of(signature)
     sizes: dict[str, Index] = {}
     for workspace, (region, size) in (item for plan in plans for item in plan.workspaces.items()):
         regions[workspace] = region if workspace not in sizes or region.is_far else regions[workspace]

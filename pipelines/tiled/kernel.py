@@ -71,6 +71,12 @@ class Kernel:
         else:
             nvvm.bar_warp_sync(self.builder.integer(-1))
 
+    def exp2(self, value: Value) -> Value:
+        """Of an f32, in one instruction. Subnormal results are flushed."""
+        if self.target.is_amd:
+            return rocdl.exp2(value.type, value)
+        return nvvm.ex2(value, ftz=True)
+
     def exchange(self, value: Value, distance: int) -> Value:
         """The value of the lane whose number is this lane's xor `distance`."""
         words = vectors.bitcast(value, vectors.of(value.type.width // 32, mlir.integer(32)))

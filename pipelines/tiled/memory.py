@@ -13,6 +13,7 @@ from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled import vectors
 from ck_mlir.pipelines.tiled.builder import Builder
+from ck_mlir.signature import Signature
 from ck_mlir.symbolic import Index, Mask, Varies, index
 
 NEAR_BYTES = 2**31  # a tensor up to this size is addressed with 32-bit offsets
@@ -25,6 +26,13 @@ _GLOBAL, _LDS, _DESCRIPTOR = 1, 3, 8  # LLVM's address spaces
 class Region:
     dtype: DType
     is_far: bool = False
+
+
+def regions_of(signature: Signature) -> dict[str, Region]:
+    return {
+        p.name: Region(p.dtype, p.tensor.is_static and p.tensor.span_at({}) * p.dtype.size > NEAR_BYTES)
+        for p in signature.tensors
+    }
 
 
 def _pointer_type(space: int) -> Type:

@@ -54,6 +54,12 @@ def read(function: Operation, signature: Signature, sizes: Mapping[str, Index]) 
     return _Reader(function, signature, sizes).problems()
 
 
+def reductions(function: Operation) -> list[Operation]:
+    """Its generics that reduce, contractions included."""
+    operations = (op.operation for op in body(function).operations)
+    return [op for op in operations if op.name == "linalg.generic" and reduction_loops(op)]
+
+
 class _Reader:
     def __init__(self, function: Operation, signature: Signature, sizes: Mapping[str, Index]) -> None:
         self._function, self._signature = function, signature
@@ -87,6 +93,8 @@ class _Reader:
         held = [i for i, x in enumerate(op.operands) if x in self._nest_of]
         if op.name == "linalg.generic" and reduction_loops(op):
             (self._reduction if held else self._contraction)(op)
+        elif op.name == "linalg.generic" and not held and _is_outer_product(op):
+            self._contraction(op)
         elif op.name == "linalg.generic" and held:
             self._elementwise(op, held[0])
         elif op.name in RESHAPES and held:
@@ -103,7 +111,7 @@ class _Reader:
         self._nest_of[value], self._elements.held[value] = nest, (at, node)
 
     def _contraction(self, op: Operation) -> None:
-        if not _is_multiply_add(op) or not all(isinstance(x, ir.AffineDimExpr) for x in maps(op)[2]):
+        if not is_multiply_add(op) or not all(isinstance(x, ir.AffineDimExpr) for x in maps(op)[2]):
             raise Unsupported("a reduction is not a sum of products of two tensors")
         extents = {
             x.position: size
@@ -147,7 +155,7 @@ class _Reader:
 
     def _reduction(self, op: Operation) -> None:
         combiner, total = producer(yielded(op)[0]), body(op).arguments[len(op.operands) - 1]
-        if op.operands[0] not in self._nest_of or _is_multiply_add(op):
+        if op.operands[0] not in self._nest_of or is_multiply_add(op):
             raise Unsupported("one contraction feeds another")
         if (
             len(op.results) != 1
@@ -223,7 +231,7 @@ def _uses(expression: ir.AffineExpr, loop: int) -> bool:
     return isinstance(expression, ir.AffineDimExpr) and expression.position == loop
 
 
-def _is_multiply_add(op: Operation) -> bool:
+def is_multiply_add(op: Operation) -> bool:
     """Whether the body is `total + extend(a) * extend(b)`."""
     arguments, add = list(body(op).arguments), producer(yielded(op)[0])
     if len(arguments) != 3 or len(op.results) != 1 or add is None or add.name not in ("arith.addf", "arith.addi"):
@@ -237,6 +245,12 @@ def _is_multiply_add(op: Operation) -> bool:
             factor = extension.operands[0]
         factors.append(factor)
     return set(factors) == set(arguments[:2])
+
+
+def _is_outer_product(op: Operation) -> bool:
+    """A contraction with no loop to sum over."""
+    start = producer(op.operands[len(op.operands) - 1])
+    return start is not None and start.name == "linalg.fill" and is_multiply_add(op)
 
 
 def _started(total: Sum, start: Node, combiner: str) -> Node:
