@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from ck_mlir.dtypes import DType, bf8_fnuz, bf8_ocp, bf16, f16, f32, f64, fp8_fnuz, fp8_ocp, i8
 from ck_mlir.errors import DeviceError
@@ -18,17 +20,29 @@ class Mma:
     a: DType
     b: DType
     cycles: int
+    run: int = 4  # on AMD chips, how many consecutive rows of the result a lane holds
+    copies: int = 1  # and how many lanes hold each element of an operand
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
 
 
+@dataclass(frozen=True)
+class Simd:
+    """One of the four in an AMD compute unit. Registers are counted per lane."""
+
+    registers: int = 512
+    registers_per_wave: int = 512
+    granule: int = 8  # a wave gets a multiple of this many
+    wave_slots: int = 8
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    family: str  # "cdna", "hopper" or "cpu"
-    compute_units: int = 1
+    family: str  # "cdna", "rdna", "hopper" or "cpu"
+    compute_units: int = 1  # on RDNA, the pairs of them (WGPs) that workgroups run on
     lds_bytes: int = 0
     wave_size: int = 1
     mmas: tuple[Mma, ...] = ()
@@ -37,10 +51,18 @@ class Target:
     lds_banks: int = 32
     loads_into_lds: bool = False  # 16 bytes per lane, and it has transposing reads
     split_registers: bool = False  # accumulators have a register file of their own
+    simd: Simd = Simd()
+    lds_pools: int = 1  # a compute unit has this many times `lds_bytes`, which is one workgroup's limit
+    buffer_flags: int = 0x27000  # a buffer descriptor's last word: 32-bit data, no swizzle
 
     @property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
+
+    @property
+    def mma_name(self) -> str:
+        """What the vendor calls the matrix instructions."""
+        return {"cdna": "MFMA", "rdna": "WMMA", "hopper": "wgmma"}.get(self.family, "matrix instruction")
 
     def __str__(self) -> str:
         return self.name
@@ -55,7 +77,7 @@ def _mfma(k: int, cycles: int, *dtypes: DType) -> tuple[Mma, ...]:
 
 _FNUZ, _OCP = (fp8_fnuz, bf8_fnuz), (fp8_ocp, bf8_ocp)
 _F32 = _mfma(2, 64, f32)
-_F64 = Mma(16, 16, 4, f64, f64, 32)
+_F64 = Mma(16, 16, 4, f64, f64, 32, run=1)
 _CDNA1 = (*_mfma(8, 64, f16), *_mfma(4, 64, bf16), *_mfma(8, 64, i8), *_F32)
 _CDNA2 = (*_mfma(8, 64, f16), *_mfma(8, 64, bf16), *_mfma(8, 64, i8), *_F32, _F64)
 _SINCE_CDNA3 = (*_mfma(8, 32, f16), *_mfma(8, 32, bf16), *_mfma(16, 32, i8), *_F32)
@@ -66,9 +88,16 @@ _CDNA4 = (
     *_mfma(16, 32, bf16),
     *_mfma(32, 32, i8),
     *_mfma(16, 32, *_OCP),
-    Mma(16, 16, 4, f64, f64, 64),
+    Mma(16, 16, 4, f64, f64, 64, run=1),
+)
+_RDNA3 = tuple(Mma(16, 16, 16, t, t, 32, run=1, copies=2) for t in (f16, bf16, i8))
+_RDNA4 = tuple(
+    Mma(16, 16, 16, a, b, 8 * a.size, run=8) for types in ([f16], [bf16], [i8], _OCP) for a in types for b in types
 )
 _WGMMA = tuple(Mma(64, n, 16, t, t, n // 2) for t in (f16, bf16) for n in range(16, 257, 16))
+
+# RDNA's descriptor has a reserved bit that must be set, and has to ask for the range check on byte offsets.
+_RADEON: dict[str, Any] = {"simd": Simd(1536, 256, 24, 16), "lds_pools": 2, "buffer_flags": 0x31027000}
 
 TARGETS = {
     target.name: target
@@ -77,6 +106,8 @@ TARGETS = {
         Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2),
         Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
         Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, lds_banks=64, loads_into_lds=True),
+        Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, **_RADEON),
+        Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, **_RADEON),
         Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA),
         Target("cpu", "cpu"),
     )
@@ -86,8 +117,11 @@ PRODUCTS = {
     **dict.fromkeys(("mi210", "mi250", "mi250x"), "gfx90a"),
     **dict.fromkeys(("mi300a", "mi300x", "mi325x"), "gfx942"),
     **dict.fromkeys(("mi350x", "mi355x"), "gfx950"),
+    **dict.fromkeys(("rx7900xt", "rx7900xtx", "w7800", "w7900"), "gfx1100"),
+    **dict.fromkeys(("rx9070", "rx9070xt", "r9700"), "gfx1201"),
     **dict.fromkeys(("h100", "h200"), "sm_90a"),
 }
+_NO_MATRIX_CORES = re.compile(r"gfx([678]\w\w|90[02469c]|10[13]\d)")
 
 
 def as_target(name: str | Target) -> Target:
@@ -95,6 +129,9 @@ def as_target(name: str | Target) -> Target:
     if isinstance(name, Target):
         return name
     chip = str(name).strip().lower().partition(":")[0]
+    if _NO_MATRIX_CORES.fullmatch(chip):
+        amd = ", ".join(x.name for x in TARGETS.values() if x.is_amd)
+        raise DeviceError(f"{chip} has no matrix cores (MFMA or WMMA), which these kernels need. Use one of {amd}.")
     if (target := TARGETS.get(PRODUCTS.get(chip, chip))) is None:
         raise DeviceError(f"{name!r} is not a supported target. Use one of {', '.join([*TARGETS, *PRODUCTS])}.")
     return target

@@ -47,11 +47,12 @@ def workgroup_limits(kernel: Resources, target: Target, register_cap: int | None
         per_simd = {"wave slots": 16} | ({"registers": 512 // _rounded_up(register_cap, 8)} if register_cap else {})
         by_lds = (target.lds_bytes + _RESERVED_BYTES) // (lds + _RESERVED_BYTES)
     else:
-        vgprs, agprs, by_lds = kernel.vgprs or 0, kernel.agprs or 0, target.lds_bytes // max(lds, 1)
+        vgprs, agprs, by_lds = kernel.vgprs or 0, kernel.agprs or 0, target.lds_pools * target.lds_bytes // max(lds, 1)
         if target.split_registers:
             per_simd = {"wave slots": 10, "registers": 256 // _rounded_up(max(vgprs, agprs), 4)}
         else:
-            per_simd = {"wave slots": 8, "registers": 512 // _rounded_up(vgprs, 8)}
+            simd = target.simd
+            per_simd = {"wave slots": simd.wave_slots, "registers": simd.registers // _rounded_up(vgprs, simd.granule)}
     return {**{name: count * _SIMDS // waves for name, count in per_simd.items()}, "LDS": by_lds}
 
 

@@ -60,7 +60,7 @@ def check_applied(program: Program, binary: Compiled) -> None:
     if missing := [x for x in _SETTING.findall(program.module) if x not in binary.configured]:
         raise CompileError(f"IREE ignored the schedule {program.schedule}: no kernel has {missing[0]!r}.")
     for shape in re.findall(r"mma_layout<\w+?_(\d+x\d+x\d+)", program.module):
-        mnemonic = rf"v_mfma_\w+_{shape}" if program.target.is_amd else r"mma\.sync"
+        mnemonic = rf"v_(mfma|wmma)_\w+_{shape}" if program.target.is_amd else r"mma\.sync"
         if not re.search(mnemonic, binary.assembly or ""):
             raise CompileError(f"IREE ignored the schedule {program.schedule}: no kernel has a {shape} instruction.")
 

@@ -11,7 +11,7 @@ from ck_mlir.dtypes import bf16, f16, f32, f64
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule, StreamK
-from ck_mlir.pipelines.tiled.cdna import CdnaLoop
+from ck_mlir.pipelines.tiled.amd import AmdLoop
 from ck_mlir.pipelines.tiled.cost import Cost, model_of
 from ck_mlir.pipelines.tiled.hopper import HopperLoop
 from ck_mlir.pipelines.tiled.main_loop import MainLoop, usable_mmas
@@ -19,7 +19,7 @@ from ck_mlir.pipelines.tiled.problem import Problem, Unsupported
 from ck_mlir.pipelines.tiled.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
-_LOOPS: dict[str, type[MainLoop]] = {"cdna": CdnaLoop, "hopper": HopperLoop}
+_LOOPS: dict[str, type[MainLoop]] = {"cdna": AmdLoop, "rdna": AmdLoop, "hopper": HopperLoop}
 _WIDER = (bf16, f16, f32, f64)  # bf16 holds every fp8 value as a normal number, which no MFMA flushes
 _TYPICAL_SIZE, _TYPICAL_GROUPS = 4096, 8  # stand in for what is left to run time
 _LONGEST_SPLIT = 256
@@ -33,6 +33,11 @@ def _mmas(problem: Problem, target: Target) -> list[Mma]:
         return found
     if target.family == "cdna":
         raise ScheduleError(f"{target} has no MFMA for {a} times {b}, and no wider type to use. Use gfx90a or later.")
+    if target.family == "rdna":
+        raise ScheduleError(
+            f"{target} has no WMMA for {a} times {b}, and no wider type to use. "
+            "Use f16 or bf16, or pipeline='iree' to multiply without the matrix cores."
+        )
     raise Unsupported(f"the {target} main loop has no matrix instruction for {a} times {b}")
 
 

@@ -22,7 +22,7 @@ class Kernel:
         self.target, self.signature, self.threads = target, signature, threads
         self.builder = Builder()
         self.memory = (
-            BufferMemory(self.builder, regions, "agent")
+            BufferMemory(self.builder, regions, target.buffer_flags)
             if target.is_amd
             else PredicatedMemory(self.builder, regions, "device")
         )

@@ -18,7 +18,6 @@ from ck_mlir.symbolic import Index, Mask, Varies, index
 
 NEAR_BYTES = 2**31  # a tensor up to this size is addressed with 32-bit offsets
 WIDEST = 16  # bytes in one access
-_RAW_BUFFER = 0x27000  # the descriptor's last word: 32-bit data, no swizzle
 _GLOBAL, _LDS, _DESCRIPTOR = 1, 3, 8  # LLVM's address spaces
 
 
@@ -120,9 +119,13 @@ class PredicatedMemory(GlobalMemory):
 class BufferMemory(GlobalMemory):
     """Through AMD's buffer instructions, where an offset past the limit reads zeros and writes nothing."""
 
+    def __init__(self, builder: Builder, regions: Mapping[str, Region], flags: int) -> None:
+        super().__init__(builder, regions, "agent")
+        self._flags = flags
+
     def set_address(self, name: str, address: Value) -> None:
         super().set_address(name, address)
-        settings = (mlir.constant(x, mlir.integer(bits)) for x, bits in ((0, 16), (NEAR_BYTES, 64), (_RAW_BUFFER, 32)))
+        settings = (mlir.constant(x, mlir.integer(bits)) for x, bits in ((0, 16), (NEAR_BYTES, 64), (self._flags, 32)))
         descriptor = rocdl.make_buffer_rsrc(_pointer_type(_DESCRIPTOR), self.pointer(name, index(0)), *settings)
         self._builder.define(("descriptor", name), descriptor)
 

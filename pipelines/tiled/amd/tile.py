@@ -1,4 +1,4 @@
-"""One operand's tile on its way from global memory, through registers and LDS, to the MFMA."""
+"""One operand's tile on its way from global memory, through registers and LDS, to the matrix instruction."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import vectors
-from ck_mlir.pipelines.tiled.cdna import swizzle
+from ck_mlir.pipelines.tiled.amd import swizzle
 from ck_mlir.pipelines.tiled.expression import loads
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.memory import WIDEST, Lds
@@ -16,8 +16,8 @@ from ck_mlir.pipelines.tiled.problem import K
 from ck_mlir.pipelines.tiled.tiling import TileOperand
 from ck_mlir.pipelines.tiled.view import Point, View, access_length
 from ck_mlir.symbolic import Index, index
+from ck_mlir.targets import Mma
 
-_LANES = 64
 _CACHE_LINE = 128
 
 
@@ -50,7 +50,9 @@ class TileLayout:
         if not self.is_transposed:
             return self.per_load
         share = self.operand.rows * self.depth // (self.threads * self.per_load)
-        return min(max(1 << max(share.bit_length() - 1, 0), 4 // self.operand.dtype.size), self.per_load)
+        # Whole dwords suit LDS, but are not worth a register for each of 64 bytes that are loaded singly.
+        least = 1 if self.operand.accesses >= WIDEST else 4 // self.operand.dtype.size
+        return min(max(1 << max(share.bit_length() - 1, 0), least), self.per_load)
 
     @property
     def _abreast(self) -> int:
@@ -69,13 +71,23 @@ class TileLayout:
         return rows * self.depth * self.operand.dtype.size
 
     @property
+    def _loads(self) -> list[int]:
+        """The size in bits of each of a thread's loads of one tile."""
+        elements, found = self.rounds * self.block_rows * self.block_depth, []
+        for load in loads(self.operand.node):
+            length = access_length(load, self.operand.contiguous, self.per_load)
+            found += [length * load.type.width] * (elements // length)
+        return found
+
+    @property
     def registers(self) -> int:
-        """An estimate of what a thread's loads of one tile occupy."""
-        elements = self.rounds * self.block_rows * self.block_depth
-        lengths = {
-            load: access_length(load, self.operand.contiguous, self.per_load) for load in loads(self.operand.node)
-        }
-        return sum(elements // n * max(n * load.type.width // 32, 1) for load, n in lengths.items())
+        """An estimate of what those loads occupy."""
+        return sum(max(bits // 32, 1) for bits in self._loads)
+
+    @property
+    def offsets(self) -> int:
+        """How many addresses they have, each of which LLVM may keep in a register."""
+        return len(self._loads)
 
     def block(self, number: Index) -> tuple[Index, Index]:
         """The first row and k of a block."""
@@ -87,14 +99,52 @@ class TileLayout:
         return (row * self.depth + k) * self.operand.dtype.size
 
 
+@dataclass(frozen=True)
+class FragmentLayout:
+    """What a wave reads of a tile at a time: a lane takes `length` consecutive k of one of `mma.m` rows.
+
+    Which k a lane holds does not matter as long as A and B agree, so one wide read can feed several instructions.
+    """
+
+    mma: Mma
+    lanes: int
+    tile_depth: int
+
+    @property
+    def groups(self) -> int:
+        """How many lanes of a row hold different k."""
+        return self.lanes // (self.mma.m * self.mma.copies)
+
+    @property
+    def per_mma(self) -> int:
+        return self.mma.k // self.groups
+
+    @property
+    def length(self) -> int:
+        return max(min(WIDEST // self.mma.a.size, self.tile_depth // self.groups), self.per_mma)
+
+    @property
+    def bytes(self) -> int:
+        return self.length * self.mma.a.size
+
+    @property
+    def k_slices(self) -> int:
+        return self.tile_depth // (self.groups * self.length)
+
+    def start(self, lane: Index, k_slice: int) -> tuple[Index, Index]:
+        """A lane's row and first k."""
+        return lane % self.mma.m, (k_slice * self.groups + lane // self.mma.m % self.groups) * self.length
+
+
 class Tile:
-    def __init__(self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, mma_rows: int, per_read: int) -> None:
+    def __init__(self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, fragment: FragmentLayout) -> None:
         self._kernel, self._layout, self._lds, self._start = kernel, layout, lds, start
-        self._mma_rows, self._per_read, self._operand = mma_rows, per_read, layout.operand
+        self._fragment, self._operand, self._read_bytes = fragment, layout.operand, min(fragment.bytes, WIDEST)
         self._view = View(kernel, [self._operand.node], self._operand.contiguous, layout.per_load)
         size, banks = self._operand.dtype.size, kernel.target.lds_banks
-        reads = [self._fragment(index(lane), index(0), 0) for lane in swizzle.read_lanes(per_read * size, banks)]
-        writes = [layout.address(*layout.block(index(lane))) for lane in range(_LANES)]
+        readers = swizzle.read_lanes(self._read_bytes, banks)
+        reads = [layout.address(*fragment.start(index(lane), 0)) for lane in readers]
+        writes = [layout.address(*layout.block(index(lane))) for lane in range(fragment.lanes)]
         phases = [
             swizzle.Phase(list(map(int, reads)), banks),
             swizzle.write_phase(list(map(int, writes)), layout.block_depth * size),
@@ -128,11 +178,8 @@ class Tile:
         for i, run in enumerate(runs):
             self._lds.write(self._start + self._swizzle(self._layout.address(row + i, k)), run)
 
-    def _fragment(self, lane: Index, first_row: Index, k_slice: int) -> Index:
-        # Which k a lane holds does not matter as long as A and B agree, so one wide read feeds several MFMAs.
-        k = (k_slice * (_LANES // self._mma_rows) + lane // self._mma_rows) * self._per_read
-        return self._layout.address(first_row + lane % self._mma_rows, k)
-
     def read(self, first_row: Index, k_slice: int, buffer: Index) -> Value:
-        address = self._start + self._swizzle(self._fragment(self._kernel.thread % _LANES, first_row, k_slice))
-        return self._lds.read_words(address, self._per_read * self._operand.dtype.size)
+        row, k = self._fragment.start(self._kernel.thread % self._fragment.lanes, k_slice)
+        first, size = self._layout.address(first_row + row, k), self._read_bytes
+        places = (self._start + self._swizzle(first + offset) for offset in range(0, self._fragment.bytes, size))
+        return vectors.join([self._lds.read_words(place, size) for place in places])

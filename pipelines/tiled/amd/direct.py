@@ -9,8 +9,8 @@ from iree.compiler.dialects import rocdl
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import vectors
-from ck_mlir.pipelines.tiled.cdna import swizzle
-from ck_mlir.pipelines.tiled.cdna.tile import TileLayout
+from ck_mlir.pipelines.tiled.amd import swizzle
+from ck_mlir.pipelines.tiled.amd.tile import FragmentLayout, TileLayout
 from ck_mlir.pipelines.tiled.expression import Load
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, WIDEST, BufferMemory, Lds
@@ -19,7 +19,6 @@ from ck_mlir.pipelines.tiled.tiling import TileOperand
 from ck_mlir.pipelines.tiled.view import Point
 from ck_mlir.symbolic import Index, index
 
-_LANES = 64
 _SQUARE, _RUN = 16, 4  # in a transposing read, 16 lanes each name 4 rows at one k, and get 4 k of one row
 _NO_LOADS_PENDING = 0x0F70  # s_waitcnt vmcnt(0)
 
@@ -62,12 +61,13 @@ class DirectTile:
     """Has `Tile`'s methods. Even steps use one buffer, and odd steps another that lies `distance` after it."""
 
     def __init__(
-        self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, distance: int, mma_rows: int, per_read: int
+        self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, distance: int, fragment: FragmentLayout
     ) -> None:
         self._kernel, self._layout, self._lds, self._start, self._distance = kernel, layout, lds, start, distance
-        self._mma_rows, self._per_read, self._operand = mma_rows, per_read, layout.operand
-        size, banks = (_RUN if layout.is_transposed else per_read) * layout.operand.dtype.size, kernel.target.lds_banks
-        reads = [int(self._fragment(index(lane), index(0), 0)[0]) for lane in swizzle.read_lanes(size, banks)]
+        self._fragment, self._operand = fragment, layout.operand
+        size = _RUN * layout.operand.dtype.size if layout.is_transposed else fragment.bytes
+        banks = kernel.target.lds_banks
+        reads = [int(self._addresses(index(lane), index(0), 0)[0]) for lane in swizzle.read_lanes(size, banks)]
         self._swizzle = swizzle.Swizzle.avoiding_conflicts(banks, [swizzle.Phase(reads, banks)])
         self._first_thread = kernel.uniform_thread()
 
@@ -90,17 +90,17 @@ class DirectTile:
     def stage(self, origin: Point, step: Index, round_: int, fetched: Sequence[Value]) -> None:
         """The load has done it."""
 
-    def _fragment(self, lane: Index, first_row: Index, k_slice: int) -> list[Index]:
-        row, address = first_row + lane % self._mma_rows, self._layout.address
-        k = (k_slice * (_LANES // self._mma_rows) + lane // self._mma_rows) * self._per_read
+    def _addresses(self, lane: Index, first_row: Index, k_slice: int) -> list[Index]:
+        (row, k), address = self._fragment.start(lane, k_slice), self._layout.address
         if not self._layout.is_transposed:
-            return [address(row, k)]
-        row = first_row + lane % self._mma_rows // _SQUARE * _SQUARE + lane % _RUN * _RUN
-        return [address(row, k + i + lane % _SQUARE // _RUN) for i in range(0, self._per_read, _RUN)]
+            return [address(first_row + row, k)]
+        row = first_row + row // _SQUARE * _SQUARE + lane % _RUN * _RUN
+        return [address(row, k + i + lane % _SQUARE // _RUN) for i in range(0, self._fragment.length, _RUN)]
 
     def read(self, first_row: Index, k_slice: int, buffer: Index) -> Value:
-        start, size = self._start + buffer * self._distance, self._per_read * self._operand.dtype.size
-        places = [start + self._swizzle(x) for x in self._fragment(self._kernel.thread % _LANES, first_row, k_slice)]
+        start, size = self._start + buffer * self._distance, self._fragment.bytes
+        lane = self._kernel.thread % self._fragment.lanes
+        places = [start + self._swizzle(x) for x in self._addresses(lane, first_row, k_slice)]
         if not self._layout.is_transposed:
             return self._lds.read_words(places[0], size)
         runs = [rocdl.ds_read_tr16_b64_(vectors.of(_RUN, mlir.integer(16)), self._lds.pointer(x)) for x in places]

@@ -1,4 +1,4 @@
-"""The K loop itself, and where the MFMA leaves its sums."""
+"""The K loop itself, and where the matrix instruction leaves its sums."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from iree.compiler.dialects import amdgpu, arith, rocdl
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import vectors
-from ck_mlir.pipelines.tiled.cdna import direct
-from ck_mlir.pipelines.tiled.cdna.tile import Tile, TileLayout
-from ck_mlir.pipelines.tiled.cdna.timeline import BARRIER, URGENT, Fragment, Multiply, Read, Refill, Timeline
+from ck_mlir.pipelines.tiled.amd import direct
+from ck_mlir.pipelines.tiled.amd.tile import FragmentLayout, Tile, TileLayout
+from ck_mlir.pipelines.tiled.amd.timeline import BARRIER, URGENT, Fragment, Multiply, Read, Refill, Timeline
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.partition import Work
@@ -23,9 +23,8 @@ from ck_mlir.pipelines.tiled.problem import M, N
 from ck_mlir.pipelines.tiled.shuffle import Patch, PatchShape, Sums
 from ck_mlir.pipelines.tiled.view import Point
 from ck_mlir.symbolic import Index, index, minimum
-from ck_mlir.targets import Mma
 
-_LANES = 64
+_INSTRUCTIONS = {"MFMA": amdgpu.mfma, "WMMA": amdgpu.wmma}
 _SPARE_REGISTERS = 40  # what the fragments and loads leave behind
 
 # What the loop carries: sums by their repeats, fragments, and fetched blocks by ("block", operand, round).
@@ -38,25 +37,25 @@ class Pipeline:
         kernel: Kernel,
         lds: Lds,
         layouts: Sequence[TileLayout],
-        mma: Mma,
+        fragment: FragmentLayout,
         waves: tuple[int, int],
-        per_read: int,
         patch: PatchShape,
     ) -> None:
+        mma, self._lanes = fragment.mma, fragment.lanes
         self._kernel, self._lds, self._mma, self._waves, self._patch = kernel, lds, mma, waves, patch
         self._is_direct, both = isinstance(layouts[0], direct.DirectLayout), sum(x.bytes for x in layouts)
         self._tiles = [
-            direct.DirectTile(kernel, x, lds, layouts[0].bytes * i, both, mma.m, per_read)
+            direct.DirectTile(kernel, x, lds, layouts[0].bytes * i, both, fragment)
             if self._is_direct
-            else Tile(kernel, x, lds, layouts[0].bytes * i, mma.m, per_read)
+            else Tile(kernel, x, lds, layouts[0].bytes * i, fragment)
             for i, x in enumerate(layouts)
         ]
         rows, columns = (x.operand.rows // (count * mma.m) for x, count in zip(layouts, waves, strict=True))
-        self._repeats, self._per_mma = (rows, columns), mma.m * mma.k // _LANES
+        self._repeats, self._per_mma = (rows, columns), fragment.per_mma
         self._timeline = Timeline(
             self._repeats,
-            k_slices=layouts[0].depth * mma.m // (_LANES * per_read),
-            parts=per_read // self._per_mma,
+            k_slices=fragment.k_slices,
+            parts=fragment.length // fragment.per_mma,
             mma_cycles=mma.cycles,
             blocks=[("block", i, round_) for i, layout in enumerate(layouts) for round_ in range(layout.rounds)],
             is_direct=self._is_direct,
@@ -81,7 +80,7 @@ class Pipeline:
             clamped(work.first + 1),
         )
         self._advance(state)
-        zeros = mlir.constant(0, vectors.of(self._mma.m * self._mma.n // _LANES, mlir.element(self._patch.dtype)))
+        zeros = mlir.constant(0, vectors.of(self._mma.m * self._mma.n // self._lanes, mlir.element(self._patch.dtype)))
         state |= {place: [zeros] for place in itertools.product(*map(range, self._repeats))}
 
         sizes = {key: len(values) for key, values in state.items()}
@@ -100,7 +99,7 @@ class Pipeline:
         for event, following in itertools.zip_longest(events, events[1:]):
             if isinstance(event, Multiply):
                 place = event.a.repeat, event.b.repeat
-                state[place] = [self._mfma(state[event.a][0], state[event.b][0], event.part, state[place][0])]
+                state[place] = [self._multiply(state[event.a][0], state[event.b][0], event.part, state[place][0])]
             elif isinstance(event, Read):
                 state[event if event.is_ahead else event.fragment] = [
                     self._read(event.fragment, (staged + (not event.is_ahead)) % 2)
@@ -130,7 +129,7 @@ class Pipeline:
         return self._tiles[operand].fetch(origin, step, round_, buffer)
 
     def _wave_corner(self, thread: Index) -> list[Index]:
-        wave = thread // _LANES
+        wave = thread // self._lanes
         places = wave // self._waves[1], wave % self._waves[1]
         return [place * repeats * self._mma.m for place, repeats in zip(places, self._repeats, strict=True)]
 
@@ -138,7 +137,7 @@ class Pipeline:
         row = self._wave_corner(self._kernel.thread)[fragment.operand] + fragment.repeat * self._mma.m
         return self._tiles[fragment.operand].read(row, fragment.k_slice, buffer)
 
-    def _mfma(self, a: Value, b: Value, part: int, sums: Value) -> Value:
+    def _multiply(self, a: Value, b: Value, part: int, sums: Value) -> Value:
         operands = []
         for words, dtype in ((a, self._mma.a), (b, self._mma.b)):
             per_word = getattr(words.type, "shape", [1])[0] * getattr(words.type, "element_type", words.type).width // 8
@@ -150,22 +149,23 @@ class Pipeline:
         # A lane's sums run along the first operand's rows, so that one is the output's contiguous side.
         if self._patch.axis == N:
             operands.reverse()
-        return amdgpu.mfma(*self._mma.shape, *operands, sums)
+        return _INSTRUCTIONS[self._kernel.target.mma_name](*self._mma.shape, *operands, sums)
 
     def patches(self, state: _State) -> Sums:
         shape, size, thread = self._patch, self._mma.m, self._kernel.fresh_thread()
-        lane, along = thread % _LANES, int(shape.axis == N)
-        # A lane has runs of 16 bytes, but single f64 values. The lane groups' runs alternate.
-        length = 1 if shape.dtype.size == 8 else WIDEST // shape.dtype.size
-        groups, together = _LANES // size, shape.run // size
+        lane, along = thread % self._lanes, int(shape.axis == N)
+        # The lane groups' runs alternate, and each goes to LDS in as few writes as can be.
+        run, length = self._mma.run, min(self._mma.run, WIDEST // shape.dtype.size)
+        groups, together = self._lanes // size, shape.run // size
 
         def pieces(first: tuple[int, int]) -> list[tuple[Point, Value]]:
             found = []
             for i in range(together):
                 (sums,) = state[first[0] + i * (1 - along), first[1] + i * along]
-                for j, run in enumerate(vectors.split(sums, length)):
-                    position = i * size + (j * groups + lane // size) * length
-                    found.append(({shape.axis: position, shape.across: lane % size}, run))
+                for j, piece in enumerate(vectors.split(sums, length)):
+                    number, within = divmod(j * length, run)
+                    position = i * size + (number * groups + lane // size) * run + within
+                    found.append(({shape.axis: position, shape.across: lane % size}, piece))
             return found  # type: ignore[return-value]
 
         corner = self._wave_corner(thread)
@@ -176,7 +176,7 @@ class Pipeline:
             Patch({M: corner[0] + i * size, N: corner[1] + j * size}, functools.partial(pieces, (i, j)))
             for i, j in firsts
         ]
-        return Sums(shape, patches, self._lds, index(thread // _LANES * shape.bytes), lane, _SPARE_REGISTERS)
+        return Sums(shape, patches, self._lds, index(thread // self._lanes * shape.bytes), lane, _SPARE_REGISTERS)
 
 
 def _flattened(state: _State, sizes: dict[Any, int]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""The main loop for AMD's CDNA chips: global memory to registers to swizzled LDS to MFMA."""
+"""The main loop for AMD's chips: global memory to registers to swizzled LDS to MFMA or WMMA."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.cdna.direct import DirectLayout, obstacle
-from ck_mlir.pipelines.tiled.cdna.pipeline import Pipeline
-from ck_mlir.pipelines.tiled.cdna.tile import TileLayout
+from ck_mlir.pipelines.tiled.amd.direct import DirectLayout, obstacle
+from ck_mlir.pipelines.tiled.amd.pipeline import Pipeline
+from ck_mlir.pipelines.tiled.amd.tile import FragmentLayout, TileLayout
 from ck_mlir.pipelines.tiled.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.main_loop import Finish, MainLoop
@@ -20,12 +20,15 @@ from ck_mlir.pipelines.tiled.shuffle import PatchShape
 from ck_mlir.pipelines.tiled.tiling import TileOperand, Tiling
 from ck_mlir.targets import Mma, Target
 
-_SIMDS, _REGISTERS, _MAX_WAVES = 4, 512, 16  # per compute unit, per lane of a SIMD, per workgroup
+_SIMDS = 4  # per compute unit
+_USUAL_THREADS, _MAX_THREADS = 256, 1024
+_VGPRS = 256  # that an instruction can name
 _ADDRESS_REGISTERS = 24
+_TEMPORARY_REGISTERS = 48  # for transposing, masking and converting
 _LONGEST_RUN = 64
 
 
-class CdnaLoop(MainLoop):
+class AmdLoop(MainLoop):
     is_persistent, matrix_units = False, _SIMDS
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
@@ -37,7 +40,7 @@ class CdnaLoop(MainLoop):
         self.threads = waves[0] * waves[1] * target.wave_size
         self._check_shape()
         self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
-        self.per_read = min(WIDEST // mma.a.size, block[2] * mma.m // target.wave_size)
+        self.fragment = FragmentLayout(mma, target.wave_size, block[2])
         operands = [tiling.operand(i, dtype) for i, dtype in enumerate((mma.a, mma.b))]
         stages = self._choose_stages(schedule, operands)
         self.schedule = replace(self.schedule, stages=stages)
@@ -48,21 +51,19 @@ class CdnaLoop(MainLoop):
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
                 f"Try block={self._shallower(tile_bytes)}."
             )
-        self.resident = max(
-            min(
-                self._waves_per_simd() * _SIMDS * target.wave_size // self.threads,
-                target.lds_bytes // tile_bytes,
-            ),
-            1,
-        )
+        self._lds_per_unit = target.lds_pools * target.lds_bytes
+        by_registers = self._waves_per_simd() * _SIMDS * target.wave_size // self.threads
+        self.resident = max(min(by_registers, self._lds_per_unit // tile_bytes), 1)
         self.load_effort = max(sum(layout.operand.accesses for layout in self.layouts) / 4, 1)
-        self.is_cramped = self.registers > _REGISTERS // 2
-        if target.split_registers and self._waves_per_simd() > 1:  # else LLVM copies all sums to VGPRs at once
+        at_worst = self.registers + sum(layout.offsets for layout in self.layouts) + _TEMPORARY_REGISTERS
+        self.is_cramped = self.registers > _VGPRS or at_worst > target.simd.registers_per_wave
+        if target.split_registers and self.registers - self._sum_registers() <= target.simd.registers // 5:
+            # Without this, LLVM copies all sums to VGPRs at once, and only one wave fits.
             self.attributes = {"amdgpu-waves-per-eu": 2}
         self.patch = self._choose_patch(output_axis(tiling.problem))
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
-        self.resident = min(self.resident, target.lds_bytes // self.lds_bytes)
-        if not self.resident:
+        self.resident = min(self.resident, self._lds_per_unit // self.lds_bytes)
+        if self.lds_bytes > target.lds_bytes:
             raise ScheduleError(
                 f"waves={waves} need {self.lds_bytes} bytes of LDS to store the result; {target} has "
                 f"{target.lds_bytes}. Use fewer waves."
@@ -78,7 +79,7 @@ class CdnaLoop(MainLoop):
             if mma.shape == schedule.mma:
                 return mma
         raise ScheduleError(
-            f"{self._target} has no MFMA of shape {schedule.mma} for {mmas[0].a}. "
+            f"{self._target} has no {self._target.mma_name} of shape {schedule.mma} for {mmas[0].a}. "
             f"Use mma={' or '.join(str(x.shape) for x in mmas)}."
         )
 
@@ -96,22 +97,23 @@ class CdnaLoop(MainLoop):
         return schedule.stages
 
     def _choose_waves(self) -> tuple[int, int]:
-        """Four waves if the block allows it, in the arrangement that reads LDS least."""
+        """The usual number if the block allows it, in the arrangement that reads LDS least."""
         rows, columns = (size // self.mma.m for size in self._block[:2])
-        options = [(m, n) for m in (1, 2, 4) for n in (1, 2, 4) if m * n <= _SIMDS and rows % m == columns % n == 0]
+        most, counts = _USUAL_THREADS // self._target.wave_size, (1, 2, 4, 8)
+        options = [(m, n) for m in counts for n in counts if m * n <= most and rows % m == columns % n == 0]
         return min(options, key=lambda waves: (-waves[0] * waves[1], rows / waves[0] + columns / waves[1]))
 
     def _check_shape(self) -> None:
         block, waves, mma = self._block, self.waves, self.mma
-        if waves[0] * waves[1] > _MAX_WAVES:
+        if waves[0] * waves[1] > (most := _MAX_THREADS // self._target.wave_size):
             raise ScheduleError(
-                f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {_MAX_WAVES}. Try waves=(2, 2)."
+                f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {most}. Try waves=(2, 2)."
             )
         for axis, size, count in zip("MN", block, waves, strict=False):
             if size % (unit := count * mma.m):
                 raise ScheduleError(
-                    f"the block's {axis}={size} is not a multiple of {count} waves x MFMA size {mma.m} = {unit}. "
-                    f"Try {axis}={-(-size // unit) * unit}, or other waves or mma."
+                    f"the block's {axis}={size} is not a multiple of {count} waves x {self._target.mma_name} "
+                    f"size {mma.m} = {unit}. Try {axis}={-(-size // unit) * unit}, or other waves or mma."
                 )
         least = max(mma.k, WIDEST // mma.a.size)
         if block[2] < least or block[2] & (block[2] - 1):
@@ -119,7 +121,7 @@ class CdnaLoop(MainLoop):
                 f"the block's K={block[2]} must be a power of two, at least {least} for mma={mma.shape}. "
                 f"Try K={max(least, 1 << block[2].bit_length() - 1)}."
             )
-        limit = min(_REGISTERS // 2, self._register_budget() * 3 // 4)
+        limit = min(_VGPRS, self._register_budget() * 3 // 4)
         if self._sum_registers() > limit:
             raise ScheduleError(
                 f"block={block} on waves={waves} needs {self._sum_registers()} accumulator registers per lane; "
@@ -131,7 +133,8 @@ class CdnaLoop(MainLoop):
         return (*self._block[:2], self._block[2] >> halvings)
 
     def _register_budget(self) -> int:
-        return _REGISTERS // -(-self.threads // (_SIMDS * self._target.wave_size))
+        simd, waves = self._target.simd, -(-self.threads // (_SIMDS * self._target.wave_size))
+        return min(simd.registers // waves, simd.registers_per_wave)
 
     def _sum_registers(self) -> int:
         return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
@@ -139,18 +142,16 @@ class CdnaLoop(MainLoop):
     @property
     def registers(self) -> int:
         """An estimate, from the sums, two slices of fragments and the loads in flight."""
-        fragments = 2 * sum(self.repeats) * self.per_read * self.mma.a.size // 4
+        fragments = 2 * sum(self.repeats) * self.fragment.bytes // 4
         return self._sum_registers() + fragments + sum(x.registers for x in self.layouts) + _ADDRESS_REGISTERS
 
     def _waves_per_simd(self) -> int:
-        return min(_REGISTERS // self.registers, 4)
+        return min(self._target.simd.registers // self.registers, self._target.simd.wave_slots // 2)
 
     def _choose_patch(self, axis: str) -> PatchShape:
         """The longest runs that cost no occupancy."""
-        size, room = (
-            self.mma.m,
-            self._target.lds_bytes // self.resident * self._target.wave_size // self.threads,
-        )
+        size, per_workgroup = self.mma.m, min(self._lds_per_unit // self.resident, self._target.lds_bytes)
+        room = per_workgroup * self._target.wave_size // self.threads
         shapes = [
             PatchShape(axis, run, size, self._accumulator)
             for run in (_LONGEST_RUN, _LONGEST_RUN // 2, _LONGEST_RUN // 4)
@@ -160,7 +161,7 @@ class CdnaLoop(MainLoop):
 
     def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes)
-        pipeline = Pipeline(kernel, lds, self.layouts, self.mma, self.waves, self.per_read, self.patch)
+        pipeline = Pipeline(kernel, lds, self.layouts, self.fragment, self.waves, self.patch)
         with partition.work(kernel) as work:
             sums = pipeline.multiply(work, self.schedule.scheduler == "interwave")
             pipeline.barrier()  # the patches reuse the tiles' LDS

@@ -1,6 +1,6 @@
 """The order of one step of the K loop.
 
-LDS holds one tile, registers hold the next, and the one after is in flight. While a step's MFMAs run, the rest
+LDS holds one tile, registers hold the next, and the one after is in flight. While a step's multiplies run, the rest
 of its tile is read, the next tile replaces it between two barriers, and that one's first fragments are read.
 """
 
@@ -25,7 +25,7 @@ class Fragment(NamedTuple):
 class Multiply(NamedTuple):
     a: Fragment
     b: Fragment
-    part: int  # of the fragments, which may feed several MFMAs
+    part: int  # of the fragments, which may feed several multiplies
 
 
 class Read(NamedTuple):
@@ -76,7 +76,7 @@ class Timeline:
         ]
 
     def intrawave(self) -> list[Any]:
-        """Memory accesses are spread between one wave's MFMAs."""
+        """Memory accesses are spread between one wave's multiplies."""
         multiplies = self._multiplies()
         total, slack = len(multiplies), min(_LDS_LATENCY / self.mma_cycles, len(multiplies) / 8)
         own_reads = self._own_reads(total // self.k_slices)
@@ -97,7 +97,7 @@ class Timeline:
         return _merged(events, multiplies)
 
     def interwave(self) -> list[Any]:
-        """MFMAs run in one burst at high priority, and another wave's burst hides this one's accesses."""
+        """Multiplies run in one burst at high priority, and another wave's burst hides this one's accesses."""
         ahead = [Read(fragment, is_ahead=True) for fragment in self.fragments(0)]
         refills = [BARRIER, *map(Refill, self.blocks), *[BARRIER] * (not self.is_direct)]
         return [URGENT, *self.last_step(), RELAXED, *refills, *ahead]
@@ -108,5 +108,5 @@ class Timeline:
 
 
 def _merged(events: Sequence[tuple[float, Any]], multiplies: Sequence[Multiply]) -> list[Any]:
-    """An event at time t comes before MFMA number t."""
+    """An event at time t comes before multiply number t."""
     return [event for _, event in sorted([*events, *enumerate(multiplies)], key=lambda timed: timed[0])]
