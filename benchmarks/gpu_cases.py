@@ -1,7 +1,7 @@
 """The problems that gpu.py times, each with its peers in torch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ class Problem:
     peers: dict[str, Callable[[], Any]]  # the speed is relative to the fastest of these
     flop: int
     others: dict[str, Callable[[], Any]] | None = None  # only reported
+    schedules: dict[str, str] = field(default_factory=dict)  # of ours, reported beside the default
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ def gemm(m: int, n: int, k: int, layout: str = "RC", dtype: torch.dtype = torch.
     a, b, out = _matrix(m, k, layout[0], dtype), _matrix(k, n, layout[1], dtype), _random(m, n, dtype=dtype)
     peers = {"torch.mm": lambda: a @ b}
     return Problem(ck.Gemm.like(a, b, out=out), (a, b), out, lambda: a.float() @ b.float(), peers, 2 * m * n * k)
+
+
+def few_tiles_gemm(m: int, n: int, k: int) -> Problem:
+    problem = gemm(m, n, k)
+    problem.schedules = {"data-parallel": "split_k=1", "Stream-K": "stream_k=auto"}
+    return problem
 
 
 def bilinear(m: int, n: int, k: int) -> Problem:
@@ -117,7 +124,11 @@ def conv(direction: str, n: int, c: int, k: int, size: int, taps: int, stride: i
 
     # cuDNN adds the residual before the relu. CK adds it after, which costs the same.
     arguments, epilogue, peer = {
-        "bias_relu": ((x, w, bias), lambda c, b: ck.relu(c + b), lambda: torch.cudnn_convolution_relu(x, w, bias, *window, 1)),
+        "bias_relu": (
+            (x, w, bias),
+            lambda c, b: ck.relu(c + b),
+            lambda: torch.cudnn_convolution_relu(x, w, bias, *window, 1),
+        ),
         "bias_add_relu": (
             (x, w, bias, y),
             lambda c, b, r: ck.relu(c + b + r),
@@ -131,6 +142,28 @@ def conv(direction: str, n: int, c: int, k: int, size: int, taps: int, stride: i
 
     op = ck.Conv.like(*arguments, epilogue=epilogue, out=out, **ours)
     return Problem(op, arguments, out, expected, {"cuDNN, fused": peer}, flop)
+
+
+def attention(batch: int, heads: int, length: int, size: int, has_bias: bool, causal: bool = False) -> Problem:
+    """Every tensor is in CK's layout, [batch, sequence, heads, size]."""
+    q, k, v, out = (_random(batch, length, heads, size).transpose(1, 2) for _ in range(4))
+    bias = [_random(batch, length, heads, length).transpose(1, 2)] if has_bias else []
+
+    def in_torch(*tensors: Any) -> Any:
+        return F.scaled_dot_product_attention(*tensors, is_causal=causal)
+
+    arguments, flop = (q, k, v, *bias), 4 * batch * heads * length * length * size // (1 + causal)
+    op, peers = ck.Attention.like(*arguments, causal=causal, out=out), {"torch SDPA": lambda: in_torch(*arguments)}
+    return Problem(op, arguments, out, lambda: in_torch(*(x.float() for x in arguments)), peers, flop)
+
+
+def transpose(shape: tuple[int, ...], dtype: torch.dtype) -> Problem:
+    """NCDHW to NDHWC. Its peer moves the same bytes without reordering them."""
+    x, axes = _random(*shape, dtype=dtype), (0, 2, 3, 4, 1)
+    out, plain = x.permute(axes).contiguous(), torch.empty_like(x)
+    peers, others = {"plain copy": lambda: plain.copy_(x)}, {"torch": lambda: x.permute(axes).contiguous()}
+    op = ck.Permute.like(x, axes, out=out)
+    return Problem(op, (x,), out, lambda: x.permute(axes).float(), peers, 2 * x.numel(), others)
 
 
 def _resnet50() -> Iterator[tuple[str, int, int, int, int, int]]:
@@ -157,7 +190,13 @@ def cases() -> Iterator[Case]:
                 yield Case("gemm", f"{size}^3 {layout} {str(dtype)[6:]}", gemm, (size, size, size, layout, dtype))
     few_tiles = [(m, 4096, 4096) for m in (1, 16, 64, 128, 256)] + [(32, 512, 7168), (8, 8192, 8192), (200, 2112, 7168)]
     for shape in (*few_tiles, (1024, 1024, 16384), (512, 512, 8192), (256, 256, 32768), (1280, 1408, 8192)):
-        yield Case("few_tiles", "x".join(map(str, shape)), gemm, shape)
+        yield Case("few_tiles", "x".join(map(str, shape)), few_tiles_gemm, shape)
+    yield Case("ck_attention", "3x2x1024x64, bias", attention, (3, 2, 1024, 64, True))
+    for settings in ((4, 16, 4096, 64, True), (4, 16, 4096, 64, False, True), (4, 16, 4096, 128, False, True)):
+        name = "x".join(map(str, settings[:4])) + (", bias" if settings[4] else ", causal")
+        yield Case("attention", name, attention, settings)
+    for shape, dtype in (((16, 64, 32, 128, 128), torch.half), ((8, 64, 32, 128, 128), torch.float)):
+        yield Case("transpose", f"{'x'.join(map(str, shape))} {str(dtype)[6:]}", transpose, (shape, dtype))
     yield Case("ck_conv", "128x192x71x71 to 256, 3x3/2", conv, ("bias_add_relu", 128, 192, 256, 71, 3, 2))
     for epilogue, c, k, size, taps, stride in _resnet50():
         name = f"{c}x{size}x{size} to {k}, {taps}x{taps}/{stride}"

@@ -1,0 +1,148 @@
+"""Time ck_mlir and its peers in turn on the same random data, on an NVIDIA or AMD GPU that torch can use.
+
+    python benchmarks/gpu.py [--only GROUP ...] [--json FILE] [--plot FILE]
+
+Times are kernel times from torch's profiler: the median over the calls of the sum of each call's kernels.
+Every result is checked against torch in f32 first.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from gpu_cases import Case, Problem, cases
+from rich.console import Console
+from rich.table import Table
+from torch.profiler import ProfilerActivity, profile
+
+import ck_mlir as ck
+
+CALLS = 15
+PAUSE = 100_000  # cycles of a kernel that keeps the calls apart in the profile
+
+
+def kernel_times(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """In microseconds. The calls take turns, so that all see the same clocks."""
+    for call in (*calls, *calls):
+        call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for call in list(calls) * CALLS:
+            torch.cuda._sleep(PAUSE)
+            torch.cuda.synchronize()
+            call()
+            torch.cuda.synchronize()
+    times: list[float] = []
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    for event in sorted(kernels, key=lambda event: event.time_range.start):
+        if "spin_kernel" in event.name:
+            times.append(0)
+        else:
+            times[-1] += event.device_time_total
+    if len(times) != CALLS * len(calls) or not all(times):
+        raise RuntimeError("the profiler lost some kernels")
+    return [statistics.median(times[i :: len(calls)]) for i in range(len(calls))]
+
+
+def check(kernel: Any, problem: Problem) -> None:
+    outs, expected = (x if isinstance(x, tuple) else (x,) for x in (problem.out, problem.expected()))
+    for out in outs:
+        out.fill_(torch.nan)
+    kernel(*problem.arguments, out=problem.out)
+    for out, wanted in zip(outs, expected, strict=True):
+        scale = wanted.float().square().mean().sqrt().item()
+        torch.testing.assert_close(out.float(), wanted.float(), rtol=torch.finfo(out.dtype).eps, atol=3e-3 * scale)
+
+
+def build(op: Any, schedule: str | None, folder: Path) -> Path:
+    ck.compile(op, schedule=schedule).save(folder)
+    return folder
+
+
+def measure(case: Case, kernels: dict[str, Any]) -> dict[str, Any]:
+    problem = case.problem()
+    for kernel in kernels.values():
+        check(kernel, problem)
+    ours = {name: lambda kernel=kernel: kernel(*problem.arguments, out=problem.out) for name, kernel in kernels.items()}
+    calls = {**ours, **problem.peers, **(problem.others or {})}
+    times = dict(zip(calls, kernel_times(list(calls.values())), strict=True))
+    peer = min(problem.peers, key=times.__getitem__)
+    return {
+        "group": case.group,
+        "case": case.name,
+        "schedule": str(kernels["ck_mlir"].schedule),
+        "microseconds": times,
+        "tflops": problem.flop / times["ck_mlir"] / 1e6,
+        "peer": peer,
+        "speed": times[peer] / times["ck_mlir"],
+    }
+
+
+def report(rows: Sequence[dict[str, Any]], groups: dict[str, list[float]]) -> None:
+    table = Table("Group", "Case", "us", "TFLOP/s", "Peer", "us", "Speed", "Others, us", box=None)
+    for row in rows:
+        times = dict(row["microseconds"])
+        ours, peer = times.pop("ck_mlir"), times.pop(row["peer"])
+        others = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
+        figures = f"{ours:.1f}", f"{row['tflops']:.0f}", row["peer"], f"{peer:.1f}", f"{row['speed']:.2f}"
+        table.add_row(row["group"], row["case"], *figures, others)
+    summary = Table("Group", "Cases", "Geomean speed", "Least", "Most", title=torch.cuda.get_device_name(), box=None)
+    for group, speeds in groups.items():
+        summary.add_row(group, str(len(speeds)), *(f"{f(speeds):.3f}" for f in (statistics.geometric_mean, min, max)))
+    Console(width=180).print(table, summary)
+
+
+def plot(groups: dict[str, list[float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1 + 0.4 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    for line, speeds in enumerate(groups.values()):
+        axes.plot(speeds, [line] * len(speeds), "o", color="C0", alpha=0.5)
+        axes.plot(statistics.geometric_mean(speeds), line, "|", color="black", markersize=18)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.set(title=torch.cuda.get_device_name(), xlabel="Speed relative to the peer (a bar marks the geomean)")
+    axes.invert_yaxis()
+    figure.savefig(path)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(case.group for case in cases())))
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    chosen = [case for case in cases() if case.group in (arguments.only or [case.group])]
+    torch.backends.cudnn.allow_tf32 = False
+    workers = ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn"))
+    with tempfile.TemporaryDirectory() as scratch, workers:
+        builds = []
+        for i, case in enumerate(chosen):
+            problem = case.problem()
+            schedules = {"ck_mlir": None, **problem.schedules}
+            folders = (Path(scratch, f"{i}-{j}") for j in range(len(schedules)))
+            builds.append({name: workers.submit(build, problem.op, x, next(folders)) for name, x in schedules.items()})
+        kernels = [{name: ck.load(future.result()) for name, future in futures.items()} for futures in builds]
+        torch.backends.cudnn.benchmark = True
+        rows = list(map(measure, chosen, kernels))
+    groups = {row["group"]: [x["speed"] for x in rows if x["group"] == row["group"]] for row in rows}
+    report(rows, groups)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": rows}, indent=1))
+    if arguments.plot:
+        plot(groups, arguments.plot)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+
+import support
+from ck_mlir.runtime import open_device
+
+CDNA = ("gfx908", "gfx90a", "gfx942", "gfx950")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run the numerical tests on this device (hip, cuda) in place of the emulator")
+    parser.addoption("--draws", type=int, default=1, help="multiply the number of random cases")
+
+
+def pytest_generate_tests(metafunc):
+    given = metafunc.config.getoption("--device")
+    if "each_chip" in metafunc.fixturenames:
+        metafunc.parametrize("each_chip", [given] if given else [f"emulator:{chip}" for chip in CDNA])
+    if marker := metafunc.definition.get_closest_marker("draws"):
+        metafunc.parametrize("seed", range(marker.args[0] * metafunc.config.getoption("--draws")))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "draws(n): run the test with n seeds")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keeps the user's kernels and tuning results out of the tests, unless a folder is chosen."""
+    os.environ.setdefault("CK_MLIR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device") or "emulator:gfx942"
+
+
+@pytest.fixture
+def some_chip(request, seed):
+    """The chips in turn, for tests with many seeds."""
+    return request.config.getoption("--device") or f"emulator:{CDNA[seed % len(CDNA)]}"
+
+
+@pytest.fixture
+def target(device):
+    return open_device(device).target
+
+
+@pytest.fixture(autouse=True)
+def _same_random_data():
+    support.reseed(0)

@@ -1,0 +1,7 @@
+// RUN: ck-mlir opt %S/../matmul.inc --target sm_90a --schedule block=128x256x64 --stop-after isa | FileCheck %s
+
+// CHECK: .target sm_90a
+// CHECK: .maxnreg 168
+// CHECK-DAG: cp.async.cg.shared.global
+// CHECK-DAG: wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16
+// CHECK-DAG: st.global.v4

@@ -1,0 +1,111 @@
+"""Broken kernels, made by editing good machine code, and what catches each."""
+
+import dataclasses
+import io
+
+import numpy as np
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import ck_mlir as ck
+from ck_mlir import emulator, pipelines
+from ck_mlir.api.main_loop_mix import main_loop
+from ck_mlir.verification.reference import summation_error
+from support import random, shaped
+
+S_NOP, S_ENDPGM = (word.to_bytes(4, "little") for word in (0xBF800000, 0xBF810000))
+
+
+def bilinear(chip="gfx942"):
+    arguments = shaped(256, 128), shaped(128, 128).T, shaped(256, 128), 0.5, 0.5
+    op = ck.Gemm.like(*arguments, epilogue=lambda c, d, alpha, beta: alpha * c + beta * d)
+    return ck.compile(op, chip, "block=256x128x32")
+
+
+def without(kernel, instructions, filler=S_NOP):
+    code = bytearray(kernel.hsaco)
+    for instruction in instructions:
+        (start,) = ELFFile(io.BytesIO(kernel.hsaco)).address_offsets(instruction.address)
+        code[start : start + instruction.size] = filler * (instruction.size // 4)
+    assert kernel._binary.vmfb.count(kernel.hsaco) == 1
+    binary = dataclasses.replace(
+        kernel._binary, vmfb=kernel._binary.vmfb.replace(kernel.hsaco, code), hsaco=bytes(code)
+    )
+    return ck.Kernel(kernel._op, kernel.mlir, kernel._program, binary)
+
+
+def test_the_unedited_kernel_passes():
+    assert ck.verify(without(bilinear(), [])).elements == 256 * 128
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("mnemonic", ["s_barrier", "s_waitcnt"])
+def test_each_deleted_barrier_and_wait_of_the_k_loop_is_caught(chip, mnemonic):
+    kernel = bilinear(chip)
+    victims = [x for x in main_loop(kernel.hsaco, "gemm") if x.mnemonic == mnemonic]
+    assert victims
+    for victim in victims:
+        with pytest.raises(ck.EmulatorFault, match="race|wait"):
+            ck.verify(without(kernel, [victim]))
+
+
+def test_a_kernel_that_writes_nothing_is_caught_even_after_a_right_answer():
+    kernel = bilinear()
+    ck.verify(kernel)
+    stores = [x for x in emulator.disassemble(kernel.hsaco)["gemm"] if "buffer_store" in x.mnemonic]
+    with pytest.raises(ck.VerificationError, match=r"32768 of 32768 elements of out differ .* is nan"):
+        ck.verify(without(kernel, stores, S_ENDPGM))
+
+
+SKIPS_THE_LAST_K = """
+func.func @gemm(%a: tensor<64x{k}xf16>, %b: tensor<{k}x64xf16>) -> tensor<64x64xf16> {{
+  %x = tensor.extract_slice %a[0, 0] [64, {used}] [1, 1] : tensor<64x{k}xf16> to tensor<64x{used}xf16>
+  %y = tensor.extract_slice %b[0, 0] [{used}, 64] [1, 1] : tensor<{k}x64xf16> to tensor<{used}x64xf16>
+  %zeros = arith.constant dense<0.0> : tensor<64x64xf32>
+  %c = linalg.matmul ins(%x, %y : tensor<64x{used}xf16>, tensor<{used}x64xf16>) outs(%zeros : tensor<64x64xf32>)
+      -> tensor<64x64xf32>
+  %empty = tensor.empty() : tensor<64x64xf16>
+  %e = linalg.copy ins(%c : tensor<64x64xf32>) outs(%empty : tensor<64x64xf16>) -> tensor<64x64xf16>
+  return %e : tensor<64x64xf16>
+}}
+"""
+
+
+@pytest.mark.parametrize("k", [512, 16384])
+def test_a_kernel_that_skips_the_last_k_is_caught(k):
+    right = ck.compile(ck.Gemm.like(shaped(64, k), shaped(k, 64)), "gfx942")
+    wrong = ck.compile(SKIPS_THE_LAST_K.format(k=k, used=k - 1), "gfx942", "block=64x64x64")
+    ck.verify(right)
+    with pytest.raises(ck.VerificationError, match="differ from numpy"):
+        ck.verify(ck.Kernel(right._op, wrong.mlir, wrong._program, wrong._binary))
+    with pytest.raises(ck.VerificationError, match="differ from numpy"):
+        ck.verify(wrong, reference=np.matmul)
+
+
+def test_rounding_before_the_epilogue_is_caught():
+    """CK's f16 CShuffle does that. The tolerance allows one rounding, not two."""
+    from ck_mlir.verification import compare, reference
+
+    a, b, d = random(64, 64), random(64, 64), random(64, 64)
+    (bounds,) = reference.expected(ck.Gemm.like(a, b, d, epilogue=lambda c, d: c + d), [a, b, d], None)
+    c = a.astype(np.float32) @ b.astype(np.float32)
+    compare("out", (c + d).astype(np.float16), bounds, "numpy")
+    with pytest.raises(ck.VerificationError):
+        compare("out", c.astype(np.float16) + d, bounds, "numpy")
+
+
+def test_the_tolerance_follows_k_and_the_accumulator():
+    from ck_mlir.dtypes import f32, f64, i32
+
+    assert summation_error(4096, f32) == 2**-24 * (4 * 64 + 512)
+    assert summation_error(4096, f64) == 2**-53 * (4 * 64 + 512)
+    assert summation_error(4096, i32) == 0
+
+
+def test_a_schedule_that_was_not_applied_is_caught():
+    kernel = bilinear()
+    other_mfma = dataclasses.replace(kernel._binary, assembly=kernel.asm.replace("32x32x8", "16x16x16"))
+    with pytest.raises(ck.CompileError, match=r"gemm lacks the MFMA \(32, 32, 8\)"):
+        pipelines.check_applied(kernel._program, other_mfma)
+    with pytest.raises(ck.CompileError, match="gemm lacks 256 threads"):
+        pipelines.check_applied(kernel._program, ck.compile(kernel._op, "gfx942", "block=32x32x32,waves=1x1")._binary)
