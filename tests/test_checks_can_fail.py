@@ -45,7 +45,7 @@ def test_each_deleted_barrier_and_wait_of_the_k_loop_is_caught(chip, mnemonic):
     victims = [x for x in main_loop(kernel.hsaco, "gemm") if x.mnemonic == mnemonic]
     assert victims
     for victim in victims:
-        with pytest.raises(ck.EmulatorFault, match="race|wait"):
+        with pytest.raises(ck.EmulatorFault, match=r"race|wait"):
             ck.verify(without(kernel, [victim]))
 
 

@@ -111,7 +111,7 @@ def test_a_kernel_refuses_what_it_was_not_compiled_for():
 def test_unknown_devices_and_targets():
     with pytest.raises(ck.DeviceError, match="tpu"):
         ck.gemm(A, B, device="tpu")
-    with pytest.raises(ck.DeviceError, match="'gfx9999' is not a supported target. Use one of gfx908"):
+    with pytest.raises(ck.DeviceError, match=r"'gfx9999' is not a supported target. Use one of gfx908"):
         ck.compile(ck.Gemm.like(A, B), "gfx9999")
 
 

@@ -2,6 +2,7 @@
 
 Its software fp8 conversions lose values next to the subnormals, it rounds f64 twice on the way to 16
 bits, its `pow` gives NaN for 0 ** 0 and most infinities, and its CPU kernels link to no f64 `tanh` or `erf`.
+On GPUs it swaps `maximumf` and `minimumf` for the ops that drop NaN.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import math
 import ml_dtypes
 import numpy as np
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
 from ck_mlir import dtypes, mlir
 from ck_mlir.dtypes import DType
@@ -44,6 +46,10 @@ def _replacement(op: Operation, target: Target) -> Scalar | None:
             return None
         fp8 = _Fp8(narrow)
         return _resize(fp8.decode(x), result) if name == "arith.extf" else fp8.encode(_resize(x, ir.F32Type.get()))
+    if name in ("arith.maximumf", "arith.minimumf") and target.family != "cpu":
+        x, y = op.operands
+        extreme = (arith.maxnumf if name == "arith.maximumf" else arith.minnumf)(x, y)
+        return Scalar(arith.select(arith.cmpf(arith.CmpFPredicate.UNO, x, y), arith.addf(x, y), extreme))
     if name == "math.powf" and not target.is_amd:
         return _resize(_power(*(_resize(x, ir.F64Type.get()) for x in operands)), result)
     if name in ("math.tanh", "math.erf") and target.family == "cpu" and result.width == 64:

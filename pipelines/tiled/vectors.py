@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import vector
@@ -30,6 +31,13 @@ def words(size: int) -> Type:
 
 def bitcast(value: Value, result: Type) -> Value:
     return value if value.type == result else mlir.create("llvm.bitcast", result, value)
+
+
+def apply(name: str, result: Type, *operands: Value, **attributes: Any) -> Value:
+    """An element-wise op. On GPUs IREE would swap arith's maximum and minimum for ones that drop NaN."""
+    if name in ("arith.maximumf", "arith.minimumf"):
+        return mlir.create(f"llvm.intr.{name[6:-1]}", result, *operands)
+    return mlir.create(name, result, *operands, **attributes)
 
 
 def repeat(scalar: Value, count: int) -> Value:

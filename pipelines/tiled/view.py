@@ -125,7 +125,7 @@ class View:
         assert isinstance(node, Apply)
         if node.name in ("arith.extf", "arith.truncf"):
             return self._convert(node, operands[0])
-        return mlir.create(node.name, result, *operands, **node.attributes)
+        return vectors.apply(node.name, result, *operands, **node.attributes)
 
     def _convert(self, node: Apply, value: Value) -> Value:
         source, result = mlir.dtype_of(node.operands[0].type), mlir.dtype_of(node.type)
