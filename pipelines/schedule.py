@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -69,6 +71,16 @@ class Schedule:
                 )
             settings[name] = _from_text(name, value)
         return cls(**settings)
+
+    @classmethod
+    def from_ck(cls, instance: Mapping[str, Any] | str | os.PathLike[str], /) -> Schedule:
+        """The schedule of a CK instance: its parameters by name, JSON or pasted C++, or a file of either.
+
+        It is held to CK's rules for gfx942. `ck-mlir check` says which parameters are honoured and which are moot.
+        """
+        from ck_mlir.pipelines import ck_instances  # which imports this module
+
+        return ck_instances.schedule_of(ck_instances.read_one(instance))
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from ck_mlir.cli import batch, devices, example, miopen, opt, profile
+from ck_mlir.cli import batch, check, devices, example, miopen, opt, profile
 from ck_mlir.cli.options import Parser, exit_status
 
 # A command is a module with `add_arguments(parser)` and `run(arguments) -> int`. Its docstring is its help.
@@ -19,6 +19,7 @@ COMMANDS: dict[str, ModuleType] = {
     "profile": profile,
     "miopen": miopen,
     "batch": batch,
+    "check": check,
     "opt": opt,
     "devices": devices,
 }
