@@ -105,7 +105,7 @@ def test_the_tolerance_follows_k_and_the_accumulator():
 def test_a_schedule_that_was_not_applied_is_caught():
     kernel = bilinear()
     other_mfma = dataclasses.replace(kernel._binary, assembly=kernel.asm.replace("32x32x8", "16x16x16"))
-    with pytest.raises(ck.CompileError, match=r"gemm lacks the MFMA \(32, 32, 8\)"):
+    with pytest.raises(ck.CompileError, match=r"gemm lacks the matrix instruction \(32, 32, 8\)"):
         pipelines.check_applied(kernel._program, other_mfma)
     with pytest.raises(ck.CompileError, match="gemm lacks 256 threads"):
         pipelines.check_applied(kernel._program, ck.compile(kernel._op, "gfx942", "block=32x32x32,waves=1x1")._binary)
