@@ -59,8 +59,8 @@ def check(kernel: Any, problem: Problem) -> None:
         out.fill_(torch.nan)
     kernel(*problem.arguments, out=problem.out)
     for out, wanted in zip(outs, expected, strict=True):
-        scale = wanted.float().square().mean().sqrt().item()
-        torch.testing.assert_close(out.float(), wanted.float(), rtol=torch.finfo(out.dtype).eps, atol=3e-3 * scale)
+        limit = problem.tolerance * wanted.float().square().mean().sqrt().item()
+        torch.testing.assert_close(out.float(), wanted.float(), rtol=torch.finfo(out.dtype).eps, atol=limit)
 
 
 def build(op: Any, schedule: str | None, folder: Path) -> Path:

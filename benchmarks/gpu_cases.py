@@ -20,6 +20,7 @@ class Problem:
     flop: int
     others: dict[str, Callable[[], Any]] | None = None  # only reported
     schedules: dict[str, str] = field(default_factory=dict)  # of ours, reported beside the default
+    tolerance: float = 3e-3  # beyond the result's rounding, as a share of its root mean square
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,8 @@ def attention(batch: int, heads: int, length: int, size: int, has_bias: bool, ca
 
     arguments, flop = (q, k, v, *bias), 4 * batch * heads * length * length * size // (1 + causal)
     op, peers = ck.Attention.like(*arguments, causal=causal, out=out), {"torch SDPA": lambda: in_torch(*arguments)}
-    return Problem(op, arguments, out, lambda: in_torch(*(x.float() for x in arguments)), peers, flop)
+    # The weights are rounded to f16, which shows in rows that average few keys and are far above the mean.
+    return Problem(op, arguments, out, lambda: in_torch(*(x.float() for x in arguments)), peers, flop, tolerance=3e-2)
 
 
 def transpose(shape: tuple[int, ...], dtype: torch.dtype) -> Problem:

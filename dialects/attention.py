@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith, linalg
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.tensors import Indexed
-from ck_mlir.dtypes import f32
+from ck_mlir.dtypes import DType, f32
 from ck_mlir.mlir import Value
 from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.gemm import broadcast_labels
@@ -24,14 +24,13 @@ def attention(op: Attention, arguments: Sequence[Value]) -> list[Value]:
     named = {parameter.name: value for parameter, value in zip(op._signature, arguments, strict=True)}
     batch = [f"b{axis}" for axis in range(len(op._q.shape) - 2)]
     q, k, v, out = (
-        Indexed(named[name], [*batch, *loops])
-        for name, loops in (("q", "mk"), ("k", "nk"), ("v", "no"), ("out", "mo"))
+        Indexed(named[name], [*batch, *loops]) for name, loops in (("q", "mk"), ("k", "nk"), ("v", "no"), ("out", "mo"))
     )
     sizes = {loop: size for x in (q, k, v) for loop, size in zip(x.subscripts, x.value.type.shape, strict=True)}
     if 0 in sizes.values():
         return [tensors.filled(out.value, 0)]
 
-    def blank(loops: str, dtype: object = f32) -> Indexed:
+    def blank(loops: str, dtype: DType = f32) -> Indexed:
         return Indexed(tensors.empty([sizes[loop] for loop in (*batch, *loops)], dtype), [*batch, *loops])
 
     def compute(inputs: Sequence[Indexed], into: Indexed, body: Callable[..., Value]) -> Indexed:

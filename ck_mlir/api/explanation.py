@@ -11,6 +11,7 @@ from ck_mlir.api.problems import problems_of
 from ck_mlir.api.resources import Resources, workgroup_limits
 from ck_mlir.errors import DeviceError
 from ck_mlir.pipelines.program import Dispatch, Program
+from ck_mlir.pipelines.tiled import standalone_schedules
 from ck_mlir.pipelines.tiled.tiling import Tiling
 from ck_mlir.symbolic import Index
 from ck_mlir.targets import Target
@@ -34,7 +35,7 @@ def explain(parts: Parts, resources: Resources) -> str:
             rows.append(("main loop", _main_loop(parts, symbol)))
         if dispatch is None:
             rows.append(("grid", "chosen by IREE"))
-        elif dispatch.mma:  # each entry multiplies the same problems in the same order
+        elif dispatch.mma and tilings:  # each entry multiplies the same problems in the same order
             tiles, steps = tilings[multiplying.index(symbol) % len(tilings)]
             rows.append(("grid", _fullness(program, dispatch, tiles, steps, min(limits.values()))))
         else:
@@ -90,8 +91,10 @@ def _main_loop(parts: Parts, symbol: str) -> str:
 
 
 def _tilings(parts: Parts) -> list[tuple[Index, Index]]:
-    """The tiles, and the steps of each, of every problem that multiplies."""
+    """The tiles, and the steps of each, of every problem that multiplies. Attention has none."""
     program = parts.program
+    if standalone_schedules(parts.linalg, program.target):
+        return []
     assert program.schedule.block
     with problems_of(parts.linalg, program.target) as problems:
         tilings = [Tiling(x, program.schedule.block, program.signature.grouped) for x in problems if x.multiplies]

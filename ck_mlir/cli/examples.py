@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import ck_mlir as ck
-from ck_mlir.cli import contractions, convs, gemms, inits, instances
+from ck_mlir.cli import contractions, convs, gemms, inits, instances, permutes
 from ck_mlir.cli.bench import TIME, VERIFY, init_field
 from ck_mlir.cli.gemms import SCALES, Gemm, sizes
 from ck_mlir.cli.positionals import Form, Values, forms, integer
@@ -135,6 +135,14 @@ EXAMPLES = {
         _CONTRACTION | _SPREAD_OUT | _UNSCALED,
         _typed("example_contraction_bilinear_xdl", "fp32", "fp64"),
         inits.CENTRED_D,
+    ),
+    "gemm_bias_softmax_gemm_permute": Example(
+        "attention: C = softmax(alpha * A B0 + D) B1, stored as [G0, M, G1, O]",
+        permutes.attention,
+        [(*permutes.ATTENTION_SIZES, permutes.ALPHA)],
+        {"M": 1024, "N": 1024, "K": 64, "O": 64, "G0": 3, "G1": 2, "alpha": 1.0},
+        {},
+        inits.ATTENTION,
     ),
     "conv2d_fwd": _CONV_2D,
     "conv2d_fwd_bias_relu": replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,7 @@ class Mode:
     a: Fill
     b: Fill
     d: Fill = POSITIVE  # the epilogue's tensors, and an output that is added to
+    between: tuple[Fill, ...] = ()  # any operands after B and before those
 
     def __str__(self) -> str:
         return str(self.a) if self.a == self.b else f"A {self.a} and B {self.b}"
@@ -69,6 +71,8 @@ STREAM_K_EXAMPLE: Modes = {
     4: USUAL[2],
 }
 BACKWARD_DATA: Modes = {**USUAL, 0: _all(ONES), 3: _all(ONES)}
+ATTENTION: Modes = {0: UNSET, 1: _all(Fill(-2, 1)), 2: Mode(POSITIVE, POSITIVE, Fill(-1, 0), between=(CENTRED,))}
+TRANSPOSE: Modes = {0: UNSET, 1: _all(Fill(-1, 1)), 2: _all(POSITIVE)}
 INT8_CONV: Modes = {0: UNSET, 1: _all(Fill(-1, 0)), 2: _all(INTEGERS)}
 
 
@@ -79,8 +83,8 @@ def describe(modes: Modes) -> str:
 def make_arrays(problem: Problem, mode: Mode) -> tuple[list[Any], Any]:
     """The arguments and `out=` of a call, the same on every run."""
     random = np.random.default_rng(0)
-    fills = [mode.a, mode.b, *[mode.d] * (len(problem.arguments) - 2)]
-    arguments = [_array(x, fill, random) for x, fill in zip(problem.arguments, fills, strict=True)]
+    fills = itertools.chain((mode.a, mode.b, *mode.between), itertools.repeat(mode.d))
+    arguments = [_array(x, fill, random) for x, fill in zip(problem.arguments, fills, strict=False)]
     return arguments, _array(problem.out, mode.d, random)
 
 

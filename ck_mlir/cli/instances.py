@@ -10,7 +10,7 @@ from ck_mlir import dialects, pipelines
 from ck_mlir.api.problems import problems_of
 from ck_mlir.cli.positionals import Values
 from ck_mlir.cli.problem import Problem
-from ck_mlir.pipelines.tiled import choice
+from ck_mlir.pipelines.tiled import choice, standalone_schedules
 from ck_mlir.targets import Target
 
 _UNDECIDED = ck.Schedule()
@@ -72,6 +72,8 @@ def find(problem: Problem, target: Target, given: ck.Schedule | None, partitions
 
 def _named_tiles(linalg: str, problem: Problem, target: Target) -> list[ck.Schedule]:
     """Those that fit the problem, the most promising first."""
+    if own := standalone_schedules(linalg, target):
+        return own
     with problems_of(linalg, target) as parts:
         ranked = choice.ranked(parts, target, _UNDECIDED, isinstance(problem.out, list), problem.typical_sizes)
     return list(dict.fromkeys(replace(schedule, split_k=None, stream_k=None) for schedule in ranked))

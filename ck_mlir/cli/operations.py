@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import ck_mlir as ck
-from ck_mlir.cli import contractions, convs, gemms, inits, instances, perf_lines
+from ck_mlir.cli import contractions, convs, gemms, inits, instances, perf_lines, permutes
 from ck_mlir.cli.bench import TIME, VERIFY, init_field
 from ck_mlir.cli.gemms import LAYOUT, SCALES, Gemm, sizes
 from ck_mlir.cli.positionals import Field, Form, Values, code, forms, integer, per_group, signed
@@ -194,5 +194,13 @@ OPERATIONS = {
         forms(SCALES + contractions.SIZES, contractions.STRIDES),
         perf_lines.contraction_best,
         inits.CENTRED_D,
+    ),
+    "transpose": Operation(
+        "a copy from NCDHW to NDHWC",
+        permutes.transpose,
+        (_dtype("f32", "f16"),),
+        [permutes.TRANSPOSE_SIZES],
+        perf_lines.short_best,
+        inits.TRANSPOSE,
     ),
 }

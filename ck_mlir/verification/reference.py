@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ck_mlir.dtypes import DType, f16
+from ck_mlir.dtypes import f16
 from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.gemm import GemmReduce, TracedReduction

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from iree.compiler import ir, passmanager
 
@@ -13,12 +13,12 @@ from ck_mlir.mlir import Operation
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled import choice, reader
+from ck_mlir.pipelines.tiled import attention, choice, permute, reader
 from ck_mlir.pipelines.tiled.executable import Executable
 from ck_mlir.pipelines.tiled.generator import generate
 from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, WIDEST
-from ck_mlir.pipelines.tiled.permute import PermuteKernel
 from ck_mlir.pipelines.tiled.problem import K, M, N, Problem, Unsupported
+from ck_mlir.pipelines.tiled.reader import attention as attention_reader
 from ck_mlir.pipelines.tiled.reader import elementwise
 from ck_mlir.pipelines.tiled.standalone import Standalone
 from ck_mlir.signature import MAX_EXTENT, Signature
@@ -32,7 +32,7 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         source = _Source(linalg, target)
         module = ir.Module.create()
         executable, name, signature = Executable(module), source.name, source.signature
-        if kernel := source.standalone(schedule):
+        if kernel := next(source.standalones(schedule), None):
             schedule, entries = kernel.schedule, [kernel.generate(executable, name, signature, target)]
         else:
             schedule = source.complete(schedule, {})
@@ -48,7 +48,15 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
 
 def default_schedule(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
     with mlir.context():
-        return _Source(linalg, target).complete(schedule, typical)
+        source = _Source(linalg, target)
+        kernel = next(source.standalones(schedule), None)
+        return kernel.schedule if kernel else source.complete(schedule, typical)
+
+
+def standalone_schedules(linalg: str, target: Target) -> list[Schedule]:
+    """Those that are worth a try for a permute or attention, the default first. For contractions, none."""
+    with mlir.context():
+        return [kernel.schedule for kernel in _Source(linalg, target).standalones(Schedule())]
 
 
 class _Source:
@@ -62,11 +70,12 @@ class _Source:
         name = self._function.attributes["sym_name"].value
         self.name = name if name.isascii() and name.isidentifier() else "kernel"
 
-    def standalone(self, schedule: Schedule) -> Standalone | None:
-        """The kernel for a function that is not made of contractions."""
+    def standalones(self, schedule: Schedule) -> Iterator[Standalone]:
+        """For a permute or attention, the kernels that agree with `schedule`, the best first. Otherwise none."""
         if not reader.reductions(self._function):
-            return PermuteKernel(elementwise.read(self._function, self.signature), self._target, schedule)
-        return None
+            yield from permute.ranked(elementwise.read(self._function, self.signature), self._target, schedule)
+        elif attention_reader.is_attention(self._function):
+            yield from attention.ranked(attention_reader.read(self._function, self.signature), self._target, schedule)
 
     def read(self, multiples: Mapping[str, int]) -> list[Problem]:
         """The problems, knowing that `multiples` divide the run-time sizes."""

@@ -38,7 +38,9 @@ class _Side:
         place = variable(_PLACE, self.volume - 1)
         digits = delinearize(place, [index(box[loop]) for loop in reversed(self.order)])
         self.local = dict(zip(reversed(self.order), digits, strict=True))
-        corner = {loop: variable(_tile_number(loop), (n - 1) // box[loop]) * box[loop] for loop, n in problem.extents.items()}
+        corner = {
+            loop: variable(_tile_number(loop), (n - 1) // box[loop]) * box[loop] for loop, n in problem.extents.items()
+        }
         self.store = problem.at({loop: first + self.local.get(loop, 0) for loop, first in corner.items()})
         self.inside = ALWAYS
         for loop, size in problem.extents.items():
@@ -62,11 +64,10 @@ class PermuteKernel(Standalone):
     """A tile is a box of the loops. `block` gives the least that it spans of the input's and the output's memory."""
 
     def __init__(self, problem: Elementwise, target: Target, schedule: Schedule) -> None:
-        refuse_fields(schedule, "a permute", "block", "waves")
+        assert schedule.block
         self._problem, self._dtype = problem, mlir.dtype_of(problem.store.value.type)
-        block = schedule.block or (*_RUNS[self._dtype.size], 1)
-        waves = schedule.waves or (_THREADS // target.wave_size, 1)
-        self.schedule = replace(schedule, pipeline="tiled", block=block, waves=waves)
+        block, waves = schedule.block, schedule.waves or (_THREADS // target.wave_size, 1)
+        self.schedule = replace(schedule, pipeline="tiled", waves=waves)
         threads = math.prod(waves) * target.wave_size
         _check(block, waves, threads)
         if 0 in problem.extents.values():
@@ -103,7 +104,7 @@ class PermuteKernel(Standalone):
             self._loaded = self._stored = max(self._loaded, self._stored)
 
     def _address(self, place: Index) -> Index:
-        """LDS is in the input's order. A gap after the lines that one lane gathers from moves the next to other banks."""
+        """LDS is in the input's order, with a gap after each lane's lines that moves the next lane's to other banks."""
         size, line = self._dtype.size, self._reading.strides[self._writing.order[0]]
         lines = math.lcm(line * self._stored, self._loaded, _CACHE_LINE // size)
         return place * size + place // lines * max(min(self._loaded * size, WIDEST), _BANK_BYTES)
@@ -150,6 +151,14 @@ class PermuteKernel(Standalone):
             return vectors.join([lds.read(address, 1, self._dtype) for address in addresses])
 
         return [gather(place) for place, _ in writing.places(kernel, self._stored)]
+
+
+def ranked(problem: Elementwise, target: Target, given: Schedule) -> Iterator[PermuteKernel]:
+    """The kernels that agree with `given`, the default first."""
+    refuse_fields(given, "a permute", "block", "waves")
+    m, n = _RUNS[mlir.dtype_of(problem.store.value.type).size]
+    for block in [given.block] if given.block else [(m, n, 1), (2 * m, n, 1), (m, 2 * n, 1), (m // 2, n // 2, 1)]:
+        yield PermuteKernel(problem, target, replace(given, block=block))
 
 
 def _tile_number(loop: str) -> str:

@@ -37,4 +37,6 @@ class Standalone(ABC):
 def refuse_fields(schedule: Schedule, what: str, *used: str) -> None:
     for name, value in vars(schedule).items():
         if value is not None and name not in ("pipeline", *used):
-            raise ScheduleError(f"{name}={value!r} has no meaning for {what}, which takes {', '.join(used)}. Leave it out.")
+            raise ScheduleError(
+                f"{name}={value!r} has no meaning for {what}, which takes {', '.join(used)}. Leave it out."
+            )

@@ -27,6 +27,7 @@ CASES = {
         192,
         "e_ms_ns: dim 4, lengths {3, 4, 2, 8}, strides {128, 32, 16, 1}",
     ),
+    "gemm_bias_softmax_gemm_permute": ("8 40 32 48 2 3 0.5", 2304, "lengths {2, 3, 8, 48}, strides {1152, 48, 144, 1}"),
     "conv2d_fwd": (CONV_2D, 480, "output: dim 5, lengths {1, 2, 16, 3, 5}, strides {16, 240, 1, 80, 16}"),
     "conv2d_fwd_bias_relu": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
     "conv2d_fwd_bias_relu_add": (CONV_2D, 480, "residual: dim 5, lengths {1, 2, 16, 3, 5}"),

@@ -135,6 +135,10 @@ class FragmentLayout:
         """A lane's row and first k."""
         return lane % self.mma.m, (k_slice * self.groups + lane // self.mma.m % self.groups) * self.length
 
+    def served_together(self, size: int, banks: int) -> Sequence[int]:
+        """The lanes whose reads of `size` bytes LDS serves in one cycle."""
+        return swizzle.read_lanes(size, banks)
+
 
 class Tile:
     def __init__(self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, fragment: FragmentLayout) -> None:
@@ -142,7 +146,7 @@ class Tile:
         self._fragment, self._operand, self._read_bytes = fragment, layout.operand, min(fragment.bytes, WIDEST)
         self._view = View(kernel, [self._operand.node], self._operand.contiguous, layout.per_load)
         size, banks = self._operand.dtype.size, kernel.target.lds_banks
-        readers = swizzle.read_lanes(self._read_bytes, banks)
+        readers = fragment.served_together(self._read_bytes, banks)
         reads = [layout.address(*fragment.start(index(lane), 0)) for lane in readers]
         writes = [layout.address(*layout.block(index(lane))) for lane in range(fragment.lanes)]
         phases = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 from ck_mlir.mlir import Operation
@@ -56,7 +57,7 @@ def read(function: Operation, signature: Signature) -> Elementwise:
 def _merged(found: Elementwise) -> Elementwise:
     """Join the loops that follow each other in every tensor, as D, H and W do from NCDHW to NDHWC."""
     loops, offsets = list(found.extents), [found.store.offset, *(x.offset for x in loads(found.store.value))]
-    for inner, outer in zip(loops, loops[1:], strict=False):
+    for inner, outer in itertools.pairwise(loops):
         size, both = found.extents[inner], found.extents[inner] * found.extents[outer]
         if 0 < both <= LONGEST and all(nominal_stride(x, outer) == nominal_stride(x, inner) * size for x in offsets):
             joined = variable(f"{outer}{inner}", both - 1)
