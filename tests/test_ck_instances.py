@@ -138,8 +138,8 @@ def test_pipeline_v2_prefetches_more_of_a_small_tile() -> None:
 
 def test_a_dict_json_and_files_agree(tmp_path: Path) -> None:
     (path := tmp_path / "instance.json").write_text(json.dumps(TUNING))
-    spelled = TUNING | {A_CLUSTER: "ck::Sequence<8, 16, 1>", B_CLUSTER: "16, 4, 1", "AK1": "8", "CDataType": "half_t"}
-    for source in (TUNING, spelled, json.dumps(TUNING), path, str(path)):
+    spelled = TUNING | {A_CLUSTER: "ck::Sequence<8, 16, 1>", B_CLUSTER: "16, 4, 1", "AK1": "8", "BK1": 4.0}
+    for source in (TUNING, spelled, json.dumps(TUNING), f"```json\n{json.dumps(TUNING)}\n```", path, str(path)):
         assert ck.Schedule.from_ck(source) == SCHEDULE
 
 

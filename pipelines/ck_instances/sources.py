@@ -57,6 +57,7 @@ def _check_length(length: int) -> None:
 def _from_text(text: str) -> list[Instance]:
     _check_length(len(text))
     text = cpp.without_comments(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
+    text = re.sub(r"(?m)^```.*", "", text)  # Markdown's fences
     cpp.refuse_placeholders(text)
     if not text.lstrip().startswith(("{", "[")):
         return _from_cpp(text)
@@ -126,6 +127,8 @@ def _plain(value: Any, is_entry: bool = False) -> Any:
     if isinstance(value, str):
         _check_length(len(value))
         return cpp.value(value)
+    if isinstance(value, float) and value.is_integer():  # as a data frame's columns with gaps hold them
+        return int(value)
     return tuple(_plain(x, True) for x in value) if isinstance(value, list | tuple) and not is_entry else value
 
 
