@@ -5,6 +5,7 @@ underscore, is private and may change.
 """
 
 from ck_mlir.api.eager import (
+    attention,
     contract,
     conv,
     conv_backward_data,
@@ -12,6 +13,7 @@ from ck_mlir.api.eager import (
     gemm,
     gemm_reduce,
     grouped_gemm,
+    permute,
 )
 from ck_mlir.api.kernel import Kernel, compile, load
 from ck_mlir.api.recording import record
@@ -40,14 +42,18 @@ from ck_mlir.errors import (
     ScheduleError,
     VerificationError,
 )
+from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction
 from ck_mlir.ops.operands import elementwise
+from ck_mlir.ops.permute import Permute
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.runtime import emulator_options
+from ck_mlir.tuning import tune
 from ck_mlir.verification import verify
 
 __all__ = [
+    "Attention",
     "CompileError",
     "Contraction",
     "Conv",
@@ -61,11 +67,13 @@ __all__ = [
     "GroupedGemm",
     "Kernel",
     "OperandError",
+    "Permute",
     "RowReduction",
     "Schedule",
     "ScheduleError",
     "StreamK",
     "VerificationError",
+    "attention",
     "clip",
     "compile",
     "contract",
@@ -84,6 +92,7 @@ __all__ = [
     "log",
     "maximum",
     "minimum",
+    "permute",
     "record",
     "relu",
     "rint",
@@ -91,6 +100,7 @@ __all__ = [
     "silu",
     "sqrt",
     "tanh",
+    "tune",
     "verify",
     "where",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,8 @@ def scalar_bits(parameter: Parameter, value: Any) -> int:
     if not is_scalar(value) or isinstance(value, np.complexfloating | np.flexible):
         raise OperandError(f"{parameter.name} must be a real number, not a {type(value).__name__}.")
     dtype: DType = parameter.dtype
+    if dtype.is_float and isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise OperandError(f"{parameter.name} has {value.bit_length()} bits, too large for {dtype}. Pass math.inf.")
     with np.errstate(over="ignore"):
         number = np.array(value if dtype.is_float else as_i32(value, parameter.name)).astype(dtype.numpy)
     return int(number.view(f"i{dtype.size}"))

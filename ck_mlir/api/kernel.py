@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ck_mlir import compiler, dialects, pipelines
-from ck_mlir.api import export
+from ck_mlir.api import export, winners
 from ck_mlir.api.explanation import explain
 from ck_mlir.api.launching import Runner
 from ck_mlir.api.resources import Resources, read_resources
@@ -41,8 +41,7 @@ class Kernel:
         """`title` and `in_place` are what a saved kernel remembers of its op."""
         self._op, self._linalg, self._program, self._binary = op, linalg, program, binary
         if op:
-            extras = program.signature.inputs[len(op._a.inputs) + len(op._b.inputs) :]
-            title, in_place = repr(op), frozenset(p.name for p in extras)
+            title, in_place = repr(op), op._in_place
         self._parts = export.Parts(linalg, program, binary, title, in_place)
         self._run = Runner(program, binary, in_place)
 
@@ -132,7 +131,10 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
 
 
 def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | None = None) -> Kernel:
-    """Compile an op, or a linalg module given as text. Needs no GPU, unless `target` is left to the one present."""
+    """Compile an op, or a linalg module given as text. Needs no GPU, unless `target` is left to the one present.
+
+    With no `schedule`, it takes the winner that `ck.tune` stored for this op and target, if there is one.
+    """
     if not isinstance(op, Op | str):
         raise OperandError(
             f"ck.compile takes an op, such as ck.Gemm.like(a, b), or MLIR as text, not a {type(op).__name__}."
@@ -154,8 +156,16 @@ _DEFAULT = Schedule()
 @functools.lru_cache(_REMEMBERED_KERNELS)
 def compile_for(op: Op | str, target: Target, schedule: Schedule) -> Kernel:
     linalg = op if isinstance(op, str) else dialects.build(op)
-    kernel = Kernel(None if isinstance(op, str) else op, linalg, *lower_and_compile(linalg, target, schedule))
-    if schedule.pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
+    tuned = winners.winner(linalg, target) if schedule == _DEFAULT else None
+    try:
+        program, binary = lower_and_compile(linalg, target, tuned or schedule)
+    except ScheduleError as error:
+        if tuned is None:
+            raise
+        path = winners.path_of(linalg, target)
+        raise winners.FORMAT.refusal(path, f"has a winner that no longer fits ({error})") from None
+    kernel = Kernel(None if isinstance(op, str) else op, linalg, program, binary)
+    if (tuned or schedule).pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
         warnings.warn(f"{kernel!r} was {kernel.note} Pass pipeline='iree' to accept that.", stacklevel=3)
     if kernel.resources.scratch_bytes:
         spilled = kernel.resources.scratch_bytes

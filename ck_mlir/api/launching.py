@@ -15,7 +15,7 @@ from ck_mlir import dlpack
 from ck_mlir.api import fingerprint, libraries, recording
 from ck_mlir.api.binding import Binding, Given, bind, scalar_bits
 from ck_mlir.api.queued import Plan, has_results
-from ck_mlir.api.transfer import LEAST_BYTES, Transfer
+from ck_mlir.api.transfer import LEAST_BYTES, Transfer, check_groups_apart
 from ck_mlir.compiler import Binary
 from ck_mlir.errors import DeviceError, OperandError
 from ck_mlir.ops.gemm import split_groups
@@ -120,7 +120,9 @@ class Runner:
         device = self._device(device_name, [tensor for call in calls for tensor in call.tensors])
         outputs = len(self._signature.outputs)
         busy = [call for call in calls if has_results(call.binding.layouts, outputs)]
-        transfer = Transfer(device, poison or device.kind == "emulator")
+        if len(busy) > 1:
+            check_groups_apart(self._signature.tensors, [call.tensors for call in busy])
+        transfer = Transfer(device, poison or device.kind == "emulator", is_grouped=len(busy) > 1)
         buffers = [
             transfer.buffers(self._signature.tensors, x.tensors, x.binding.layouts, self._in_place) for x in busy
         ]
@@ -161,7 +163,7 @@ class Runner:
             if parameter.name not in tensors:
                 # Results are of the kind of the first tensor on a GPU, or else of the first tensor.
                 example = values[min(given, key=lambda name: given[name].is_on_host)] if given else None
-                values[parameter.name] = _new_result(example, layout)
+                values[parameter.name] = new_result(example, layout)
                 tensors[parameter.name] = as_tensor(values[parameter.name], parameter.name)
         numbers = [
             *(scalar_bits(p, values[p.name]) for p in signature.scalars),
@@ -241,7 +243,7 @@ def _check_counters(entry: Entry, sizes: Mapping[str, int]) -> None:
         raise OperandError(f"this call has {count} rows, tiles or steps; the limit is {MAX_EXTENT}. Split it.")
 
 
-def _new_result(example: Any, layout: TensorType) -> Any:
+def new_result(example: Any, layout: TensorType) -> Any:
     shape, strides = layout.shape_at({}), layout.strides_at({})
     example = example if hasattr(example, "__dlpack__") else np.empty(0)
     if layout.offset and isinstance(as_tensor(example, "the input"), dlpack.TensorView):

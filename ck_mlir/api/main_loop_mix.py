@@ -15,7 +15,7 @@ Graph = Mapping[int, Sequence[int]]  # from each block, by its address, to its n
 
 # An instruction is of the first kind that has a prefix of its mnemonic.
 _KINDS = {
-    "MFMA": ("v_mfma", "v_smfmac"),
+    "MFMA": ("v_mfma", "v_smfmac", "v_wmma"),
     "global load": ("buffer_load", "global_load", "flat_load"),
     "global store": ("buffer_", "global_", "flat_"),
     "scratch": ("scratch_",),
@@ -23,7 +23,7 @@ _KINDS = {
     "LDS write": ("ds_write", "ds_store"),
     "AGPR move": ("v_accvgpr",),
     "VALU": ("v_",),
-    "wait": ("s_waitcnt", "s_nop"),
+    "wait": ("s_wait", "s_nop", "s_delay_alu"),
     "barrier": ("s_barrier",),
     "scalar": ("s_",),
     "other": ("",),

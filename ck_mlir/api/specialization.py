@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dialects, pipelines
-from ck_mlir.api import fingerprint
+from ck_mlir.api import fingerprint, winners
 from ck_mlir.api.kernel import Kernel, as_schedule, compile_for
-from ck_mlir.api.launching import choose_device
+from ck_mlir.api.launching import choose_device, new_result
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
@@ -65,12 +65,16 @@ def _choose(op: Op, arguments: Sequence[Any], out: Any, device: str, schedule: S
     values = flatten((*arguments, *(out if isinstance(out, tuple) else (out,))))
     if isinstance(op, GroupedGemm):
         values = flatten(x for group in split_groups([*arguments, out]) for x in group)
-    chosen = choose_device(device, [as_tensor(x, "a tensor") for x in values if hasattr(x, "__dlpack__")])
+    tensors = [as_tensor(x, "a tensor") for x in values if hasattr(x, "__dlpack__")]
+    chosen = choose_device(device, tensors)
+    if out is None and all(isinstance(x, np.ndarray) for x in tensors):
+        for result in (p.tensor for p in op._signature.outputs if p.tensor.is_static):
+            new_result(None, result)  # whose pages stay untouched; one that cannot be had is refused before compiling
     return kernel_for(op, as_target(chosen.target), as_schedule(schedule), arguments), chosen.name
 
 
 def kernel_for(op: Op, target: Target, schedule: Schedule, arguments: Sequence[Any]) -> Kernel:
-    if isinstance(op, GroupedGemm):
+    if isinstance(op, GroupedGemm) and not _is_tuned(op, target, schedule):
         shapes = [[np.shape(flatten([x])[0]) for x in operand] for operand in arguments[:2]]
         groups = [op._label_sizes(a, b) for a, b in zip(*shapes, strict=True)]
         typical = {label: sum(group.get(label, 1) for group in groups) // len(groups) for label in groups[0]}
@@ -78,10 +82,24 @@ def kernel_for(op: Op, target: Target, schedule: Schedule, arguments: Sequence[A
     return _for_op(op, target, schedule)
 
 
+def forget() -> None:
+    """Choose every kernel anew, as there is a new winner."""
+    for remembering in (_is_tuned, _for_op, _for_sizes, compile_for):
+        remembering.cache_clear()
+    _chosen.clear()
+    _seen.clear()
+
+
+@functools.lru_cache(_REMEMBERED_OPS)
+def _is_tuned(op: Op, target: Target, schedule: Schedule) -> bool:
+    return schedule == Schedule() and winners.exist() and winners.winner(dialects.build(op), target) is not None
+
+
 @functools.lru_cache(_REMEMBERED_OPS)
 def _for_op(op: Op, target: Target, schedule: Schedule) -> Kernel:
-    is_near = all(p.tensor.span_at({}) * p.dtype.size <= NEAR_BYTES for p in op._signature.tensors)
-    if not (isinstance(op, Gemm | GemmReduce) and is_near):
+    if not isinstance(op, Gemm | GemmReduce) or _is_tuned(op, target, schedule):
+        return compile_for(op, target, schedule)
+    if any(p.tensor.span_at({}) * p.dtype.size > NEAR_BYTES for p in op._signature.tensors):
         return compile_for(op, target, schedule)
     families = {letters: general for letters in _PATIENCE if (general := op._left_to_run_time(letters)) != op}
     for letters, general in families.items():

@@ -20,8 +20,9 @@ _OVERLAP_EFFORT = 10_000
 class Transfer:
     """The buffers of one call. Host outputs change only in `finish`, after the kernels have succeeded."""
 
-    def __init__(self, device: Device, poison: bool) -> None:
+    def __init__(self, device: Device, poison: bool, is_grouped: bool) -> None:
         self._device, self._poison = device, poison
+        self._writes_in_place = not (poison or is_grouped)  # one group's output may be another's input
         self._pending: list[tuple[str, np.ndarray, TensorType, Buffer, np.ndarray | None]] = []
 
     def buffers(
@@ -56,7 +57,7 @@ class Transfer:
         if not tensor.flags.writeable if isinstance(tensor, np.ndarray) else tensor.read_only:
             raise OperandError(f"{parameter.name} is read-only. Pass a tensor that can be written.")
         if not isinstance(tensor, np.ndarray) or (
-            is_alone and not self._poison and self._is_usable_in_place(tensor, layout)
+            is_alone and self._writes_in_place and self._is_usable_in_place(tensor, layout)
         ):
             return self._input(tensor, layout)
         before = None
@@ -116,6 +117,22 @@ def check_sharing(
                     "it is in use. Only an epilogue operand that is the very same view may; pass a copy."
                 )
     return shared
+
+
+def check_groups_apart(parameters: Sequence[Parameter], groups: Sequence[Sequence[Tensor]]) -> None:
+    """Groups run in no order, so none may write what another writes or, on a GPU, reads."""
+    members = [(number, p, x) for number, group in enumerate(groups) for p, x in zip(parameters, group, strict=True)]
+    starts, ends = np.array([np.lib.array_utils.byte_bounds(_addresses(x)) for *_, x in members], np.uint64).T
+    for (number, parameter, tensor), start, end in zip(members, starts, ends, strict=True):
+        for i in () if parameter.role is Role.INPUT else np.flatnonzero((starts < end) & (start < ends)):
+            other_number, other, memory = members[i]
+            is_copied_back = other.role is Role.INPUT and isinstance(tensor, np.ndarray)
+            are_atomic = other.role is parameter.role is Role.ACCUMULATE and not isinstance(tensor, np.ndarray)
+            if other_number != number and not (is_copied_back or are_atomic) and _overlap(memory, tensor):
+                raise OperandError(
+                    f"{parameter.name} of group {number} shares memory with {other.name} of group {other_number}, "
+                    "and groups run in no order. Give each group an output of its own."
+                )
 
 
 def _size(layout: TensorType) -> int:

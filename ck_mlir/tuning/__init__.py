@@ -1,0 +1,145 @@
+"""Searching for an op's fastest schedule."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+
+from ck_mlir import dialects
+from ck_mlir.api import specialization, winners
+from ck_mlir.api.kernel import Kernel
+from ck_mlir.errors import DeviceError, OperandError, ScheduleError, VerificationError
+from ck_mlir.ops.base import Op
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.runtime import Device, list_devices, open_device
+from ck_mlir.targets import Target, as_target
+from ck_mlir.tuning.bench import Bench, run_time_sizes
+from ck_mlir.tuning.candidates import compile_all, progress_bar, propose
+
+_USUAL_TARGET = "gfx942"  # where there is no GPU to go by
+
+
+@dataclass(frozen=True)
+class Trial:
+    schedule: Schedule
+    milliseconds: float | None = None
+    problem: str = ""  # why it is out of the running
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The candidates, best first. Only a measured winner is stored."""
+
+    target: str
+    trials: tuple[Trial, ...]
+    timed_on: str | None  # the GPU's product name, or None if the static model did the ranking
+    path: Path | None  # of the stored measurements
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.trials[0].schedule
+
+    def __str__(self) -> str:
+        how = (
+            f"Timed on {self.timed_on}" if self.timed_on else f"Ranked for {self.target} by the static model, not timed"
+        )
+        lines = [f"{how}:"]
+        for trial in self.trials:
+            time = "" if trial.milliseconds is None else f"{1e3 * trial.milliseconds:10.1f} us"
+            lines.append(f"{time}  {trial.schedule}{f'  ({trial.problem})' * bool(trial.problem)}")
+        return "\n".join(lines)
+
+
+def tune(
+    op: Op,
+    target: str | None = None,
+    *,
+    device: str = "auto",
+    candidates: int | Iterable[Schedule | str] = 16,
+    sizes: Mapping[str, int] | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> Tuning:
+    """Compile, verify and time schedules for `op`, and store the fastest for later calls.
+
+    `candidates` is how many of the static model's favourites to try, or the schedules themselves. They are compiled
+    by `executor`, by default on this machine's cores. `sizes` sets those that the op leaves to run time.
+    A run that is interrupted resumes where it was. With no GPU for `target`, the static model's order stands.
+    """
+    if not isinstance(op, Op):
+        raise OperandError(f"ck.tune takes an op, such as ck.Gemm.like(a, b), not a {type(op).__name__}.")
+    opened, chip = _place(target, device)
+    linalg, sizes = dialects.build(op), run_time_sizes(op, sizes or {})
+    schedules = propose(linalg, chip, op._signature.grouped, candidates, sizes)
+    with progress_bar(progress) as bar:
+        if opened is None or opened.kind == "emulator":
+            kernels, problems = compile_all(op, linalg, chip, schedules, executor, bar)
+            if opened:
+                bench = Bench(op, opened.name, sizes)
+                for schedule in bar.track(list(kernels), description="Verifying"):
+                    _verify(bench, schedule, kernels[schedule], problems)
+            return Tuning(chip.name, _ranking(schedules, {}, problems), None, None)
+
+        path = winners.path_of(linalg, chip)
+        record = _resumed(path, winners.Record(repr(op), opened.description, sizes))
+        unmeasured = [x for x in schedules if x not in record.milliseconds]
+        kernels, problems = compile_all(op, linalg, chip, unmeasured, executor, bar)
+        bench = Bench(op, opened.name, sizes)
+        bench.prepare(list(kernels.values()))
+        for schedule in bar.track(list(kernels), description="Verifying and timing"):
+            if _verify(bench, schedule, kernels[schedule], problems):
+                record.milliseconds[schedule] = bench.milliseconds(kernels[schedule])
+                winners.write(path, record)
+    trials = _ranking([*record.milliseconds, *problems], record.milliseconds, problems)
+    record.winner = trials[0].schedule
+    winners.write(path, record)
+    specialization.forget()
+    return Tuning(chip.name, trials, opened.description, path)
+
+
+def _place(target: str | None, device: str) -> tuple[Device | None, Target]:
+    """The device to run on, if there is one, and the chip to compile for."""
+    chip = None if target is None else as_target(target)
+    if "cpu" in (device, chip and chip.name):
+        raise ScheduleError("the CPU takes no schedule, so there is nothing to tune. Name a GPU's target or device.")
+    if device == "auto":
+        gpus = [x for x in list_devices() if x.available and x.name.startswith(("hip", "cuda"))]
+        if not (fitting := [x.name for x in gpus if chip is None or x.target == chip.name]):
+            chip = chip or as_target(_USUAL_TARGET)
+            warnings.warn(f"there is no {chip} here, so ck.tune ranks by the static model.", stacklevel=3)
+            return None, chip
+        device = fitting[0]
+    opened = open_device(device)
+    if chip and chip.name != opened.target:
+        raise DeviceError(f"the target is {chip}, but {opened.name} is a {opened.target}. Leave one of them out.")
+    return opened, as_target(opened.target)
+
+
+def _resumed(path: Path, fresh: winners.Record) -> winners.Record:
+    """Times only count if they are of the same product and sizes. An earlier winner stands until there is a new one."""
+    earlier = winners.read(path) or fresh
+    fresh.winner = earlier.winner
+    return earlier if (earlier.device, earlier.sizes) == (fresh.device, fresh.sizes) else fresh
+
+
+def _verify(bench: Bench, schedule: Schedule, kernel: Kernel, problems: dict[Schedule, str]) -> bool:
+    try:
+        bench.verify(kernel)
+    except VerificationError as error:
+        warnings.warn(f"{kernel!r} is wrong, which is a bug in ck_mlir: {error}", stacklevel=3)
+        problems[schedule] = "its results are wrong"
+    return schedule not in problems
+
+
+def _ranking(
+    schedules: Sequence[Schedule], milliseconds: Mapping[Schedule, float], problems: Mapping[Schedule, str]
+) -> tuple[Trial, ...]:
+    """By time. The sort is stable, so without times the model's order stays."""
+    order = sorted(schedules, key=lambda x: (x in problems, milliseconds.get(x, math.inf)))
+    if order[0] in problems:
+        raise ScheduleError(f"none of the {len(order)} candidates works. For {order[0]}: {problems[order[0]]}")
+    return tuple(Trial(x, milliseconds.get(x), problems.get(x, "")) for x in order)
