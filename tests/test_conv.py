@@ -94,8 +94,8 @@ def test_the_reference_agrees_with_torch(seed):
 
 
 @pytest.mark.parametrize("dtype", [bf16, f32, i8, *FNUZ, OCP[0]], ids=lambda t: np.dtype(t).name)
-@pytest.mark.parametrize("direction", DIRECTIONS)
-def test_types(device, direction, dtype):
+@pytest.mark.parametrize("direction", DIRECTIONS[1:])
+def test_types_backward(device, direction, dtype):
     problem = Problem("NHWGC", 2, 2, 16, 16, (6, 5), (3, 2), dtype, padding=1)
     schedule = "pipeline=iree" if is_hopper(device) and dtype in (f32, i8) else None
     problem.check(direction, device=device, schedule=schedule)

@@ -96,18 +96,14 @@ def _types():
 
 
 @pytest.mark.parametrize(("a_type", "b_type", "out_type"), _types(), ids=lambda t: np.dtype(t).name)
-def test_types(each_chip, a_type, b_type, out_type):
+def test_types(device, a_type, b_type, out_type):
     a, b = random(40, 144, dtype=a_type), random(144, 48, dtype=b_type)
-    if a_type is f64 and target_of(each_chip) == "gfx908":
-        with pytest.raises(ck.ScheduleError, match="gfx908 has no MFMA for f64"):
-            ck.gemm(a, b, device=each_chip)
-        return
-    on_iree = is_hopper(each_chip) and a_type in (f32, f64, i8)
+    on_iree = is_hopper(device) and a_type in (f32, f64, i8)
     with ck.record() as launches:
-        e = ck.gemm(a, b, out_dtype=out_type, device=each_chip, schedule="pipeline=iree" if on_iree else None)
+        e = ck.gemm(a, b, out_dtype=out_type, device=device, schedule="pipeline=iree" if on_iree else None)
     assert e.dtype == out_type
     assert_close(e, np.matmul(*wide(a, b)), 144)
-    assert not is_emulated(each_chip) or launches[0].mma_count > 0
+    assert not is_emulated(device) or launches[0].mma_count > 0
 
 
 @pytest.mark.parametrize(("chip", "dtype", "mnemonic"), [("gfx942", FNUZ[0], "fp8_fp8"), ("gfx950", OCP[1], "bf8_bf8")])

@@ -86,8 +86,9 @@ def _main_loop(parts: Parts, symbol: str) -> str:
     except DeviceError as error:
         return f"not counted: {error}"
     if not loop:
-        return "no loop has an MFMA"
-    return f"{len(loop)} instructions: {', '.join(f'{count} {kind}' for kind, count in mix(loop).items())}"
+        return "no loop has a matrix instruction"
+    counts = (f"{count} {kind.replace('MFMA', parts.program.target.mma_name)}" for kind, count in mix(loop).items())
+    return f"{len(loop)} instructions: {', '.join(counts)}"
 
 
 def _tilings(parts: Parts) -> list[tuple[Index, Index]]:

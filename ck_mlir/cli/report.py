@@ -17,7 +17,7 @@ from ck_mlir.cli.problem import Problem, braced, tensors_among
 
 _COUNTS = {
     "instructions": "instructions",
-    "mma_count": "MFMAs",
+    "mma_count": "matrix instructions",
     "global_bytes_read": "bytes read",
     "global_bytes_written": "bytes written",
     "lds_bank_conflicts": "LDS bank conflicts",

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ck_mlir.capabilities import INPUT_TYPES
 from ck_mlir.dtypes import bf16, f16, f32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Op
@@ -66,7 +67,7 @@ class Attention(Op):
 
 def _check_operands(q: TensorType, k: TensorType, v: TensorType) -> None:
     found = f"q is {q}, k is {k} and v is {v}"
-    if not (q.dtype is k.dtype is v.dtype and q.dtype in (f16, bf16)):
+    if not (q.dtype is k.dtype is v.dtype and q.dtype in INPUT_TYPES["attention"]):
         raise OperandError(f"{found}; they must all be f16, or all bf16. Convert them.")
     if (
         min(len(x.shape) for x in (q, k, v)) < 2

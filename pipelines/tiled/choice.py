@@ -6,21 +6,20 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ck_mlir import mlir
-from ck_mlir.dtypes import bf16, f16, f32, f64
+from ck_mlir import capabilities, mlir
+from ck_mlir.dtypes import f16
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.pipelines.tiled.amd import AmdLoop
 from ck_mlir.pipelines.tiled.cost import Cost, model_of
 from ck_mlir.pipelines.tiled.hopper import HopperLoop
-from ck_mlir.pipelines.tiled.main_loop import MainLoop, usable_mmas
+from ck_mlir.pipelines.tiled.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.problem import Problem, Unsupported
 from ck_mlir.pipelines.tiled.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
 _LOOPS: dict[str, type[MainLoop]] = {"cdna": AmdLoop, "rdna": AmdLoop, "hopper": HopperLoop}
-_WIDER = (bf16, f16, f32, f64)  # bf16 holds every fp8 value as a normal number, which no MFMA flushes
 _TYPICAL_SIZE, _TYPICAL_GROUPS = 4096, 8  # stand in for what is left to run time
 _LONGEST_SPLIT = 256
 _BUSY_ENOUGH = 0.75  # K is only split where whole tiles would keep less of the chip busy
@@ -29,7 +28,7 @@ _BUSY_ENOUGH = 0.75  # K is only split where whole tiles would keep less of the 
 def _mmas(problem: Problem, target: Target) -> list[Mma]:
     assert problem.operands
     a, b = (mlir.dtype_of(operand.type) for operand in problem.operands)
-    if found := usable_mmas(target, a, b, problem.accumulator, _WIDER):
+    if found := capabilities.matrix_instructions(target, a, b):
         return found
     if target.family == "cdna":
         raise ScheduleError(f"{target} has no MFMA for {a} times {b}, and no wider type to use. Use gfx90a or later.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
-from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.partition import Partition, Work
@@ -37,12 +36,3 @@ class MainLoop(ABC):
     @abstractmethod
     def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
         """Multiply each piece of the workgroup's work, and hand its sums to `finish`."""
-
-
-def usable_mmas(target: Target, a: DType, b: DType, accumulator: DType, preference: Sequence[DType]) -> list[Mma]:
-    """The instructions for these very types or, if the chip has none, for the first type that holds both."""
-    wider = [(t, t) for t in preference if t.holds(a) and t.holds(b) and accumulator.holds(t)]
-    for types in ((a, b), *wider):
-        if found := [mma for mma in target.mmas if (mma.a, mma.b) == types]:
-            return found
-    return []

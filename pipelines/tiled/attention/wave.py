@@ -14,7 +14,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, arith, llvm
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import DType, bf16, f16
+from ck_mlir.capabilities import INPUT_TYPES
+from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled import vectors
 from ck_mlir.pipelines.tiled.amd.tile import FragmentLayout, Tile
@@ -26,7 +27,8 @@ RUN = 8
 Rows = list[list[Value]]  # for each of a lane's rows, its runs
 
 # The sums of wgmma are laid out alike, but it reads LDS by itself and leaves no choice of columns.
-_MMA_SYNC = tuple(Mma(16, 8, 16, dtype, dtype, 4, run=2) for dtype in (f16, bf16))
+_TYPES = INPUT_TYPES["attention"]
+_MMA_SYNC = tuple(Mma(16, 8, 16, dtype, dtype, 4, run=2) for dtype in _TYPES)
 
 
 def _mfma(mma: Mma, rows: Sequence[Value], columns: Value, sums: Value) -> Value:
@@ -62,7 +64,7 @@ _FAMILIES = {"cdna": _Family(_mfma, True), "rdna": _Family(_wmma, True), "hopper
 
 def instructions(target: Target, dtype: DType) -> list[Mma]:
     """Those that attention can use on operands of this type."""
-    return [x for x in (target.mmas if target.is_amd else _MMA_SYNC) if x.a is x.b is dtype and dtype in (f16, bf16)]
+    return [x for x in (target.mmas if target.is_amd else _MMA_SYNC) if x.a is x.b is dtype and dtype in _TYPES]
 
 
 @dataclass(frozen=True)

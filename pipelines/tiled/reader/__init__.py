@@ -93,8 +93,6 @@ class _Reader:
         held = [i for i, x in enumerate(op.operands) if x in self._nest_of]
         if op.name == "linalg.generic" and reduction_loops(op):
             (self._reduction if held else self._contraction)(op)
-        elif op.name == "linalg.generic" and not held and _is_outer_product(op):
-            self._contraction(op)
         elif op.name == "linalg.generic" and held:
             self._elementwise(op, held[0])
         elif op.name in RESHAPES and held:
@@ -245,12 +243,6 @@ def is_multiply_add(op: Operation) -> bool:
             factor = extension.operands[0]
         factors.append(factor)
     return set(factors) == set(arguments[:2])
-
-
-def _is_outer_product(op: Operation) -> bool:
-    """A contraction with no loop to sum over."""
-    start = producer(op.operands[len(op.operands) - 1])
-    return start is not None and start.name == "linalg.fill" and is_multiply_add(op)
 
 
 def _started(total: Sum, start: Node, combiner: str) -> Node:
