@@ -44,7 +44,7 @@ def split_k():
 
 @pytest.fixture(scope="module")
 def grouped():
-    return ck.compile(ck.GroupedGemm.like([normal(8, 8)], [normal(8, 8)]), "gfx942", "block=32x32x64")
+    return ck.compile(ck.GroupedGemm.like([normal(8, 8)], [normal(8, 8)]), "gfx942", "block=64x64x64")
 
 
 @pytest.fixture(scope="module")

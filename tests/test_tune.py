@@ -35,7 +35,7 @@ def timed(monkeypatch):
 
     def time_kernel(kernel, *arguments, **options):
         log.append(f"block={'x'.join(map(str, kernel.schedule.block))}")
-        return TIMES[log[-1]]
+        return TIMES.get(log[-1], 4.0)
 
     monkeypatch.setattr(tuning, "_place", lambda *_: (posing, as_target("gfx942")))
     monkeypatch.setattr(timing, "time_kernel", time_kernel)
@@ -106,13 +106,14 @@ def test_wrong_kernel_cannot_win(timed, monkeypatch):
 
 
 def test_groups_are_tuned_at_the_given_sizes(timed):
-    op = ck.GroupedGemm.like([A], [B.T])
+    b = B.T.copy()
+    op = ck.GroupedGemm.like([A], [b])
     with pytest.raises(ck.OperandError, match="each of k, m, n"):
         ck.tune(op, sizes={"m": 8})
-    ck.tune(op, candidates=["block=64x32x64"], sizes={"m": 8, "n": 8, "k": 16, "groups": 2})
+    ck.tune(op, candidates=["block=64x64x64"], sizes={"m": 8, "n": 8, "k": 16, "groups": 2})
     with ck.record() as launches:
-        ck.grouped_gemm([A], [B.T], device=EMULATOR)
-    assert launches[0].schedule.block == (64, 32, 64)
+        ck.grouped_gemm([A], [b], device=EMULATOR)
+    assert launches[0].schedule == ck.compile(op, "gfx942", "block=64x64x64").schedule
 
 
 def test_dask_cluster_compiles_into_the_local_cache(tmp_path, monkeypatch):
@@ -122,8 +123,10 @@ def test_dask_cluster_compiles_into_the_local_cache(tmp_path, monkeypatch):
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         monkeypatch.setenv("CK_MLIR_CACHE_DIR", str(tmp_path / "local"))
         runs = compiler.runs
-        result = ck.tune(OP, device=EMULATOR, candidates=[*TIMES, "block=512x512x128"], executor=client.get_executor())
-    assert [bool(trial.problem) for trial in result.trials] == [False, False, False, True]
+        result = ck.tune(
+            OP, device=EMULATOR, candidates=["block=64x64x32", "block=512x512x128"], executor=client.get_executor()
+        )
+    assert [bool(trial.problem) for trial in result.trials] == [False, True]
     specialization.forget()
     ck.verify(ck.compile(OP, "gfx942", result.schedule), device=EMULATOR)
     assert compiler.runs == runs

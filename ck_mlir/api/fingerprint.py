@@ -5,6 +5,7 @@ Whatever cannot be vouched for is `Opaque`, and its call is worked out afresh ea
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import math
@@ -64,7 +65,7 @@ def of_option(value: Any) -> Hashable:
     if isinstance(value, RowReduction):
         return RowReduction, value.kind, of_option(value.function)
     if isinstance(value, np.dtype) or type(value).__name__ == "dtype" or _is_numpy_type(value):
-        return type(value), value
+        return value.__class__.__module__, value
     return _of_constant(value, 0)
 
 
@@ -74,7 +75,7 @@ def _is_numpy_type(value: Any) -> bool:
 
 def _of_constant(value: Any, depth: int) -> Hashable:
     """Of something that a traced function may read, and cannot change."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _PLAIN_SCALARS or kind is str:
         return repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
     if id(value) in _PURE:
@@ -99,7 +100,7 @@ def _of_function(function: FunctionType, depth: int) -> Hashable:
             if name in code.co_freevars and function.__closure__:
                 value = function.__closure__[code.co_freevars.index(name)].cell_contents
             else:
-                value = (function.__globals__ if name in function.__globals__ else function.__builtins__)[name]
+                value = (function.__globals__ if name in function.__globals__ else vars(builtins))[name]
             for attribute in attributes:
                 if not isinstance(value, ModuleType):  # any other attribute may be computed
                     raise Opaque

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from ck_mlir.signature import ALIGNMENT
@@ -71,10 +71,12 @@ class _CuPy:
 _adapter = functools.cache(lambda kind, module: kind(module))
 
 
-@functools.cache
-def library_of(kind: type) -> Library | None:
+def _find_library(kind: type) -> Library | None:
     """None for a subclass too, which may keep its elements anywhere."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and kind in (torch.Tensor, torch.nn.Parameter):
         return _adapter(_Torch, torch)
     return _adapter(_CuPy, cupy) if cupy and kind is cupy.ndarray else None
+
+
+library_of: Callable[[type], Library | None] = functools.cache(_find_library)

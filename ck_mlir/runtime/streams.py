@@ -47,7 +47,7 @@ class Launches:
         self._pointers = (c_void_p * count)(*(ctypes.addressof(self._slots) + 8 * i for i in range(count)))
         self._lock = threading.Lock()
 
-    def queue(self, stream: int, arguments: Sequence[int], wait: bool) -> list[Any] | None:
+    def queue(self, stream: int, arguments: list[Any], wait: bool) -> list[Any] | None:
         """Arguments are addresses and 32-bit words. The result is that of `Module.call`."""
         handle = c_void_p(stream)
         with self._memory.current(), self._device._watch() as reports:
