@@ -64,7 +64,7 @@ def test_hard_scores_on_every_chip(everywhere):
         ("gfx942", 1, 1, 32, 32, f16, False, None),
         ("gfx942", 1025, 77, 32, 33, bf16, True, None),
         ("gfx90a", 130, 200, 128, 96, bf16, True, "block=128x32x128"),
-        ("gfx950", 130, 77, 72, 128, f16, True, "block=128x64x128"),
+        ("gfx950", 130, 77, 72, 128, f16, True, "block=128x32x128"),
         ("gfx1100", 77, 130, 128, 64, bf16, True, None),
         ("cpu", 1, 77, 33, 128, bf16, False, None),
         ("cpu", 130, 77, 64, 32, f16, True, None),
@@ -118,6 +118,16 @@ def test_verify_fails_kernels_that_are_slightly_wrong(device, target):
         wrong = ck.compile(text, target)
         with pytest.raises(ck.VerificationError):
             ck.verify(ck.Kernel(op, text, wrong._program, wrong._binary), device=device)
+
+
+def test_the_score_is_whatever_the_ir_says(device, target):
+    q, k, v = operands(20, 70)
+    text = dialects.build(ck.Attention.like(q, k, v, scale=1.0))
+    capped = re.sub(r"(%\d+) = (arith.mulf %in, %arg3 .*)", r"%scaled = \2\n\1 = math.tanh %scaled : f32", text)
+    kernel = ck.compile(capped, target, "pipeline=tiled")
+    scores = np.tanh(0.5 * np.matmul(*wide(q, k.swapaxes(-1, -2))))
+    expected, _ = reference(q, k, v, bias=scores, scale=0)
+    np.testing.assert_allclose(kernel(q, k, v, 0.5, device=device), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
