@@ -26,7 +26,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import ck_mlir as ck
 
-CALLS = 15
+CALLS, WORKERS = 15, 12
 PAUSE = 100_000  # cycles of a kernel that keeps the calls apart in the profile
 
 
@@ -63,19 +63,26 @@ def check(kernel: Any, problem: Problem) -> None:
         torch.testing.assert_close(out.float(), wanted.float(), rtol=torch.finfo(out.dtype).eps, atol=limit)
 
 
-def build(op: Any, schedule: str | None, folder: Path) -> Path:
-    ck.compile(op, schedule=schedule).save(folder)
-    return folder
-
-
-def measure(case: Case, kernels: dict[str, Any]) -> dict[str, Any]:
-    problem = case.problem()
-    for kernel in kernels.values():
+def build(case: Case, folder: Path) -> dict[str, Path]:
+    """Compile, check and save a case's kernels. This runs in a worker, before anything is timed."""
+    torch.backends.cudnn.allow_tf32 = False
+    problem, saved = case.problem(), {}
+    for name, schedule in {"ck_mlir": None, **problem.schedules}.items():
+        kernel, saved[name] = ck.compile(problem.op, schedule=schedule), folder / name
         check(kernel, problem)
+        kernel.save(saved[name])
+    del problem
+    torch.cuda.empty_cache()  # the other workers need the memory
+    return saved
+
+
+def measure(case: Case, saved: dict[str, Path]) -> dict[str, Any]:
+    problem, kernels = case.problem(), {name: ck.load(folder) for name, folder in saved.items()}
     ours = {name: lambda kernel=kernel: kernel(*problem.arguments, out=problem.out) for name, kernel in kernels.items()}
     calls = {**ours, **problem.peers, **(problem.others or {})}
     times = dict(zip(calls, kernel_times(list(calls.values())), strict=True))
     peer = min(problem.peers, key=times.__getitem__)
+    print(f"{case.group} {case.name}: {times[peer] / times['ck_mlir']:.3f}", file=sys.stderr)
     return {
         "group": case.group,
         "case": case.name,
@@ -123,18 +130,11 @@ def main() -> int:
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     chosen = [case for case in cases() if case.group in (arguments.only or [case.group])]
-    torch.backends.cudnn.allow_tf32 = False
-    workers = ProcessPoolExecutor(min(os.cpu_count() or 1, 14), multiprocessing.get_context("spawn"))
-    with tempfile.TemporaryDirectory() as scratch, workers:
-        builds = []
-        for i, case in enumerate(chosen):
-            problem = case.problem()
-            schedules = {"ck_mlir": None, **problem.schedules}
-            folders = (Path(scratch, f"{i}-{j}") for j in range(len(schedules)))
-            builds.append({name: workers.submit(build, problem.op, x, next(folders)) for name, x in schedules.items()})
-        kernels = [{name: ck.load(future.result()) for name, future in futures.items()} for futures in builds]
+    with tempfile.TemporaryDirectory() as scratch:
+        with ProcessPoolExecutor(min(os.cpu_count() or 1, WORKERS), multiprocessing.get_context("spawn")) as workers:
+            saved = list(workers.map(build, chosen, (Path(scratch, str(i)) for i in range(len(chosen)))))
         torch.backends.cudnn.benchmark = True
-        rows = list(map(measure, chosen, kernels))
+        rows = list(map(measure, chosen, saved))
     groups = {row["group"]: [x["speed"] for x in rows if x["group"] == row["group"]] for row in rows}
     report(rows, groups)
     if arguments.json:
