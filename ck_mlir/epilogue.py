@@ -23,6 +23,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*ARITHMETIC, *REAL, *COMPARISONS, *LOGIC, "where")},
     "erf": np.vectorize(math.erf, otypes=[float]),
     "fast_divide": np.divide,
+    "fast_exp": np.exp,
 }
 
 
@@ -59,7 +60,7 @@ def trace(function: Callable[..., Any] | None, dtypes: Sequence[DType], accumula
         return Function(tuple(tape.steps), 0)
     try:
         result = tape.lift(function(*(tape.widen(argument) for argument in arguments)))
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise OperandError(
             f"the {what} failed on its {len(arguments)} traced argument(s): {error}. "
             "It may use arithmetic, comparisons, and ck's or numpy's element-wise functions."
@@ -213,7 +214,7 @@ def relu(x: Any) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
-    return _call("fast_divide", 1.0, 1.0 + exp(-1.0 * x))
+    return _call("fast_divide", 1.0, 1.0 + _call("fast_exp", -1.0 * x))
 
 
 def silu(x: Any) -> Any:
@@ -222,7 +223,7 @@ def silu(x: Any) -> Any:
 
 def fast_gelu(x: Any) -> Any:
     """CK's FastGelu: the tanh approximation, with CK's constants."""
-    return _call("fast_divide", x, 1.0 + exp(x * (-2 * 0.035677 * x * x - 2 * 0.797885)))
+    return _call("fast_divide", x, 1.0 + _call("fast_exp", x * (-2 * 0.035677 * x * x - 2 * 0.797885)))
 
 
 def gelu(x: Any) -> Any:

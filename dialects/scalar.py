@@ -56,8 +56,9 @@ def apply(operation: str, *operands: Value) -> Value:
         return arith.cmpi(arith.CmpIPredicate[on_integers], *operands)
     if operation == "where":
         return arith.select(*operands)
-    if operation == "fast_divide":
-        return mlir.create("arith.divf", value_type, *operands, fastmath=mlir.attribute("#arith.fastmath<arcp,afn>"))
+    if operation.startswith("fast_"):
+        approximate = mlir.attribute("#arith.fastmath<arcp,afn>")
+        return mlir.create(_ON_FLOATS[operation.removeprefix("fast_")], value_type, *operands, fastmath=approximate)
     if operation == "logical_not":
         return arith.xori(*operands, mlir.constant(-1, value_type))
     if operation == "negative" and not is_float:

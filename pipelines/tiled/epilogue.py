@@ -87,11 +87,14 @@ class Epilogue:
 
     def _reduce(self, number: int, reduction: Reduction, at: Point, terms: Value) -> None:
         """Combine one run of a row. A last kernel combines the runs."""
-        if not self._tiling.inside(N).is_always:
-            terms = arith.select(self._view.passes(self._tiling.inside(N), at), terms, neutral(reduction, terms.type))
-        own = functools.reduce(
-            lambda x, y: combine(reduction, x, y), (vectors.item(terms, i) for i in range(self.count))
-        )
+        inside, parts = self._tiling.inside(N), []
+        length = run_length(None, inside, N, self.count)
+        for start, piece in zip(runs(at, N, self.count, length), vectors.split(terms, length), strict=True):
+            part = _combine_all(reduction, [vectors.item(piece, i) for i in range(length)])
+            parts.append(
+                arith.select(self._kernel.builder.test(inside.substitute(start)), part, neutral(reduction, part.type))
+            )
+        own = _combine_all(reduction, parts)
         total = across_lanes(self._kernel, reduction, own, self._run // self.count)
         row = at[BATCH] * self._problem.extents[M] + at[M]
         offset = row * runs_per_row(self._problem, self._run) + at[N] // self._run
@@ -150,6 +153,10 @@ def neutral(reduction: Reduction, value_type: mlir.Type) -> Value:
 
 def combine(reduction: Reduction, x: Value, y: Value) -> Value:
     return vectors.apply(reduction.combiner, x.type, x, y)
+
+
+def _combine_all(reduction: Reduction, values: Sequence[Value]) -> Value:
+    return functools.reduce(lambda x, y: combine(reduction, x, y), values)
 
 
 def across_lanes(kernel: Kernel, reduction: Reduction, value: Value, lanes: int) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -101,7 +102,7 @@ class View:
         elements = vectors.bitcast(word, vectors.of(self._elements(load), load.type))
         return elements if self._elements(load) > 1 else vectors.take(elements, [0] * self.lengths[load])
 
-    def passes(self, mask: Mask, at: Point) -> Value:
+    def _passes(self, mask: Mask, at: Point) -> Value:
         length = run_length(None, mask, self.axis, self.count)
         tests = [self._kernel.builder.test(mask.substitute(x)) for x in runs(at, self.axis, self.count, length)]
         return vectors.pack([test for test in tests for _ in range(length)])
@@ -116,7 +117,7 @@ class View:
         if isinstance(node, Scalar):
             return vectors.repeat(builder.once(("scalar", node.name)), self.count)
         if isinstance(node, Test):
-            return self.passes(node.mask, at)
+            return self._passes(node.mask, at)
         if isinstance(node, Position):
             wide = vectors.pack(
                 [builder.integer(node.index.substitute(x), 64) for x in runs(at, self.axis, self.count, 1)]
@@ -125,6 +126,9 @@ class View:
         assert isinstance(node, Apply)
         if node.name in ("arith.extf", "arith.truncf"):
             return self._convert(node, operands[0])
+        if node.name == "math.exp" and node.type.width == 32 and "afn" in str(node.attributes.get("fastmath")):
+            powers = arith.mulf(operands[0], mlir.constant(math.log2(math.e), result))
+            return vectors.pack([self._kernel.exp2(vectors.item(powers, i)) for i in range(self.count)])
         return vectors.apply(node.name, result, *operands, **node.attributes)
 
     def _convert(self, node: Apply, value: Value) -> Value:
