@@ -102,7 +102,7 @@ class View:
         elements = vectors.bitcast(word, vectors.of(self._elements(load), load.type))
         return elements if self._elements(load) > 1 else vectors.take(elements, [0] * self.lengths[load])
 
-    def _passes(self, mask: Mask, at: Point) -> Value:
+    def passes(self, mask: Mask, at: Point) -> Value:
         length = run_length(None, mask, self.axis, self.count)
         tests = [self._kernel.builder.test(mask.substitute(x)) for x in runs(at, self.axis, self.count, length)]
         return vectors.pack([test for test in tests for _ in range(length)])
@@ -117,7 +117,7 @@ class View:
         if isinstance(node, Scalar):
             return vectors.repeat(builder.once(("scalar", node.name)), self.count)
         if isinstance(node, Test):
-            return self._passes(node.mask, at)
+            return self.passes(node.mask, at)
         if isinstance(node, Position):
             wide = vectors.pack(
                 [builder.integer(node.index.substitute(x), 64) for x in runs(at, self.axis, self.count, 1)]
