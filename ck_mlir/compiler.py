@@ -49,9 +49,9 @@ def compile_module(mlir: str, flags: Sequence[str]) -> Binary:
     if fields := cache.load(key):
         return Binary(**fields)
     with _scratch_folder() as folder:
-        dumps = [f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in _DUMPS]
+        dumps = [f"--iree-hal-dump-executable-{kind}-to=." for kind in _DUMPS]
         binary = Binary(
-            vmfb=_run(mlir, flags, dumps),
+            vmfb=_run(mlir, flags, dumps, folder),
             hsaco=_code_object(folder),
             assembly=_text(folder, "*.rocmasm", "*.ptx", "*.s"),
             llvm_ir=_text(folder, "*.optimized.ll"),
@@ -64,7 +64,7 @@ def compile_module(mlir: str, flags: Sequence[str]) -> Binary:
 def compile_phases(mlir: str, flags: Sequence[str]) -> dict[str, str]:
     """The module after each of IREE's phases, in order, from "input" to "vm". Not cached."""
     with _scratch_folder() as folder:
-        _run(mlir, flags, [f"--dump-compilation-phases-to={folder}"])
+        _run(mlir, flags, ["--dump-compilation-phases-to=."], folder)
         files = {tuple(path.name.split(".")[-3:-1]): path for path in folder.glob("*.mlir")}
         in_order = sorted(files, key=lambda number_and_name: int(number_and_name[0]))
         return {name: files[number, name].read_text() for number, name in in_order}
@@ -119,16 +119,16 @@ def _scratch_folder() -> Iterator[Path]:
         raise CompileError(f"cannot run the compiler: {error}") from error
 
 
-def _run(mlir: str, flags: Sequence[str], dumps: Sequence[str]) -> bytes:
+def _run(mlir: str, flags: Sequence[str], dumps: Sequence[str], folder: Path) -> bytes:
     """The compiler's output. The child shares our process group, so Ctrl-C reaches it from any thread."""
     global runs
     timeout = settings.compile_timeout()
     with _runs_lock:
         runs += 1
-    # Reading standard input keeps the name of a temporary file out of the output's source locations.
+    # Standard input and relative dump paths keep temporary names out of the output, which is then reproducible.
     command = [str(executable()), "-", *flags, *dumps]
     try:
-        child = subprocess.run(command, input=mlir.encode(), capture_output=True, timeout=timeout)
+        child = subprocess.run(command, input=mlir.encode(), capture_output=True, timeout=timeout, cwd=folder)
     except subprocess.TimeoutExpired:
         problem = f"did not finish in {timeout:g} s. Set CK_MLIR_COMPILE_TIMEOUT to allow more."
         raise _failure(problem, mlir, flags) from None
