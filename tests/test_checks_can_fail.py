@@ -9,7 +9,6 @@ from elftools.elf.elffile import ELFFile
 
 import ck_mlir as ck
 from ck_mlir import emulator, pipelines
-from ck_mlir.api.main_loop_mix import main_loop
 from ck_mlir.verification.reference import summation_error
 from support import random, shaped
 
@@ -38,15 +37,40 @@ def test_the_unedited_kernel_passes():
     assert ck.verify(without(bilinear(), [])).elements == 256 * 128
 
 
-@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
-@pytest.mark.parametrize("mnemonic", ["s_barrier", "s_waitcnt"])
-def test_each_deleted_barrier_and_wait_of_the_k_loop_is_caught(chip, mnemonic):
-    kernel = bilinear(chip)
-    victims = [x for x in main_loop(kernel.hsaco, "gemm") if x.mnemonic == mnemonic]
-    assert victims
-    for victim in victims:
-        with pytest.raises(ck.EmulatorFault, match=r"race|wait"):
-            ck.verify(without(kernel, [victim]))
+MAIN_KERNELS = {
+    "bilinear": bilinear,
+    "direct to LDS": lambda: bilinear("gfx950"),
+    "Stream-K": lambda: ck.compile(
+        ck.Gemm.like(shaped(192, 192), shaped(192, 64)), "gfx942", "block=64x64x64,stream_k=2"
+    ),
+    "conv": lambda: ck.compile(
+        ck.Conv.like(shaped(1, 9, 9, 64), shaped(64, 3, 3, 64), layout="NHWC", padding=1), "gfx942", "block=64x64x64"
+    ),
+}
+
+
+def is_redundant(before, wait):
+    """Whether the same complete wait comes earlier, with no load and no branch in between."""
+    for earlier in reversed(before):
+        if "load" in earlier.mnemonic or earlier.target is not None:
+            return False
+        if earlier.text == wait.text == "s_waitcnt vmcnt(0)":
+            return True
+    return False
+
+
+@pytest.mark.parametrize("name", MAIN_KERNELS)
+def test_each_deleted_barrier_and_wait_is_caught(name):
+    kernel, deleted = MAIN_KERNELS[name](), set()
+    for code in emulator.disassemble(kernel.hsaco).values():
+        # These chips preload the arguments, and skip the 256 bytes that would otherwise load them.
+        code = [x for x in code if x.address >= code[0].address + 256]
+        for i, victim in enumerate(code):
+            if victim.mnemonic in ("s_barrier", "s_waitcnt") and not is_redundant(code[:i], victim):
+                deleted.add(victim.mnemonic)
+                with pytest.raises(ck.EmulatorFault, match=r"race|wait"):
+                    ck.verify(without(kernel, [victim]))
+    assert deleted == {"s_barrier", "s_waitcnt"}
 
 
 def test_a_kernel_that_writes_nothing_is_caught_even_after_a_right_answer():

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shlex
 import signal
@@ -130,8 +131,11 @@ def test_interrupt_ends_the_compiler(replace_compiler, tmp_path):
             compiler.compile_module(KERNEL, AMD)
     finally:
         signal.signal(signal.SIGINT, previous)
+    child = int((tmp_path / "pid").read_text())
+    with contextlib.suppress(ChildProcessError):  # a killed child lingers until it is reaped, which may be here
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "pid").read_text()), 0)
+        os.kill(child, 0)
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "-5", "nan", "inf"])
