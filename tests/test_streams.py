@@ -14,7 +14,7 @@ import pytest
 
 import ck_mlir as ck
 from ck_mlir import dlpack
-from ck_mlir.api import fingerprint, libraries
+from ck_mlir.api import fingerprint, launching, libraries
 from ck_mlir.dtypes import as_dtype, i8
 from ck_mlir.runtime import open_device
 from ck_mlir.signature import packed_strides
@@ -103,9 +103,13 @@ def gpu(request, monkeypatch):
     return library
 
 
-def general_kernel(target):
+SPLIT, IREE = "block=64x64x64,split_k=2", "pipeline=iree"
+both_pipelines = pytest.mark.parametrize("schedule", [SPLIT, IREE], ids=["tiled", "iree"])
+
+
+def general_kernel(target, schedule=SPLIT):
     op = ck.Gemm.like(normal(64, 128), normal(128, 64), normal(64, 64), 0.5, epilogue=bilinear, dynamic="mk")
-    return ck.compile(op, target, "block=64x64x64,split_k=2")
+    return ck.compile(op, target, schedule)
 
 
 @pytest.mark.parametrize(("m", "k"), [(64, 128), (5, 131), (0, 128), (3, 0)])
@@ -119,8 +123,22 @@ def test_plan_serves_new_tensors_and_scalars(gpu, m, k):
         assert len(launches) == 2 or m == 0
 
 
-def test_views_at_every_offset(gpu):
-    kernel, (a, b, d) = general_kernel(gpu.target), (normal(8, 80), normal(64, 64), normal(8, 64))
+@pytest.mark.parametrize(("m", "k"), [(64, 128), (5, 131), (0, 128), (3, 0)])
+def test_plan_serves_the_iree_pipeline_unless_a_tensor_is_empty(gpu, m, k, monkeypatch):
+    kernel = general_kernel(gpu.target, IREE)
+    if m and k:
+        monkeypatch.setattr(launching, "Transfer", lambda *_, **__: pytest.fail("the call took the long way"))
+    for alpha in 0.5, -2.0, 3:
+        a, b, d = normal(m, k), normal(k, 64), normal(m, 64)
+        with ck.record() as launches:
+            result = kernel(gpu.put(a), gpu.put(b), gpu.put(d), alpha)
+        assert_close(gpu.get(result), a, b, d, alpha)
+        assert launches or m == 0
+
+
+@both_pipelines
+def test_views_at_every_offset(gpu, schedule):
+    kernel, (a, b, d) = general_kernel(gpu.target, schedule), (normal(8, 80), normal(64, 64), normal(8, 64))
     for start in 0, 8, 3:
         window = np.s_[:, start : start + 64]
         canvas = gpu.put(np.zeros((8, 80), np.float16))
@@ -154,8 +172,9 @@ def test_view_at_another_offset_than_was_compiled_is_refused(gpu):
         kernel(shifted, b)
 
 
-def test_overlap_is_checked_on_every_call(gpu):
-    kernel, (a, b, d) = general_kernel(gpu.target), (normal(64, 64), normal(64, 64), normal(65, 64))
+@both_pipelines
+def test_overlap_is_checked_on_every_call(gpu, schedule):
+    kernel, (a, b, d) = general_kernel(gpu.target, schedule), (normal(64, 64), normal(64, 64), normal(65, 64))
     x, y, taller = gpu.put(a), gpu.put(b), gpu.put(d)
     z, shifted = gpu.cut(taller, np.s_[:64]), gpu.cut(taller, np.s_[1:])
     kernel(x, y, z, 1.0, out=gpu.put(a))
@@ -165,8 +184,9 @@ def test_overlap_is_checked_on_every_call(gpu):
     assert_close(gpu.get(kernel(x, y, z, 1.0, out=z)), a, b, d[:64])
 
 
-def test_threads_keep_their_own_arguments(gpu):
-    kernel, results = general_kernel(gpu.target), {}
+@both_pipelines
+def test_threads_keep_their_own_arguments(gpu, schedule):
+    kernel, results = general_kernel(gpu.target, schedule), {}
     operands = [(normal(8, 128), normal(128, 64), normal(8, 64)) for _ in range(4)]
 
     def work(i):
@@ -186,10 +206,10 @@ def test_host_arrays_cannot_be_queued():
 
 
 @pytest.mark.parametrize("side_stream", [False, True])
-@pytest.mark.parametrize("how", ["enqueue", "call", "through IREE"])
+@pytest.mark.parametrize("how", ["enqueue", "call", "through IREE", "iree pipeline"])
 def test_order_on_torchs_stream(side_stream, how):
     gpu = torch_gpu()
-    torch, kernel = gpu.torch, general_kernel(gpu.target)
+    torch, kernel = gpu.torch, general_kernel(gpu.target, IREE if how == "iree pipeline" else SPLIT)
     with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
         a, b, d = (gpu.put(np.ones(shape, np.float16)) for shape in ((64, 128), (128, 64), (64, 64)))
         for value in 1, 2:  # the first round loads the kernels, which synchronizes by itself

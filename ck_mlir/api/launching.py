@@ -14,7 +14,7 @@ import numpy as np
 from ck_mlir import dlpack
 from ck_mlir.api import fingerprint, libraries, recording
 from ck_mlir.api.binding import Binding, Given, bind, scalar_bits
-from ck_mlir.api.queued import Plan, has_results
+from ck_mlir.api.plans import CheckedCall, ModulePlan, Plan, StreamPlan, has_results
 from ck_mlir.api.transfer import LEAST_BYTES, Transfer, check_groups_apart
 from ck_mlir.compiler import Binary
 from ck_mlir.errors import DeviceError, OperandError
@@ -50,14 +50,15 @@ class _Arguments:
 
 
 class Runner:
-    """Tensors of torch or CuPy on a GPU go by a `Plan` where the launches are ours. All else goes through IREE."""
+    """Tensors of torch or CuPy on a GPU go by a `Plan`, unless they are grouped. Other calls are checked each time."""
 
     def __init__(self, program: Program, binary: Binary, in_place: frozenset[str]) -> None:
         self._program, self._signature, self._binary, self._in_place = program, program.signature, binary, in_place
         self._modules: weakref.WeakKeyDictionary[Device, Module] = weakref.WeakKeyDictionary()
         self._bind = functools.lru_cache(_REMEMBERED_BINDINGS)(self._checked_binding)
         self._plans: dict[Hashable, Plan | None] = {}
-        self._can_queue = program.schedule.pipeline == "tiled" and not program.signature.grouped
+        self._can_plan = program.target.family != "cpu" and not program.signature.grouped
+        self._can_queue = self._can_plan and program.schedule.pipeline == "tiled"
 
     def __call__(
         self, arguments: Sequence[Any], out: Any, device_name: str, poison: bool = False, wait: bool = True
@@ -70,7 +71,7 @@ class Runner:
 
     def enqueue(self, arguments: Sequence[Any], out: Any, device_name: str) -> Any:
         values = self._values(arguments, out)
-        if plan := self._plan(values, out, device_name):
+        if self._can_queue and (plan := self._plan(values, out, device_name)):
             return plan.run(values, wait=False)
         if self._can_queue:
             reason = "its tensors must all be torch's, or all CuPy's, and on the GPU"
@@ -85,7 +86,7 @@ class Runner:
         return out if isinstance(out, tuple) else [out, *[None] * (len(self._signature.outputs) - 1)]
 
     def _plan(self, values: Sequence[Any], out: Any, device_name: str) -> Plan | None:
-        if not self._can_queue:
+        if not self._can_plan:
             return None
         count = len(values) - len(self._outs(out))
         try:
@@ -111,8 +112,10 @@ class Runner:
             return None
         device, entry = self._device(device_name, call.tensors), self._entry([call])
         _check_counters(entry, call.binding.sizes)
-        code = self._binary.hsaco or (self._binary.assembly or "").encode()
-        return Plan(self._program, code, self._in_place, entry, call.binding, library, device)
+        checked = CheckedCall(self._program, self._in_place, entry, call.binding, library, device)
+        if self._can_queue:
+            return StreamPlan(checked, self._binary.hsaco or (self._binary.assembly or "").encode())
+        return None if any(0 in x.shape for x in call.binding.layouts) else ModulePlan(checked, self._module(device))
 
     def _call_module(self, arguments: Sequence[Any], out: Any, device_name: str, poison: bool) -> Any:
         groups = split_groups([*arguments, out]) if self._signature.grouped else [[*arguments, out]]
@@ -203,6 +206,11 @@ class Runner:
             raise DeviceError(f"this kernel is for {target}, but {device.name} is a {device.target}. {remedy}.")
         return device
 
+    def _module(self, device: Device) -> Module:
+        if device not in self._modules:
+            self._modules[device] = device.load(self._binary.vmfb)
+        return self._modules[device]
+
     def _entry(self, calls: Sequence[_Arguments]) -> Entry:
         """Only the last entry takes empty axes, or anything at all."""
         *special, general = self._program.entries
@@ -231,10 +239,8 @@ class Runner:
         numbers: Sequence[int],
     ) -> None:
         _check_counters(entry, sizes)
-        if device not in self._modules:
-            self._modules[device] = device.load(self._binary.vmfb)
         workspaces = [_workspace(device, i, size.evaluate(sizes)) for i, size in enumerate(entry.workspaces)]
-        reports = self._modules[device].call(entry.function, [*buffers, *workspaces, *numbers])
+        reports = self._module(device).call(entry.function, [*buffers, *workspaces, *numbers])
         recording.note(device.name, self._program.schedule, entry, sizes, reports)
 
 

@@ -64,11 +64,11 @@ class Transfer:
         if twin or parameter.role is Role.ACCUMULATE:
             before = _image(tensor, layout)
         elif self._poison:
-            before = np.full(_size(layout), POISON, np.uint8)
+            before = np.full(buffer_size(layout), POISON, np.uint8)
         if twin and self._device.kind != "cpu":
             buffer = twin
         else:
-            buffer = self._device.allocate(_size(layout)) if before is None else self._device.upload(before)
+            buffer = self._device.allocate(buffer_size(layout)) if before is None else self._device.upload(before)
         self._pending.append((parameter.name, tensor, layout, buffer, before))
         return buffer
 
@@ -79,11 +79,11 @@ class Transfer:
     def _borrow(self, address: int, layout: TensorType, owner: object) -> Buffer:
         if 0 in layout.shape:
             return self._device.allocate(LEAST_BYTES)
-        return self._device.borrow(address - int(layout.offset) * layout.dtype.size, _size(layout), owner)
+        return self._device.borrow(address - int(layout.offset) * layout.dtype.size, buffer_size(layout), owner)
 
     def finish(self) -> None:
         for name, array, layout, buffer, before in self._pending:
-            image = np.empty(_size(layout), np.uint8)
+            image = np.empty(buffer_size(layout), np.uint8)
             self._device.download(buffer, image)
             elements = _elements(image, layout)
             if self._poison and before is not None and image.size > array.nbytes:
@@ -135,7 +135,7 @@ def check_groups_apart(parameters: Sequence[Parameter], groups: Sequence[Sequenc
                 )
 
 
-def _size(layout: TensorType) -> int:
+def buffer_size(layout: TensorType) -> int:
     return max(layout.span_at({}) * layout.dtype.size, LEAST_BYTES)
 
 
@@ -164,7 +164,7 @@ def _image(array: np.ndarray, layout: TensorType) -> np.ndarray:
         return np.lib.stride_tricks.as_strided(
             array.view(f"u{array.itemsize}"), (layout.span_at({}),), (array.itemsize,)
         ).view(np.uint8)
-    image = np.full(_size(layout), POISON, np.uint8)
+    image = np.full(buffer_size(layout), POISON, np.uint8)
     _elements(image, layout)[...] = array
     return image
 

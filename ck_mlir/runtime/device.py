@@ -150,9 +150,10 @@ class Module:
         self._vmfb = vmfb
         self._loaded: hal.HalModule | None = None
 
-    def call(self, function: str, arguments: Sequence[Buffer | int]) -> list[Any] | None:
+    def call(self, function: str, arguments: Sequence[Buffer | int], after: int = 0) -> list[Any] | None:
         """Run a function of buffers and 64-bit integers, drop its results, and wait for its kernels.
 
+        It comes after the work on the default stream, and on the stream `after`.
         On the emulator the result is a `LaunchReport` for each launch, and elsewhere None.
         """
         device = self.device
@@ -164,7 +165,8 @@ class Module:
             else:
                 packed.push_int(argument)
         with device._turn(f"{function} failed on {device.name}"), device._watch() as reports:
-            device._memory.wait()
+            for stream in {0, after}:
+                device._memory.wait(stream)
             self._load().invoke(function, packed)
         return reports
 

@@ -32,8 +32,8 @@ class Memory(Protocol):
     def current(self) -> AbstractContextManager[None]:
         """A block in which this is the thread's current device."""
 
-    def wait(self) -> None:
-        """Inside `current`, wait for the default stream, on which other libraries queue their work."""
+    def wait(self, stream: int = 0) -> None:
+        """Inside `current`, wait for a stream on which other libraries queue their work. 0 is the default one."""
 
 
 class HostMemory:
@@ -49,7 +49,7 @@ class HostMemory:
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def wait(self) -> None:
+    def wait(self, stream: int = 0) -> None:
         pass
 
 
@@ -115,8 +115,8 @@ class GpuMemory:
     def current(self) -> AbstractContextManager[None]:
         return _CurrentContext(self.library, self._context)
 
-    def wait(self) -> None:
-        self.library.call("StreamSynchronize", None)
+    def wait(self, stream: int = 0) -> None:
+        self.library.call("StreamSynchronize", c_void_p(stream))
 
     def _free(self, address: int) -> None:
         # After a kernel's fault, which its call has reported, the context refuses everything.
