@@ -50,3 +50,18 @@ def target(device):
 @pytest.fixture(autouse=True)
 def _same_random_data():
     support.reseed(0)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --device, keep the tests that run on it."""
+    if given := config.getoption("--device"):
+        kind, fixtures = given.partition(":")[0], {"device", "each_chip", "some_chip", "where", "gpu"}
+        others = {"emulator", "cpu", "cuda", "hip"} - {kind}
+
+        def runs_there(item):
+            case = item.name.partition("[")[2]
+            takes_it = fixtures & set(item.fixturenames) or "on_a_gpu" in item.name
+            return kind in case or (takes_it and not any(x in case for x in others))
+
+        config.hook.pytest_deselected(items=[item for item in items if not runs_there(item)])
+        items[:] = filter(runs_there, items)

@@ -48,10 +48,12 @@ def create_hip_driver(library: str, *, recycle_memory: bool) -> Any:
         iree.flags.parse_flags("--hip_async_caching=true")
 
 
+# Devices stay open until the process ends, and are not leaks to report then.
+iree._binding.disable_leak_checker()
+
+
 @functools.cache
 def _instance() -> Any:
-    # Devices stay open until the process ends, and are not leaks to report then.
-    iree._binding.disable_leak_checker()
     return iree.VmInstance()
 
 
