@@ -12,6 +12,7 @@ import numpy as np
 from ck_mlir.dtypes import DType, f32, f64, i32
 from ck_mlir.errors import OperandError
 
+_LOG2_E = math.log2(math.e)
 MAX_STEPS = 256  # every step is unrolled over a thread's share of the tile
 
 # What can be traced, by numpy's name, with its meaning.
@@ -23,7 +24,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in (*ARITHMETIC, *REAL, *COMPARISONS, *LOGIC, "where")},
     "erf": np.vectorize(math.erf, otypes=[float]),
     "fast_divide": np.divide,
-    "fast_exp": np.exp,
+    "fast_exp2": np.exp2,
 }
 
 
@@ -145,7 +146,7 @@ class Traced:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __neg__, __abs__, __round__ = _operator("negative"), _operator("absolute"), _operator("rint")
+    __neg__, __abs__ = _operator("negative"), _operator("absolute")
     __lt__, __le__, __eq__ = _operator("less"), _operator("less_equal"), _operator("equal")
     __gt__, __ge__, __ne__ = _operator("greater"), _operator("greater_equal"), _operator("not_equal")
     __and__, __or__, __invert__ = _operator("logical_and"), _operator("logical_or"), _operator("logical_not")
@@ -155,6 +156,11 @@ class Traced:
         if isinstance(exponent, int) and 1 <= exponent <= 4:
             return self if exponent == 1 else self * self ** (exponent - 1)
         return self.tape.apply("power", self, exponent)
+
+    def __round__(self, digits: int | None = None) -> Traced:
+        if digits:
+            raise OperandError(f"round keeps 0 digits here, not {digits}. Write round(x * 1e{digits}) / 1e{digits}.")
+        return self.tape.apply("rint", self)
 
     def __bool__(self) -> NoReturn:
         raise OperandError(
@@ -214,7 +220,7 @@ def relu(x: Any) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
-    return _call("fast_divide", 1.0, 1.0 + _call("fast_exp", -1.0 * x))
+    return _call("fast_divide", 1.0, 1.0 + _call("fast_exp2", -_LOG2_E * x))
 
 
 def silu(x: Any) -> Any:
@@ -223,7 +229,8 @@ def silu(x: Any) -> Any:
 
 def fast_gelu(x: Any) -> Any:
     """CK's FastGelu: the tanh approximation, with CK's constants."""
-    return _call("fast_divide", x, 1.0 + _call("fast_exp", x * (-2 * 0.035677 * x * x - 2 * 0.797885)))
+    cubic, linear = -2 * _LOG2_E * 0.035677, -2 * _LOG2_E * 0.797885
+    return _call("fast_divide", x, 1.0 + _call("fast_exp2", x * (cubic * x * x + linear)))
 
 
 def gelu(x: Any) -> Any:

@@ -23,7 +23,7 @@ _ON_FLOATS = {
     "absolute": "math.absf",
     "power": "math.powf",
     "rint": "math.roundeven",
-    **{name: f"math.{name}" for name in ("exp", "log", "sqrt", "tanh", "erf", "floor", "ceil")},
+    **{name: f"math.{name}" for name in ("exp", "exp2", "log", "sqrt", "tanh", "erf", "floor", "ceil")},
 }
 _ON_INTEGERS = {
     "add": "arith.addi",
@@ -57,7 +57,8 @@ def apply(operation: str, *operands: Value) -> Value:
     if operation == "where":
         return arith.select(*operands)
     if operation.startswith("fast_"):
-        approximate = mlir.attribute("#arith.fastmath<arcp,afn>")
+        # In f64 the approximate division gives NaN for x / inf.
+        approximate = mlir.attribute(f"#arith.fastmath<{'arcp,afn' if value_type.width == 32 else 'none'}>")
         return mlir.create(_ON_FLOATS[operation.removeprefix("fast_")], value_type, *operands, fastmath=approximate)
     if operation == "logical_not":
         return arith.xori(*operands, mlir.constant(-1, value_type))
@@ -100,7 +101,7 @@ def convert(value: Value, dtype: DType) -> Value:
     if not source.is_float:
         return arith.sitofp(result, value)
     if not dtype.is_float:
-        return convert(_to_i32(value, source), dtype)
+        return convert(_to_i32(value), dtype)
     if dtype.size > source.size:
         return arith.extf(result, value)
     if dtype.is_fp8:
@@ -113,11 +114,13 @@ def _clamp(value: Value, low: float, high: float) -> Value:
     return arith.minimumf(arith.maximumf(value, mlir.constant(low, value.type)), mlir.constant(high, value.type))
 
 
-def _to_i32(value: Value, source: DType) -> Value:
+def _to_i32(value: Value) -> Value:
     """Toward zero, with NaN as 0. `fptosi` alone is undefined out of range."""
-    largest = 2**31 - (1 if source is f64 else 128)
     number = arith.select(apply("equal", value, value), value, mlir.constant(0, value.type))
-    return arith.fptosi(mlir.element(i32), _clamp(number, -(2**31), largest))
+    whole = arith.fptosi(mlir.element(i32), arith.maximumf(number, mlir.constant(-(2**31), value.type)))
+    # No f32 is the largest i32, so a clamp cannot reach it.
+    too_large = apply("greater_equal", value, mlir.constant(2**31, value.type))
+    return arith.select(too_large, mlir.constant(2**31 - 1, whole.type), whole)
 
 
 def widen(value: Value, dtype: DType) -> Value:

@@ -71,6 +71,13 @@ def test_epilogues(device, epilogue, expected):
     assert_close(e, expected(a @ b, bias, r), 64, scale=4)
 
 
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_activations_of_huge_sums(device, dtype):
+    sums, zeros = np.array([-1e30, -3000, -90, 0, 90, 3000, 1e30, 1], dtype), np.zeros((8, 8), f16)
+    e = ck.gemm(zeros, zeros, sums, epilogue=lambda c, x: ck.fast_gelu(x) + ck.silu(x), out_dtype=dtype, device=device)
+    np.testing.assert_allclose(e[0], [0, 0, 0, 0, 180, 6000, 2e30, 0.841192 + 0.731059], rtol=1e-6, atol=1e-30)
+
+
 def test_extra_operands_broadcast_and_have_their_own_types(device):
     a, b = random(2, 24, 32), random(32, 40)
     extras = random(24, 1, dtype=f32), random(2, 1, 40, dtype=bf16), random(dtype=f16), random(40, 24, dtype=i8).T

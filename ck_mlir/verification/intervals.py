@@ -16,7 +16,7 @@ from ck_mlir.epilogue import PRIMITIVES, Function, Step
 
 # The error of each primitive, in units of roundoff. The rest are exact.
 _ROUNDINGS = {"add": 1, "subtract": 1, "multiply": 1, "divide": 5, "fast_divide": 8, "sqrt": 4, "power": 64}
-_ROUNDINGS |= dict.fromkeys(("exp", "fast_exp", "log", "tanh", "erf"), 16)
+_ROUNDINGS |= dict.fromkeys(("exp", "fast_exp2", "log", "tanh", "erf"), 16)
 _NEAR_ZERO = ("log", "tanh", "erf")  # their approximations have an absolute error too
 
 
@@ -103,7 +103,7 @@ def _step(step: Step, operands: list[Interval], source: DType | None) -> Interva
     result = _between_corners(name, operands, result)
     if dtype is None or not dtype.is_float or name not in _ROUNDINGS:
         return result
-    units = _ROUNDINGS[name] + (2 * operands[0].magnitude if name.endswith("exp") else 0)
+    units = _ROUNDINGS[name] + (2 * operands[0].magnitude if "exp" in name else 0)
     info = np.finfo(dtype.numpy)
     result = result.widened(units * roundoff(dtype) * (result.magnitude + (name in _NEAR_ZERO)) + float(info.tiny))
     return Interval(*(np.where(np.abs(end) > info.max, end * np.inf, end) for end in result))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -126,9 +125,8 @@ class View:
         assert isinstance(node, Apply)
         if node.name in ("arith.extf", "arith.truncf"):
             return self._convert(node, operands[0])
-        if node.name == "math.exp" and node.type.width == 32 and "afn" in str(node.attributes.get("fastmath")):
-            powers = arith.mulf(operands[0], mlir.constant(math.log2(math.e), result))
-            return vectors.pack([self._kernel.exp2(vectors.item(powers, i)) for i in range(self.count)])
+        if node.name == "math.exp2" and node.type.width == 32 and "afn" in str(node.attributes.get("fastmath")):
+            return vectors.pack([self._kernel.exp2(vectors.item(operands[0], i)) for i in range(self.count)])
         return vectors.apply(node.name, result, *operands, **node.attributes)
 
     def _convert(self, node: Apply, value: Value) -> Value:
