@@ -163,6 +163,16 @@ def test_iree_pipeline_assumes_no_more_than_16_bytes_of_alignment(gpu, start):
         kernel.enqueue(view, gpu.put(b))
 
 
+@pytest.mark.parametrize("gpu", ["emulator"], indirect=True)
+def test_iree_pipeline_waits_for_the_callers_stream(gpu, monkeypatch):
+    kernel, waited = general_kernel(gpu.target, IREE), []
+    tensors = [gpu.put(normal(64, 64)) for _ in range(3)]
+    monkeypatch.setattr(gpu, "stream", lambda ordinal: 7)
+    monkeypatch.setattr(open_device(gpu.device)._memory, "wait", waited.append)
+    kernel(*tensors, 1.0)
+    assert sorted(waited) == [0, 7]
+
+
 def test_view_at_another_offset_than_was_compiled_is_refused(gpu):
     wide, b = gpu.put(normal(64, 72)), gpu.put(normal(64, 64))
     aligned, shifted = gpu.cut(wide, np.s_[:, :64]), gpu.cut(wide, np.s_[:, 1:65])

@@ -16,7 +16,7 @@ from ck_mlir.api.manifest import dynamic_lds_bytes
 from ck_mlir.api.transfer import LEAST_BYTES, buffer_size, check_sharing
 from ck_mlir.ops.operands import as_tensor
 from ck_mlir.pipelines.program import Entry, Program
-from ck_mlir.runtime import Device, Launches, Module, Shape
+from ck_mlir.runtime import Buffer, Device, Launches, Module, Shape
 from ck_mlir.signature import ALIGNMENT, Role, TensorType
 
 _REMEMBERED_BUFFERS = 64
@@ -127,7 +127,7 @@ class ModulePlan(Plan):
         self._borrow = functools.lru_cache(_REMEMBERED_BUFFERS)(functools.partial(self._device.borrow, owner=None))
 
     def _launch(self, addresses: list[int], scalars: list[int], stream: int, wait: bool) -> list[Any] | None:
-        arguments = [*map(self._borrow, addresses, self._bytes), *scalars, *self._symbols]
+        arguments: list[Buffer | int] = [*map(self._borrow, addresses, self._bytes), *scalars, *self._symbols]
         return self._module.call(self._entry.function, arguments, after=stream)
 
 
