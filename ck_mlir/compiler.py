@@ -45,7 +45,7 @@ class Binary:
 
 def compile_module(mlir: str, flags: Sequence[str]) -> Binary:
     """Compile `mlir`, or fetch the result of an identical compilation from the cache."""
-    key = cache.key_of(mlir, *flags, *_implicit_inputs(flags))
+    key = cache_key(mlir, flags)
     if fields := cache.load(key):
         return Binary(**fields)
     with _scratch_folder() as folder:
@@ -59,6 +59,10 @@ def compile_module(mlir: str, flags: Sequence[str]) -> Binary:
         )
     cache.store(key, asdict(binary))
     return binary
+
+
+def cache_key(mlir: str, flags: Sequence[str]) -> str:
+    return cache.key_of(mlir, *flags, *_implicit_inputs(flags))
 
 
 def compile_phases(mlir: str, flags: Sequence[str]) -> dict[str, str]:

@@ -46,7 +46,7 @@ def time_kernel(
     if min(_milliseconds(plain) for _ in range(max(warmup, 1))) > _LONG_CALL_MS:
         return statistics.mean(_milliseconds(plain) for _ in range(repeats))
 
-    repeated = functools.partial(_repeating(kernel, 1 + repeats), *inputs, out=outputs, device=device)
+    repeated = functools.partial(repeating(kernel, 1 + repeats), *inputs, out=outputs, device=device)
     repeated()  # loads the module
     whole = _milliseconds(repeated)
     samples = min(1 + int(_SAMPLING_MS / whole), _MOST_SAMPLES)
@@ -61,7 +61,7 @@ def _milliseconds(call: Callable[[], object]) -> float:
     return (perf_counter() - start) * 1e3
 
 
-def _repeating(kernel: Kernel, count: int) -> Kernel:
+def repeating(kernel: Kernel, count: int) -> Kernel:
     """The same machine code, launched `count` times per call."""
     program = kernel._program
     flags = (*program.flags, f"--iree-hal-benchmark-dispatch-repeat-count={count}")

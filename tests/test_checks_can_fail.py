@@ -9,7 +9,9 @@ from elftools.elf.elffile import ELFFile
 
 import ck_mlir as ck
 from ck_mlir import emulator, pipelines
-from ck_mlir.verification.reference import summation_error
+from ck_mlir.verification import reference
+from ck_mlir.verification.checker import compare
+from ck_mlir.verification.intervals import summation_error
 from support import random, shaped
 
 S_NOP, S_ENDPGM = (word.to_bytes(4, "little") for word in (0xBF800000, 0xBF810000))
@@ -108,7 +110,6 @@ def test_a_kernel_that_skips_the_last_k_is_caught(k):
 
 def test_rounding_before_the_epilogue_is_caught():
     """CK's f16 CShuffle does that. The tolerance allows one rounding, not two."""
-    from ck_mlir.verification import compare, reference
 
     a, b, d = random(64, 64), random(64, 64), random(64, 64)
     (bounds,) = reference.expected(ck.Gemm.like(a, b, d, epilogue=lambda c, d: c + d), [a, b, d], None)

@@ -38,14 +38,14 @@ def test_neither_the_call_nor_a_copy_is_in_the_figure(monkeypatch, kernel):
 
 def test_a_long_call_is_timed_as_it_is(monkeypatch, kernel):
     fake_clock(monkeypatch, kernel, launch_ms=100, repeats=3)
-    monkeypatch.setattr(timing, "_repeating", lambda *_: pytest.fail("it was compiled again"))
+    monkeypatch.setattr(timing, "repeating", lambda *_: pytest.fail("it was compiled again"))
     assert timing.time_kernel(kernel, (A, A.T), device="cpu", repeats=3) == pytest.approx(100, rel=0.01)
 
 
 def test_the_repeating_module_launches_the_same_code_so_many_times():
     a = A.astype(np.float16)
     kernel = ck.compile(ck.Gemm.like(a, a), "gfx942")
-    repeating = timing._repeating(kernel, 4)
+    repeating = timing.repeating(kernel, 4)
     with ck.record() as launches:
         result = repeating(a, a, device="emulator:gfx942")
     assert len(launches) == 4 and repeating.hsaco == kernel.hsaco

@@ -14,6 +14,7 @@ from ck_mlir.api import specialization, winners
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
 from ck_mlir.tuning import candidates
+from ck_mlir.verification import reference
 
 EMULATOR, SAMPLE = "emulator:gfx942", Path(__file__).parent / "formats" / "tuning-1.json"
 A, B = np.random.default_rng(0).standard_normal((2, 64, 128)).astype(np.float16)
@@ -39,7 +40,7 @@ def timed(monkeypatch):
 
     monkeypatch.setattr(tuning, "_place", lambda *_: (posing, as_target("gfx942")))
     monkeypatch.setattr(timing, "time_kernel", time_kernel)
-    monkeypatch.setattr(timing, "_repeating", lambda *_: None)
+    monkeypatch.setattr(timing, "repeating", lambda *_: None)
     return log
 
 
@@ -77,6 +78,13 @@ def test_later_calls_use_the_winner(timed):
     assert result.trials[-1].problem and "Timed on a GPU" in str(result)
     assert ck.compile(OP, "gfx942").schedule.block == eager_block() == (64, 64, 32)
     assert ck.compile(OP, "gfx942", "pipeline=tiled").schedule.block != (64, 64, 32)
+
+
+def test_numpy_computes_the_reference_once(timed, monkeypatch):
+    calls, expected = [], reference.expected
+    monkeypatch.setattr(reference, "expected", lambda *arguments: calls.append(1) or expected(*arguments))
+    ck.tune(OP, candidates=TIMES)
+    assert (len(timed), len(calls)) == (3, 1)
 
 
 def test_interrupted_run_keeps_its_measurements(timed, monkeypatch):

@@ -19,7 +19,8 @@ from ck_mlir.cli.problem import Problem
 from ck_mlir.runtime import Device, list_devices, open_device
 from ck_mlir.targets import Target, as_target
 from ck_mlir.timing import MAX_REPEATS, time_kernel
-from ck_mlir.verification import Verification
+from ck_mlir.verification import samples
+from ck_mlir.verification.checker import Checker, Verification
 
 _SLOW_TO_EMULATE = 10**10  # flop
 _GPU_LAUNCHES, _CPU_LAUNCHES = (5, 50), (1, 5)  # to warm up and to time, where the command line gives none
@@ -115,6 +116,11 @@ class Bench:
             warnings.warn(f"emulating {size} is slow. Consider smaller sizes, or --compile-only.", stacklevel=1)
         return inits.make_arrays(self.problem, self._mode)
 
+    @functools.cached_property
+    def _checker(self) -> Checker:
+        op, (arguments, _) = self.problem.op, self.arrays
+        return Checker(op._signature, op, samples.given_inputs(op._signature, arguments), np.random.default_rng(0))
+
     def compile(self, schedule: ck.Schedule) -> ck.Kernel:
         return ck.compile(self.problem.op, self.place.target.name, schedule)
 
@@ -127,7 +133,7 @@ class Bench:
                 if self.why_unverified:
                     kernel(*arguments, out=out, device=device)
                 else:
-                    verification = ck.verify(kernel, *arguments, device=device)
+                    verification = self._checker.check(kernel, device)
             if verification and isinstance(out, list):
                 _verify_group_strides(kernel, arguments, out, device)
         except ck.VerificationError as error:
@@ -140,7 +146,7 @@ class Bench:
 
 
 def _verify_group_strides(kernel: ck.Kernel, arguments: list[Any], outs: list[np.ndarray], device: str) -> None:
-    """Groups get their strides at run time, and `ck.verify` gives them packed outputs. Others must hold the same."""
+    """Groups get their strides at run time, and the checker gives them packed outputs. Others must hold the same."""
     if all(out.flags.c_contiguous for out in outs):
         return
     packed, strided = (kernel(*arguments, out=out, device=device) for out in (None, outs))

@@ -91,4 +91,4 @@ def compile_all(
 def _compile(linalg: str, target: str, schedule: str) -> tuple[str, Program, compiler.Binary]:
     """Runs on a worker, which needs ck_mlir but no GPU. The cache key is its own, as it knows its compiler."""
     program, binary = lower_and_compile(linalg, as_target(target), Schedule.parse(schedule))
-    return cache.key_of(program.module, *program.flags, *compiler._implicit_inputs(program.flags)), program, binary
+    return compiler.cache_key(program.module, program.flags), program, binary

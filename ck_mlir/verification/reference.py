@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from ck_mlir.dtypes import f16
+from ck_mlir.dtypes import as_dtype, f16, f32, f64
+from ck_mlir.errors import OperandError
 from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.gemm import GemmReduce, TracedReduction
-from ck_mlir.ops.operands import Operand, element_type
+from ck_mlir.ops.operands import Operand, element_type, is_scalar
 from ck_mlir.ops.permute import Permute
 from ck_mlir.verification import attention
 from ck_mlir.verification.intervals import Interval, convert, evaluate, summation_error, wrap
@@ -38,6 +39,26 @@ def expected(op: Op, arguments: Sequence[Any], old: np.ndarray | None) -> list[I
             total = Interval(*(end + old.astype(np.float64) for end in result))
             result = convert(total, op._out.dtype, op._out.dtype)
         return [result, *(_reduced(x, value) for x in (op._reductions if isinstance(op, GemmReduce) else ()))]
+
+
+def from_function(
+    reference: Callable[..., Any], inputs: Sequence[Any], results: Sequence[np.ndarray]
+) -> list[Interval]:
+    """The function is opaque, so the bound is a sum's, on the scale of the whole result and the longest axis."""
+    values = reference(*(x if is_scalar(x) else x.astype(np.float64) for x in inputs))
+    values = values if isinstance(values, tuple) else (values,)
+    if [np.shape(x) for x in values] != [x.shape for x in results]:
+        raise OperandError(
+            f"the reference gives shapes {[np.shape(x) for x in values]}, but the kernel {[x.shape for x in results]}."
+        )
+    terms = max((size for x in inputs for size in np.shape(x)), default=1)
+    bounds = []
+    for value, result in zip(values, results, strict=True):
+        dtype, exact = as_dtype(result.dtype), Interval.exactly(value)
+        scale = np.sqrt(np.mean(np.square(exact.low[np.isfinite(exact.low)]))) if result.size else 0
+        margin = summation_error(terms, f64 if dtype is f64 else f32) * (np.abs(exact.low) + 4 * scale)
+        bounds.append(convert(exact.widened(margin), f64, dtype) if dtype.is_float else exact)
+    return bounds
 
 
 def _exact(value: Any, kind: Any) -> Interval:

@@ -1,6 +1,7 @@
 """`ck-mlir example`: CK's programs, their arguments and their output."""
 
 import math
+import re
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_each_example_verifies_on_the_emulator(cli, name):
     perf = run.words("Perf:")
     assert perf[2::2] == ["ms,", "TFlops,", "GB/s"]
     assert all(math.isnan(float(word)) for word in perf[1::2])
-    assert " 0 matrix instructions" not in run.lines("launch:")[0]
+    assert re.search(r" [1-9][0-9,]* matrix instructions", run.lines("launch:")[0])
 
 
 def test_bilinear_at_full_size_has_cks_tile_and_its_counts_of_work(cli):
