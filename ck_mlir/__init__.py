@@ -1,7 +1,7 @@
 """Composable Kernel's operators as a Python library on MLIR and IREE.
 
-The names in `__all__` are the public interface. Every submodule, and every name that starts with an
-underscore, is private and may change.
+The names in `__all__` are the public interface. Every submodule but `ck_mlir.torch`, and every name that starts
+with an underscore, is private and may change.
 """
 
 from ck_mlir.api.eager import (
@@ -17,6 +17,7 @@ from ck_mlir.api.eager import (
 )
 from ck_mlir.api.kernel import Kernel, compile, load
 from ck_mlir.api.recording import record
+from ck_mlir.cache import clear_cache
 from ck_mlir.epilogue import (
     clip,
     exp,
@@ -74,6 +75,7 @@ __all__ = [
     "StreamK",
     "VerificationError",
     "attention",
+    "clear_cache",
     "clip",
     "compile",
     "contract",

@@ -79,8 +79,8 @@ def store(key: str, fields: Mapping[str, Any]) -> None:
         _warn(f"cannot write to the kernel cache in {folder}: {error.strerror}.")
 
 
-def clear() -> None:
-    """Remove every entry."""
+def clear_cache() -> None:
+    """Remove every compiled kernel from the disk. Tuning results stay, as do this process's kernels."""
     try:
         for path, _ in _files(directory()):
             path.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+import ck_mlir as ck
 from ck_mlir import cache, settings
 from ck_mlir.errors import Error
 
@@ -119,10 +120,10 @@ def test_entry_above_the_limit_evicts_nothing(monkeypatch):
 
 
 def test_clear_spares_other_files():
-    cache.clear()
+    ck.clear_cache()
     cache.store("a", FIELDS)
     (cache.directory() / "notes.txt").touch()
-    cache.clear()
+    ck.clear_cache()
     assert [path.name for path in files()] == ["notes.txt"]
 
 
