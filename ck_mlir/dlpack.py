@@ -20,6 +20,7 @@ import numpy as np
 from ck_mlir import dtypes
 from ck_mlir.dtypes import DType
 from ck_mlir.errors import OperandError
+from ck_mlir.signature import span
 
 HOST_ALIGNMENT = 64
 """What IREE's CPU kernels assume of a buffer's address."""
@@ -72,8 +73,7 @@ def view_of(tensor: Any) -> TensorView:
 def empty_like(example: Any, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Any:
     """An uninitialized tensor of `example`'s library, on its device. No stride may be negative."""
     if isinstance(example, np.ndarray):
-        span = 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-        memory = aligned_bytes(span * dtype.size)
+        memory = aligned_bytes(span(shape, strides) * dtype.size)
         return np.ndarray(shape, dtype.numpy, memory, strides=[s * dtype.size for s in strides])
     if _is_torch(example):
         torch = sys.modules["torch"]

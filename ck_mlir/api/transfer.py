@@ -10,7 +10,7 @@ from ck_mlir import dlpack
 from ck_mlir.errors import EmulatorFault, OperandError
 from ck_mlir.ops.operands import Tensor
 from ck_mlir.runtime import Buffer, Device
-from ck_mlir.signature import Parameter, Role, TensorType
+from ck_mlir.signature import Parameter, Role, TensorType, span
 
 POISON = 0xFF  # NaN in every float type but FNUZ, where it is the most negative number
 LEAST_BYTES = 16  # a masked load may read this much from the start of any buffer
@@ -192,7 +192,7 @@ def _overlap(x: Tensor, y: Tensor) -> bool:
 
 
 def _end(view: dlpack.TensorView) -> int:
-    return view.address + (1 + sum(map(int.__mul__, view.shape, view.strides)) - sum(view.strides)) * view.dtype.size
+    return view.address + span(view.shape, view.strides) * view.dtype.size
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:
