@@ -93,7 +93,7 @@ class _Tape:
             if value.tape is not self:
                 raise OperandError("a traced value was kept from another call. Pass it as an operand.")
             return value if dtype is None else self.convert(value, dtype)
-        if not isinstance(value, int | float | np.generic):
+        if not isinstance(value, int | float | np.generic) or isinstance(value, np.complexfloating | np.flexible):
             raise OperandError(
                 f"an element-wise function cannot use or return a {type(value).__name__}. "
                 "Pass tensors as extra operands, and return one value."

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import func
+from iree.compiler.dialects import arith, func
 
 from ck_mlir.dtypes import DType, as_dtype
 from ck_mlir.errors import CompileError, OperandError
@@ -84,6 +84,20 @@ def constant(value: float, value_type: Type) -> Value:
     if scalar_type is not value_type:
         number = ir.DenseElementsAttr.get_splat(value_type, number)
     return create("arith.constant", value_type, value=number)
+
+
+def rounds_to_nearest(op: Operation) -> bool:
+    attributes = op.attributes
+    return "roundingmode" not in attributes or attributes["roundingmode"].value == arith.RoundingMode.to_nearest_even
+
+
+def kept_axes(op: Operation, slice_type: Type) -> list[int]:
+    """The axes that survive in a slice that drops some of size 1."""
+    kept: list[int] = []
+    for axis, size in enumerate(op.attributes["static_sizes"]):
+        if len(kept) < slice_type.rank and (size != 1 or slice_type.shape[len(kept)] == 1):
+            kept.append(axis)
+    return kept
 
 
 def affine_map(loops: int, results: Sequence[Any]) -> Any:

@@ -131,6 +131,12 @@ def test_every_fp8_value_is_read_and_every_rounding_saturates(device, dtype):
     np.testing.assert_array_equal(e.astype(f32), expected.astype(f32))
 
 
+def test_floats_saturate_at_the_ends_of_i32(device):
+    values = np.array([np.inf, 2.0**31, 2**31 - 128, -(2.0**31), -1e20, np.nan, -1.75, 1.75], f32)
+    e = ck.gemm(random(1, 8), random(8, 8), values, epilogue=lambda c, x: x, out_dtype=np.int32, device=device)
+    assert e.tolist() == [[2**31 - 1, 2**31 - 1, 2**31 - 128, -(2**31), -(2**31), 0, -1, 1]]
+
+
 def test_int8_wraps_unless_the_epilogue_saturates(device):
     a, b = random(32, 64, dtype=i8), random(64, 32, dtype=i8)
     exact, schedule = np.matmul(*wide(a, b)), "pipeline=iree" if is_hopper(device) else None

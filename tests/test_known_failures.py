@@ -92,6 +92,12 @@ def test_a_conv_with_offsets_past_2_to_the_31():
     assert_close(y[-1, -1, -1, -64:], np.einsum("yxc,kyxc->k", corner, taps), 4096)
 
 
+@pytest.mark.parametrize(("images", "is_wide"), [(63, False), (64, True)])
+def test_padding_that_takes_part_of_an_offset_past_2_to_the_31(images, is_wide):
+    op = ck.Conv.like(shaped(images, 256, 256, 256), shaped(8, 3, 3, 256), layout="NHWC", padding=2)
+    assert ("(!llvm.ptr<1>, i64)" in ck.compile(op, "sm_90a").stages["kernel"]) == is_wide
+
+
 def test_offsets_past_2_to_the_31_on_a_gpu(device):
     if is_emulated(device):
         pytest.skip("the emulator runs chosen workgroups of such problems, in the tests above")

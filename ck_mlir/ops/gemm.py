@@ -153,6 +153,8 @@ class GemmReduce(Contraction):
         dynamic: str = "",
     ) -> Self:
         """The op that `ck.gemm_reduce` runs. `out` is C, or a tuple of C and one tensor per reduction."""
+        if not isinstance(reductions, Sequence):
+            raise OperandError(f"reductions must be a list of ck.RowReduction values, not {reductions!r}.")
         outs = out if isinstance(out, tuple) else (out, *[None] * len(reductions))
         if len(outs) != 1 + len(reductions):
             raise OperandError(f"out has {len(outs)} tensors, but there are {1 + len(reductions)} results.")

@@ -40,6 +40,7 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         flags = (*host.select_target(module, target), *_FLAGS, *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
 
         storage.bind(module, signature, name)
+        _refuse_miscompiled(module)
         stages = {"storage": str(module)}
         applied, notes = _attach_specs(module, target, schedule)
         stages["spec"] = str(module)
@@ -63,6 +64,18 @@ def check_applied(program: Program, binary: Compiled) -> None:
         mnemonic = rf"v_(mfma|wmma)_\w+_{shape}" if program.target.is_amd else r"mma\.sync"
         if not re.search(mnemonic, binary.assembly or ""):
             raise CompileError(f"IREE ignored the schedule {program.schedule}: no kernel has a {shape} instruction.")
+
+
+def _refuse_miscompiled(module: ir.Module) -> None:
+    for op in build.nested(module.operation):
+        if not mlir.rounds_to_nearest(op):
+            raise CompileError(f"{op.operation.name} has a rounding mode, and IREE only rounds to nearest. Drop it.")
+        for written in build.maps_of(op)[len(op.inputs) :] if op.operation.name == "linalg.generic" else ():
+            if not written.is_projected_permutation:
+                raise CompileError(
+                    f"a linalg.generic writes its result at {written}, and IREE loses the elements that it skips. "
+                    "Index the result by distinct loops, and place it with tensor.insert_slice."
+                )
 
 
 def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tuple[Schedule, list[str]]:

@@ -7,6 +7,7 @@ On GPUs it swaps `maximumf` and `minimumf` for the ops that drop NaN.
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import ml_dtypes
@@ -26,6 +27,9 @@ _F32_FRACTION, _F32_BIAS, _F32_INFINITY = 23, 127, 0x7F800000
 
 
 def expand(module: ir.Module, target: Target) -> None:
+    for op in build.body_of(mlir.only_function(module)).operations:
+        if op.operation.name == "linalg.generic" and len(op.inputs) == 2 and not build.is_elementwise(op):
+            _shield_unary_ops(op)
     for op in list(build.nested(module.operation)):
         if op.operation.name.startswith(("arith.", "math.")) and isinstance(op.results[0].type, ir.FloatType):
             with ir.InsertionPoint(op):
@@ -33,6 +37,23 @@ def expand(module: ir.Module, target: Target) -> None:
             if replacement:
                 op.result.replace_all_uses_with(replacement.value)
                 op.erase()
+
+
+def _shield_unary_ops(reduction: Operation) -> None:
+    """In a sum of products IREE takes any op of one operand for a signed extension. An identity of two stops that."""
+    for op, after in itertools.pairwise(list(build.body_of(reduction).operations)):
+        if len(op.operands) != 1 or len(op.results) != 1 or str(op.result.type) in (*_FP8, "i1"):
+            continue
+        if op.operation.name in ("arith.extf", "arith.extsi") and isinstance(op.operands[0], ir.BlockArgument):
+            continue
+        x, uses = Scalar(op.result), build.users(op.result)
+        with ir.InsertionPoint(after):
+            if isinstance(op.result.type, ir.FloatType):
+                same = x.apply("math.copysign", x)
+            else:
+                same = (x & 1) | (x & -2)
+        for user, operand in uses:
+            user.operands[operand] = same.value
 
 
 def _replacement(op: Operation, target: Target) -> Scalar | None:

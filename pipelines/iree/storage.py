@@ -96,6 +96,7 @@ def bind(module: ir.Module, signature: Signature, name: str) -> None:
     build.run_passes(module, "linalg-generalize-named-ops")
     function = mlir.only_function(module)
     _restore_fills(function)
+    _gather_slices(function)
     counts = len(signature.tensors), len(signature.scalars) + len(signature.symbols)
     with ir.InsertionPoint(function), host.entry_function(name, *counts) as (buffers, numbers):
         words = dict(zip((p.name for p in signature.scalars), map(Scalar, numbers), strict=False))
@@ -216,6 +217,31 @@ def _fold_transposes(op: Operation) -> None:
         if read.is_permutation:
             axes = [build.loops_of(written).index(loop) for loop in build.loops_of(read)]
             build.set_operand(op, number, copy.inputs[0], build.maps_of(op)[number].get_submap(axes))
+
+
+def _gather_slices(function: Operation) -> None:
+    """IREE inserts into a tensor in place even while a slice of the old one is yet to be read, so those are copied."""
+    operations = list(build.body_of(function).operations)
+    if any(op.operation.name == "tensor.insert_slice" for op in operations):
+        for op in (op for op in operations if op.operation.name == "tensor.extract_slice"):
+            with ir.InsertionPoint(op):
+                op.result.replace_all_uses_with(_gathered_slice(op))
+            op.erase()
+
+
+def _gathered_slice(op: Operation) -> Value:
+    def mixed(name: str) -> list[Size]:
+        values, unknown = iter(getattr(op, name)), ir.ShapedType.get_dynamic_size()
+        return [Scalar(next(values)) if x == unknown else x for x in op.attributes[f"static_{name}"]]
+
+    offsets, sizes, strides = map(mixed, ("offsets", "sizes", "strides"))
+    kept = mlir.kept_axes(op, op.result.type)
+
+    def element(position: list[Scalar]) -> Scalar:
+        at = dict(zip(kept, position, strict=True))
+        return build.extract(op.source, [at[i] * strides[i] + x if i in at else x for i, x in enumerate(offsets)])
+
+    return build.tabulate([sizes[axis] for axis in kept], op.result.type.element_type, element)
 
 
 def _restore_fills(function: Operation) -> None:

@@ -16,7 +16,7 @@ from ck_mlir.pipelines.tiled.executable import Executable, Launcher
 from ck_mlir.pipelines.tiled.kernel import Kernel
 from ck_mlir.pipelines.tiled.memory import NEAR_BYTES, Region, regions_of
 from ck_mlir.pipelines.tiled.partition import Work, choose_partition
-from ck_mlir.pipelines.tiled.problem import BATCH, M, N, Problem
+from ck_mlir.pipelines.tiled.problem import BATCH, M, N, Problem, Unsupported
 from ck_mlir.pipelines.tiled.shuffle import Sums
 from ck_mlir.pipelines.tiled.tiling import Tiling
 from ck_mlir.signature import Signature
@@ -99,6 +99,8 @@ def generate(
     regions = regions_of(signature)
     sizes: dict[str, Index] = {}
     for workspace, (region, size) in (item for plan in plans for item in plan.workspaces.items()):
+        if regions.get(workspace, region).dtype.size != region.dtype.size:
+            raise Unsupported("two contractions keep partial results in types of different sizes")
         regions[workspace] = region if workspace not in sizes or region.is_far else regions[workspace]
         sizes[workspace] = maximum(sizes.get(workspace, 0), size)
     launcher = Launcher(executable, target, signature, regions)

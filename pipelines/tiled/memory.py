@@ -25,13 +25,15 @@ _GLOBAL, _LDS, _DESCRIPTOR = 1, 3, 8  # LLVM's address spaces
 class Region:
     dtype: DType
     is_far: bool = False
+    room: int = 0  # bytes that are known to lie between its end and NEAR_BYTES
 
 
 def regions_of(signature: Signature) -> dict[str, Region]:
-    return {
-        p.name: Region(p.dtype, p.tensor.is_static and p.tensor.span_at({}) * p.dtype.size > NEAR_BYTES)
-        for p in signature.tensors
-    }
+    regions = {}
+    for p in signature.tensors:
+        room = NEAR_BYTES - p.tensor.span_at({}) * p.dtype.size if p.tensor.is_static else 0
+        regions[p.name] = Region(p.dtype, room < 0, room)
+    return regions
 
 
 def _pointer_type(space: int) -> Type:
@@ -60,11 +62,11 @@ class GlobalMemory:
         region, pointer = self.regions[name], self._builder.once(("address", name))
         fixed = offset.constant_term
         stepping = offset.part(lambda varies: Varies.STEP in varies)
+        # Padding makes the fixed part negative, and the others then reach that far beyond the tensor's end.
+        bits = 64 if region.is_far or -fixed * region.dtype.size > region.room else 32
         for part in (offset - stepping - fixed, stepping, index(fixed)):
             if part != 0:
-                pointer = _advance(
-                    pointer, self._builder.integer(part * region.dtype.size, 64 if region.is_far else 32)
-                )
+                pointer = _advance(pointer, self._builder.integer(part * region.dtype.size, bits))
         return pointer
 
     def fills_with_zeros(self, name: str) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import accumulator_for
+from ck_mlir.dtypes import accumulator_for, f32, f64, i32
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.tiled.expression import Apply, Constant, Load, Node, Sum, loads, walk
@@ -20,6 +20,7 @@ from ck_mlir.pipelines.tiled.reader.elements import (
     affine,
     as_mask,
     body,
+    check_result_map,
     loops_at,
     maps,
     producer,
@@ -80,7 +81,11 @@ class _Reader:
                 self._store(output, _Write(self._nest_of[value], at, ALWAYS, node))
                 continue
             patchwork = self._patchwork(value)
-            backgrounds += self._background(output, patchwork, self._elements.shape(value))
+            background = self._background(output, patchwork, self._elements.shape(value))
+            if output.role is Role.ACCUMULATE and len(background) + len(patchwork.writes) > 1:
+                # Where parts overlap, the later one replaces the earlier, but atomic adds would keep both.
+                raise Unsupported(f"{output.name} is accumulated into in several parts")
+            backgrounds += background
             for write in patchwork.writes:
                 self._store(output, write)
         nests = [nest for nest in (*backgrounds, *self._nests) if nest.stores]
@@ -92,6 +97,7 @@ class _Reader:
     def _visit(self, op: Operation) -> None:
         held = [i for i, x in enumerate(op.operands) if x in self._nest_of]
         if op.name == "linalg.generic" and reduction_loops(op):
+            check_result_map(op)
             (self._reduction if held else self._contraction)(op)
         elif op.name == "linalg.generic" and held:
             self._elementwise(op, held[0])
@@ -109,7 +115,7 @@ class _Reader:
         self._nest_of[value], self._elements.held[value] = nest, (at, node)
 
     def _contraction(self, op: Operation) -> None:
-        if not is_multiply_add(op) or not all(isinstance(x, ir.AffineDimExpr) for x in maps(op)[2]):
+        if not is_multiply_add(op):
             raise Unsupported("a reduction is not a sum of products of two tensors")
         extents = {
             x.position: size
@@ -163,6 +169,8 @@ class _Reader:
             or len(list(total.uses)) != 1
         ):
             raise Unsupported("a reduction of the contraction's result is not one sum, maximum or minimum")
+        if total.type not in map(mlir.element, (f32, f64, i32)):
+            raise Unsupported(f"a row is reduced in {total.type}, and not in f32, f64 or i32")
         nest = self._nest_of[op.operands[0]]
         loops = loops_at(op, 0, self._elements.held[op.operands[0]][0])
         scope = self._elements.scope(op, loops)
@@ -205,10 +213,8 @@ class _Reader:
         return [nest]
 
     def _is_old_value(self, node: Node, output: Parameter, at: Coordinates) -> bool:
-        return isinstance(node, Load) and (node.tensor, node.offset) == (
-            output.name,
-            self._elements.offset(output, at),
-        )
+        offset = self._elements.offset(output, at)
+        return isinstance(node, Load) and (node.tensor, node.offset, node.mask) == (output.name, offset, ALWAYS)
 
     def _store(self, output: Parameter, write: _Write) -> None:
         value, atomic = write.value, output.role is Role.ACCUMULATE

@@ -17,6 +17,7 @@ from ck_mlir.pipelines.tiled.reader.elements import (
     Coordinates,
     Elements,
     body,
+    check_result_map,
     maps,
     producer,
     reduction_loops,
@@ -68,6 +69,7 @@ class _Nested(Elements):
     def _reduce(self, op: Operation, at: Coordinates) -> Node:
         plain = all(isinstance(x, ir.AffineDimExpr) for results in maps(op) for x in results)
         _require(plain and len(reduction_loops(op)) == len(op.results) == 1, "a reduction is not along one plain axis")
+        check_result_map(op)
         (reduced,), read = reduction_loops(op), [x.position for x in maps(op)[0]]
         _require(reduced in read, "a reduction does not run along its first operand")
         extent = self.shape(op.operands[0])[read.index(reduced)]
@@ -105,6 +107,7 @@ def read(function: Operation, signature: Signature) -> Attention:
     score, subtracted = _operands(_operands(weight, "math.exp")[0], "arith.subf")
     (largest,) = _sums_in(subtracted, "arith.maximumf")
     _require(subtracted is largest and largest.terms == (score,), "it does not subtract the scores' own maximum")
+    _require(average.extent == total.extent == largest.extent, "its reductions run over different keys")
     _require(math.isfinite(largest.start), "its maximum has no finite start")
     (product,) = _sums_in(score, _DOT)
     _require(average.start == total.start == product.start == 0, "a sum does not start at zero")

@@ -18,27 +18,47 @@ from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
 
 Coordinates = list[Index]
 
+
+def _fits(x: Index, limit: int = MAX_EXTENT) -> bool:
+    return -limit <= x.low and x.high <= limit
+
+
+def _narrow(function: Callable[[Index, Index], Index], divides: bool = False) -> Callable[[Index, Index], Index]:
+    """Sums and products may wrap on the way, but a kernel divides and compares in 32 bits, and divides unsigned."""
+
+    def checked(x: Index, y: Index) -> Index:
+        if not (_fits(x) and _fits(y)):
+            raise Unsupported("an index that is divided or clamped may not fit in 32 bits")
+        if divides and (y.low < 0 or (x.low < 0 and not y.is_constant)):
+            raise Unsupported("an index is divided by a negative number, or may be negative and has no fixed divisor")
+        return function(x, y)
+
+    return checked
+
+
+_QUOTIENT, _REMAINDER = _narrow(operator.floordiv, divides=True), _narrow(operator.mod, divides=True)
+_MINIMUM, _MAXIMUM = _narrow(symbolic.minimum), _narrow(symbolic.maximum)
 _INDEX_OPS: dict[str, Callable[[Index, Index], Index]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
     "arith.muli": operator.mul,
-    "arith.floordivsi": operator.floordiv,
-    "arith.minsi": symbolic.minimum,
-    "arith.maxsi": symbolic.maximum,
+    "arith.floordivsi": _QUOTIENT,
+    "arith.minsi": _MINIMUM,
+    "arith.maxsi": _MAXIMUM,
 }
 # These agree with `Index` only where neither operand is negative.
 _NATURAL_OPS: dict[str, Callable[[Index, Index], Index]] = {
-    **dict.fromkeys(("arith.divui", "arith.divsi"), operator.floordiv),
-    **dict.fromkeys(("arith.remui", "arith.remsi"), operator.mod),
-    "arith.minui": symbolic.minimum,
-    "arith.maxui": symbolic.maximum,
+    **dict.fromkeys(("arith.divui", "arith.divsi"), _QUOTIENT),
+    **dict.fromkeys(("arith.remui", "arith.remsi"), _REMAINDER),
+    "arith.minui": _MINIMUM,
+    "arith.maxui": _MAXIMUM,
 }
 _AFFINE_OPS = {
     ir.AffineAddExpr: operator.add,
     ir.AffineMulExpr: operator.mul,
-    ir.AffineFloorDivExpr: operator.floordiv,
-    ir.AffineCeilDivExpr: symbolic.ceil_div,
-    ir.AffineModExpr: operator.mod,
+    ir.AffineFloorDivExpr: _QUOTIENT,
+    ir.AffineCeilDivExpr: _narrow(symbolic.ceil_div, divides=True),
+    ir.AffineModExpr: _REMAINDER,
 }
 _SIGNED_TESTS: dict[str, Callable[[Index, Index], Mask]] = {
     "eq": lambda x, y: within(x - y, 1),
@@ -69,6 +89,13 @@ def maps(generic: Operation) -> list[list[Any]]:
 
 def reduction_loops(generic: Operation) -> list[int]:
     return [i for i, kind in enumerate(generic.attributes["iterator_types"]) if "reduction" in str(kind)]
+
+
+def check_result_map(generic: Operation) -> None:
+    """Otherwise a reduction would leave some elements as they were, or sum over fewer loops than it names."""
+    kept = [x.position if isinstance(x, ir.AffineDimExpr) else -1 for x in maps(generic)[-1]]
+    if sorted(kept + reduction_loops(generic)) != list(range(len(generic.attributes["iterator_types"]))):
+        raise Unsupported("a reduction's result is not indexed by its parallel loops, once each")
 
 
 def affine(expression: Any, dims: Sequence[Index], symbols: Sequence[Index] = ()) -> Index:
@@ -120,7 +147,7 @@ class Elements:
             return self._mixed(op.attributes["static_output_shape"], op.opview.output_shape)
         if op.name == "tensor.extract_slice":
             sizes = self.slice(op)[1]
-            return [sizes[axis] for axis in _kept_axes(sizes, value.type)]
+            return [sizes[axis] for axis in mlir.kept_axes(op, value.type)]
         if op.name == "tensor.empty":
             return self._mixed(value.type.shape, op.operands)
         raise Unsupported(f"the run-time shape of a {op.name} is not known")
@@ -133,7 +160,7 @@ class Elements:
     def in_whole(self, op: Operation, part: Value, at: Coordinates) -> Coordinates:
         """Where `at` of a slice lies in the tensor that it is taken from or put into."""
         offsets, sizes, strides = self.slice(op)
-        kept = dict(zip(_kept_axes(sizes, part.type), at, strict=True))
+        kept = dict(zip(mlir.kept_axes(op, part.type), at, strict=True))
         return [offsets[axis] + kept.get(axis, 0) * strides[axis] for axis in range(len(sizes))]
 
     def reshape(self, op: Operation, at: Coordinates, to_source: bool) -> Coordinates:
@@ -238,12 +265,19 @@ def _on_indices(op: Operation, operands: list[Any]) -> Node | Index:
         if op.name in ("arith.index_cast", "arith.index_castui") and operands[0].high <= MAX_EXTENT:
             return Position(op.result.type, operands[0])
         if op.name == "arith.cmpi":
-            predicate = arith.CmpIPredicate(op.attributes["predicate"].value).name
-            if predicate == "ult" and operands[1].low >= 0:
-                return Test(op.result.type, within(*operands))
-            if test := _SIGNED_TESTS.get(predicate.replace("u", "s") if natural else predicate):
-                return Test(op.result.type, test(*operands))
+            return _compared(op, *operands)
     raise Unsupported(f"an index is computed by {op.name}, from data or in a way that cannot be analysed")
+
+
+def _compared(op: Operation, x: Index, y: Index) -> Node:
+    """A mask where its 32 bits are enough, and otherwise a comparison of numbers."""
+    predicate = arith.CmpIPredicate(op.attributes["predicate"].value).name
+    if predicate == "ult" and y.low >= 0 and _fits(x) and _fits(y):
+        return Test(op.result.type, within(x, y))
+    test = _SIGNED_TESTS.get(predicate.replace("u", "s") if min(x.low, y.low) >= 0 else predicate)
+    if test and _fits(x - y, MAX_EXTENT - 1):
+        return Test(op.result.type, test(x, y))
+    return _on_elements(op, [Position(mlir.integer(64), x), Position(mlir.integer(64), y)])
 
 
 def _on_elements(op: Operation, operands: list[Node]) -> Node:
@@ -256,6 +290,8 @@ def _on_elements(op: Operation, operands: list[Node]) -> Node:
         "arith.select",
     ):
         raise Unsupported(f"{op.name} computes in fp8")
+    if not mlir.rounds_to_nearest(op):
+        raise Unsupported(f"{op.name} does not round to nearest even")
     if op.name == "arith.andi" and None not in (masks := list(map(as_mask, operands))):
         return Test(op.result.type, masks[0] & masks[1])  # type: ignore[operator]
     if op.name == "arith.select" and (mask := as_mask(operands[0])):
@@ -272,12 +308,3 @@ def as_mask(node: Node) -> Mask | None:
 
 def _groups(reshape: Operation) -> list[list[int]]:
     return [[axis.value for axis in group] for group in reshape.attributes["reassociation"]]
-
-
-def _kept_axes(sizes: Coordinates, slice_type: Any) -> list[int]:
-    """The axes that survive in a slice that drops some of size 1."""
-    kept: list[int] = []
-    for axis, size in enumerate(sizes):
-        if len(kept) < slice_type.rank and (size != 1 or slice_type.shape[len(kept)] == 1):
-            kept.append(axis)
-    return kept
