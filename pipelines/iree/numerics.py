@@ -48,10 +48,7 @@ def _shield_unary_ops(reduction: Operation) -> None:
             continue
         x, uses = Scalar(op.result), build.users(op.result)
         with ir.InsertionPoint(after):
-            if isinstance(op.result.type, ir.FloatType):
-                same = x.apply("math.copysign", x)
-            else:
-                same = (x & 1) | (x & -2)
+            same = x.apply("math.copysign", x) if isinstance(op.result.type, ir.FloatType) else (x & 1) | (x & -2)
         for user, operand in uses:
             user.operands[operand] = same.value
 
