@@ -15,5 +15,5 @@ from ck_mlir.targets import Target
 def problems_of(linalg: str, target: Target) -> Iterator[list[Problem]]:
     """They hold MLIR values, so they are only valid inside the block. Raises `Unsupported`."""
     with mlir.context():
-        source = tiled._Source(linalg, target)
+        source = tiled.Source(linalg, target)
         yield source.read({})

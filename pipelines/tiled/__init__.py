@@ -29,7 +29,7 @@ from ck_mlir.targets import Target
 def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
     """Raises `Unsupported` for IR outside the accepted form."""
     with mlir.context():
-        source = _Source(linalg, target)
+        source = Source(linalg, target)
         module = ir.Module.create()
         executable, name, signature = Executable(module), source.name, source.signature
         if kernel := next(source.standalones(schedule), None):
@@ -48,7 +48,7 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
 
 def default_schedule(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
     with mlir.context():
-        source = _Source(linalg, target)
+        source = Source(linalg, target)
         kernel = next(source.standalones(schedule), None)
         return kernel.schedule if kernel else source.complete(schedule, typical)
 
@@ -56,10 +56,10 @@ def default_schedule(linalg: str, target: Target, schedule: Schedule, typical: M
 def standalone_schedules(linalg: str, target: Target) -> list[Schedule]:
     """Those that are worth a try for a permute or attention, the default first. For contractions, none."""
     with mlir.context():
-        return [kernel.schedule for kernel in _Source(linalg, target).standalones(Schedule())]
+        return [kernel.schedule for kernel in Source(linalg, target).standalones(Schedule())]
 
 
-class _Source:
+class Source:
     def __init__(self, linalg: str, target: Target) -> None:
         if target.family == "cpu":
             raise Unsupported("it has no main loop for the CPU")
