@@ -51,6 +51,7 @@ class Target:
     lds_banks: int = 32
     loads_into_lds: bool = False  # 16 bytes per lane, and it has transposing reads
     split_registers: bool = False  # accumulators have a register file of their own
+    barriers_back_off: bool = True  # so that LLVM lets global loads stay in flight across one
     simd: Simd = Simd()
     lds_pools: int = 1  # a compute unit has this many times `lds_bytes`, which is one workgroup's limit
     buffer_flags: int = 0x27000  # a buffer descriptor's last word: 32-bit data, no swizzle
@@ -102,7 +103,7 @@ _RADEON: dict[str, Any] = {"simd": Simd(1536, 256, 24, 16), "lds_pools": 2, "buf
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx908", "cdna", 120, 65536, 64, _CDNA1, split_registers=True),
+        Target("gfx908", "cdna", 120, 65536, 64, _CDNA1, split_registers=True, barriers_back_off=False),
         Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2),
         Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
         Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, lds_banks=64, loads_into_lds=True),

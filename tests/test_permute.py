@@ -71,6 +71,12 @@ def test_a_transpose_moves_each_byte_once_without_bank_conflicts():
     assert launch.global_bytes_read < 1.05 * x.nbytes
 
 
+def test_a_wave_that_is_partly_outside_the_tile_meets_the_barrier_once():
+    kernel = ck.compile(ck.Permute.like(shaped(24, 40, dtype=f32), (1, 0)), "gfx908")
+    assert kernel.asm.count("s_barrier") == 1
+    assert ck.verify(kernel).elements == 24 * 40
+
+
 def test_a_tensor_over_2_gib_is_not_addressed_through_a_buffer_descriptor():
     kernel = ck.compile(ck.Permute.like(shaped(3, 40000, 20000, dtype=i8), (0, 2, 1)), "gfx942")
     assert set(re.findall(r"(?:buffer|global)_(?:load|store)", kernel.asm)) == {"global_load", "global_store"}

@@ -61,6 +61,10 @@ class Kernel:
         """All threads have finished their LDS accesses. Global loads stay in flight."""
         if self.target.is_amd:
             amdgpu.lds_barrier()
+            if not self.target.barriers_back_off:
+                # MLIR then makes it inline assembly, which LLVM may copy into both arms of a branch that splits a wave.
+                # This emits nothing, but is convergent, so the block is never copied.
+                rocdl.wave_barrier()
         else:
             gpu.barrier()
 

@@ -36,7 +36,7 @@ def test_a_device_is_opened_once_under_all_its_names():
     assert device.name == next(info.name for info in list_devices() if info.available)
 
 
-@pytest.mark.parametrize("name", ["gpu", "", "cpu:0", "cuda:99", "hip:99", "hip:-1", "emulator", "emulator:gfx1100", 0])
+@pytest.mark.parametrize("name", ["gpu", "", "cpu:0", "cuda:99", "hip:99", "hip:-1", "emulator", "emulator:gfx1030", 0])
 def test_unknown_device_is_refused_with_the_choices(name):
     with pytest.raises(DeviceError, match=f"{name!r}.*Use one of auto, .*cpu, .*emulator:gfx942"):
         open_device(name)

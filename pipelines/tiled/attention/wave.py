@@ -49,6 +49,7 @@ def _mma_sync(mma: Mma, rows: Sequence[Value], columns: Value, sums: Value) -> V
         f"{name} {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}};",
         "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
         has_side_effects=True,
+        convergent=True,
     )
     return vectors.pack([llvm.extractvalue(f32, results, [i]) for i in range(4)])
 
