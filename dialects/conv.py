@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ck_mlir.dialects import tensors
 from ck_mlir.dialects.body import Body
@@ -61,13 +61,15 @@ class _Phases:
     firsts: range
     taps: int
     tap_step: int
+    least: int = 0
 
     @property
     def rows(self) -> range:
-        """The values of q that touch the input."""
+        """The values of q that touch the input, or else `least` that do not."""
         w = self.window
         first = -((self.firsts[-1] * w.dilation - w.left) // w.stride)
-        return range(first, (w.size - 1 + w.left - self.firsts[0] * w.dilation) // w.stride + 1)
+        last = (w.size - 1 + w.left - self.firsts[0] * w.dilation) // w.stride
+        return range(first, max(last + 1, first + self.least))
 
     @property
     def output_step(self) -> int:
@@ -79,12 +81,13 @@ class _Phases:
         return f"first {self.window.tap_axis}"
 
 
-def _phases(window: Window) -> Iterator[_Phases]:
+def _phases(window: Window) -> list[_Phases]:
     step = window.stride // math.gcd(window.stride, window.dilation)
     taps, longer = divmod(window.taps, step)
-    for firsts, count in ((range(longer), taps + 1), (range(longer, step), taps)):
-        if firsts and count and (phases := _Phases(window, firsts, count, step)).rows:
-            yield phases
+    sets = (range(longer), taps + 1), (range(longer, step), taps)
+    phases = [_Phases(window, firsts, count, step) for firsts, count in sets if firsts and count]
+    # If all taps see only padding, one product stays and stores nothing, so that any GEMM schedule still applies.
+    return [p for p in phases if p.rows] or [replace(phases[0], least=1)]
 
 
 def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed, dx: Indexed) -> Value:

@@ -94,9 +94,11 @@ def window(value: Value, ranges: Mapping[int, tuple[int, int]]) -> Value:
     wanted = [ranges.get(axis, (0, size)) for axis, size in enumerate(shape)]
     starts = [min(max(start, 0), size) for (start, _), size in zip(wanted, shape, strict=True)]
     kept = [max(min(stop, n) - first, 0) for (_, stop), first, n in zip(wanted, starts, shape, strict=True)]
+    whole = [stop - start for start, stop in wanted]
+    if kept != shape and 0 in kept:
+        return filled(empty(whole, mlir.dtype_of(value.type)), 0)
     if kept != shape:
         value = tensor.extract_slice(mlir.tensor(kept, element), value, [], [], [], starts, kept, [1] * len(shape))
-    whole = [stop - start for start, stop in wanted]
     if whole == kept:
         return value
     low = [min(max(-start, 0), size) for (start, _), size in zip(wanted, whole, strict=True)]

@@ -70,6 +70,14 @@ def test_any_geometry(seed, some_chip):
     draw_problem(seed, layout).check(direction, device=some_chip, schedule=schedule)
 
 
+@pytest.mark.parametrize(("size", "taps", "padding"), [(1, 1, (1, 1)), (2, 2, (2, 0))])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_filters_that_see_only_padding(device, direction, size, taps, padding):
+    problem = Problem("NWC", 2, 1, 8, 8, [size], [taps], stride=3, padding=[padding])
+    problem.check(direction, device=device, schedule="block=64x64x64,split_k=2")
+    problem.check(direction, device="cpu")
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_reference_agrees_with_torch(seed):
     torch = pytest.importorskip("torch")
