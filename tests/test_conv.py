@@ -9,7 +9,7 @@ import pytest
 import ck_mlir as ck
 from ck_mlir.ops import conv_reference
 from ck_mlir.ops.conv_geometry import LAYOUTS, describe_geometry
-from support import FNUZ, OCP, assert_close, bf16, f16, f32, i8, is_emulated, is_hopper, random, reseed, wide
+from support import FNUZ, OCP, assert_close, bf16, f16, f32, i8, is_hopper, random, reseed, wide
 
 DIRECTIONS = ("forward", "data", "weight")
 
@@ -141,7 +141,7 @@ def test_bias_relu_add(device, layout, bias_shape):
     assert_close(y, np.maximum(problem.expected("forward") + bias.reshape(spread), 0) + problem.dy, 72)
 
 
-def test_bias_relu_atomic_add(device):
+def test_bias_relu_atomic_add(device, target):
     problem, bias = Problem("NHWC", 2, 1, 8, 16, (7, 7), (3, 3), stride=2, padding=1), random(16)
     op = ck.Conv.like(
         problem.x,
@@ -152,8 +152,8 @@ def test_bias_relu_atomic_add(device):
         out=problem.dy,
         accumulate=True,
     )
-    launches = ck.verify(ck.compile(op, "sm_90a" if is_hopper(device) else "gfx942"), device=device).launches
-    assert not is_emulated(device) or launches[0].opcodes["global_atomic_pk_add_f16"] > 0
+    launches = ck.verify(ck.compile(op, target), device=device).launches
+    assert device != "emulator:gfx942" or launches[0].opcodes["global_atomic_pk_add_f16"] > 0
 
 
 def test_padding_stays_zero_under_a_function_of_the_input(device):

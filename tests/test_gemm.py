@@ -32,12 +32,12 @@ def bilinear(c, d, alpha, beta):
 
 def test_bilinear_on_cks_tile(each_chip):
     a, b, d = random(512, 160), random(256, 160).T, random(512, 256)
-    schedule = None if is_hopper(each_chip) else CK_TILE
+    schedule = CK_TILE if target_of(each_chip).startswith("gfx9") else None
     with ck.record() as launches:
         e = ck.gemm(a, b, d, 0.5, -1.5, epilogue=bilinear, device=each_chip, schedule=schedule)
     a, b, d = wide(a, b, d)
     assert_close(e, 0.5 * (a @ b) - 1.5 * d, 160)
-    if is_emulated(each_chip):
+    if is_emulated(each_chip) and schedule:
         (launch,) = launches
         assert launch.grid == (4, 1, 1)
         assert launch.mma_counts == (4 * 32 * 5,) * 4
@@ -190,7 +190,7 @@ def test_accumulate_adds_atomically(each_chip, dtype, columns):
     assert (abs(out.astype(f64) - expected) <= two_roundings).all()
     if is_emulated(each_chip):
         assert any("atomic" in name for name in launches[0].opcodes)
-        assert not any("store" in name for name in launches[0].opcodes)
+        assert not any("store" in name and not name.startswith("ds_") for name in launches[0].opcodes)
 
 
 @pytest.mark.parametrize("layout", ["RR", "RC", "CR", "CC"])

@@ -45,6 +45,7 @@ CASES = {
         ck.Schedule(block=(32, 32, 32), stream_k=ck.StreamK(grid=4)),
     ),
     "gemm_reduce": (ck.GemmReduce.like(like(70, 64), like(64, 88)), None),
+    "row maxima": (ck.GemmReduce.like(like(70, 64), like(64, 88), reductions=[ck.RowReduction("max")]), None),
     "grouped conv": (ck.Conv.like(X, W, like(2, 24), epilogue=lambda c, b: ck.silu(c + b), **GEOMETRY), None),
     "conv, atomic add": (ck.Conv.like(X, W, out=Y, accumulate=True, **GEOMETRY), None),
     "backward data": (ck.ConvBackwardData.like(Y, W, input_shape=X.shape, **GEOMETRY), None),

@@ -44,6 +44,7 @@ ODD_LANES = "s_mov_b32 exec_lo, 0xAAAAAAAA"
         ("v_mov_b32 v0, v2 row_xmask:5", LANE ^ 5),
         ("v_add_nc_u32 v0, v2, v2 row_share:3", (LANE & 16) + 3 + LANE),
         ("v_mov_b32 v0, v2 dpp8:[7,6,5,4,3,2,1,0]", LANE ^ 7),
+        ("v_cmp_lt_u32 vcc_lo, v2, v2 quad_perm:[1,0,3,2] bound_ctrl:1; v_mov_b32 v0, vcc_lo", 0xAAAAAAAA),
         ("v_lshlrev_b32 v3, 2, v2; ds_bpermute_b32 v0, v3, v2 offset:4", (LANE + 1) % 32),
         # Memory, under its new names.
         ("buffer_load_i8 v0, off, s[16:19], null offset:2", 0xFFFFFF82),

@@ -145,8 +145,8 @@ def field_reader(operand: Operand, type_name: str, field: str | None) -> Reader:
 def _writer(statement: Statement, op: Op, destination: Operand, high: int, dpp: Dpp | None) -> Writer:
     kind = op.results[0]
     if kind == "mask":
-        if dpp:
-            raise Unsupported("DPP comparison")
+        if dpp and not (dpp.zero_fills and dpp.enabled.all()):
+            raise Unsupported("DPP comparison in which lanes sit out")
         return writer(destination, kind)
     field, unused = statement.take("dst_sel") or "DWORD", statement.take("dst_unused")
     if destination.half is None and (op.keeps_half or high):  # A named half is written as such.
