@@ -105,6 +105,15 @@ def test_cks_default_problem_is_one_mfma_kernel_with_no_scratch_and_no_workspace
     assert re.search(r"main loop .* MFMA", str(kernel))
 
 
+@pytest.mark.parametrize("length", [1024, 10240])
+@pytest.mark.parametrize("chip", ["gfx942", "sm_90a"])
+def test_memory_beyond_the_operands_does_not_grow_with_the_sequence(chip, length):
+    kernel = ck.compile(ck.Attention.like(*[np.empty((1, 1, length, 64), np.float16)] * 3), chip)
+    (entry,) = kernel._program.entries
+    assert (kernel.schedule.pipeline, len(entry.dispatches), entry.workspaces) == ("tiled", 1, ())
+    assert not kernel.resources.scratch_bytes and ".local" not in kernel.asm
+
+
 def test_verify_fails_kernels_that_are_slightly_wrong(device, target):
     op = ck.Attention.like(*operands(64, 300), shaped(64, 300))
     right = ck.compile(op, target)
