@@ -15,5 +15,4 @@ from ck_mlir.targets import Target
 def problems_of(linalg: str, target: Target) -> Iterator[list[Problem]]:
     """They hold MLIR values, so they are only valid inside the block. Raises `Unsupported`."""
     with mlir.context():
-        source = tiled.Source(linalg, target)
-        yield source.read({})
+        yield tiled.Source(linalg, target).problems

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -37,7 +38,7 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         else:
             schedule = source.complete(schedule, {})
             entries = [
-                generate(executable, name + suffix, source.read(multiples), signature, target, schedule, multiples)
+                generate(executable, name + suffix, source.knowing(multiples), signature, target, schedule, multiples)
                 for suffix, multiples in source.variants(schedule).items()
             ]
         flags = host.select_target(module, target)
@@ -77,8 +78,16 @@ class Source:
         elif attention_reader.is_attention(self._function):
             yield from attention.ranked(attention_reader.read(self._function, self.signature), self._target, schedule)
 
-    def read(self, multiples: Mapping[str, int]) -> list[Problem]:
-        """The problems, knowing that `multiples` divide the run-time sizes."""
+    @functools.cached_property
+    def problems(self) -> list[Problem]:
+        """For any run-time sizes."""
+        return self._read({})
+
+    def knowing(self, multiples: Mapping[str, int]) -> list[Problem]:
+        """The problems, given that `multiples` divide the run-time sizes."""
+        return self._read(multiples) if multiples else self.problems
+
+    def _read(self, multiples: Mapping[str, int]) -> list[Problem]:
         sizes = {x: index(x) // multiples.get(x, 1) * multiples.get(x, 1) for x in self.signature.symbols}
         try:
             problems = reader.read(self._function, self.signature, sizes)
@@ -90,7 +99,7 @@ class Source:
 
     def complete(self, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:
         # The general variant needs the most registers, so a schedule that suits it suits all.
-        return choice.complete(self.read({}), self._target, schedule, self.signature.grouped, typical)
+        return choice.complete(self.problems, self._target, schedule, self.signature.grouped, typical)
 
     def variants(self, schedule: Schedule) -> dict[str, dict[str, int]]:
         """With run-time sizes: one for whole tiles, one for aligned runs, and one for anything."""
@@ -103,7 +112,7 @@ class Source:
             ):
                 aligned[symbol] = math.lcm(aligned.get(symbol, 1), WIDEST // tensor.dtype.size)
         whole = dict(aligned)
-        for problem in self.read({}):
+        for problem in self.problems:
             for axis, size in zip((M, N, K), schedule.block, strict=True):
                 if (symbol := problem.extents[axis].text) in self.signature.symbols:
                     whole[symbol] = math.lcm(whole.get(symbol, 1), size)
