@@ -9,6 +9,11 @@ from typing import Any
 from ck_mlir.dtypes import DType, bf8_fnuz, bf8_ocp, bf16, f16, f32, f64, fp8_fnuz, fp8_ocp, i8
 from ck_mlir.errors import DeviceError
 
+# Alike on every GPU here.
+SIMDS = 4  # per compute unit
+MAX_THREADS = 1024  # per workgroup
+CACHE_LINE, BANK_BYTES = 128, 4
+
 
 @dataclass(frozen=True)
 class Mma:

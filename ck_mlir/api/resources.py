@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from ck_mlir.code_object import KernelCode, read_code_object
 from ck_mlir.pipelines.program import Program
-from ck_mlir.targets import Target
+from ck_mlir.targets import SIMDS, Target
 
-_SIMDS = 4
 _RESERVED_BYTES = 1024  # of shared memory, which Hopper keeps for each workgroup
 
 
@@ -53,14 +52,14 @@ def workgroup_limits(kernel: Resources, target: Target, register_cap: int | None
         else:
             simd = target.simd
             per_simd = {"wave slots": simd.wave_slots, "registers": simd.registers // _rounded_up(vgprs, simd.granule)}
-    return {**{name: count * _SIMDS // waves for name, count in per_simd.items()}, "LDS": by_lds}
+    return {**{name: count * SIMDS // waves for name, count in per_simd.items()}, "LDS": by_lds}
 
 
 def _of_code(code: KernelCode, target: Target) -> Resources:
     threads = code.workgroup_size[0] * code.workgroup_size[1] * code.workgroup_size[2]
     kernel = Resources(threads, code.lds_bytes, code.vgprs, code.agprs, code.sgprs, code.scratch_bytes)
     waves = min(workgroup_limits(kernel, target).values()) * -(-threads // target.wave_size)
-    return replace(kernel, waves_per_simd=max(waves // _SIMDS, 1))
+    return replace(kernel, waves_per_simd=max(waves // SIMDS, 1))
 
 
 def _rounded_up(count: int, unit: int) -> int:

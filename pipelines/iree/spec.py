@@ -12,11 +12,10 @@ from ck_mlir.dtypes import DType
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.iree.contraction import Contraction
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.targets import Mma, Target
+from ck_mlir.targets import MAX_THREADS, Mma, Target
 
 THREAD_GRID = 16  # off the matrix cores, a workgroup has this many threads along each of M and N
 
-_MAX_THREADS = 1024
 _MAX_ACCUMULATORS = 256  # 32-bit registers per lane
 _ROW_PADDING = 8  # the bytes that IREE adds to each row in LDS, against bank conflicts
 _DEPTH_BYTES = {"cdna": 64, "rdna": 64, "hopper": 128}  # of a default block's K, on the matrix cores
@@ -153,10 +152,9 @@ def _default_waves(spec: Spec, mma: Mma) -> tuple[int, int]:
 
 def _check(spec: Spec) -> None:
     target, block = spec.target, spec.block
-    if spec.threads > _MAX_THREADS:
+    if spec.threads > MAX_THREADS:
         raise ScheduleError(
-            f"waves={spec.waves} makes {spec.threads} threads; a workgroup has at most {_MAX_THREADS}. "
-            "Try waves=(2, 2)."
+            f"waves={spec.waves} makes {spec.threads} threads; a workgroup has at most {MAX_THREADS}. Try waves=(2, 2)."
         )
     if any(size % unit for size, unit in zip(block, spec.granule, strict=True)):
         reason = f"waves={spec.waves} times mma={spec.mma.shape}" if spec.mma else "the workgroup's threads"

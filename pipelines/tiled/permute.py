@@ -20,12 +20,11 @@ from ck_mlir.pipelines.tiled.reader.elementwise import Elementwise
 from ck_mlir.pipelines.tiled.standalone import Standalone, refuse_fields
 from ck_mlir.pipelines.tiled.view import View, access_length, run_length
 from ck_mlir.symbolic import ALWAYS, Index, Mask, delinearize, index, minimum, variable, within
-from ck_mlir.targets import Target
+from ck_mlir.targets import BANK_BYTES, CACHE_LINE, MAX_THREADS, Target
 
 _PLACE = "_place"  # an element's number within the tile, in the order of one side
-_THREADS, _MOST_THREADS, _MOST_PER_THREAD = 256, 1024, 128
+_THREADS, _MOST_PER_THREAD = 256, 128
 _RUNS = {1: (128, 64), 2: (64, 64), 4: (64, 64), 8: (32, 32)}  # the default block, by the element's size
-_CACHE_LINE, _BANK_BYTES = 128, 4
 
 
 class _Side:
@@ -75,7 +74,7 @@ class PermuteKernel(Standalone):
             return
         written = list(problem.extents)
         read = next((problem.fastest_first(load.offset) for load in loads(problem.store.value)), written)
-        if read and read[0] == written[0] and problem.extents[read[0]] * self._dtype.size >= _CACHE_LINE:
+        if read and read[0] == written[0] and problem.extents[read[0]] * self._dtype.size >= CACHE_LINE:
             read = written  # whole cache lines move as they are
         self._box = _box(problem.extents, [(read, block[0]), (written, block[1])], block[0] * block[1])
         self._reading, self._writing = (_Side(problem, self._box, order) for order in (read, written))
@@ -106,8 +105,8 @@ class PermuteKernel(Standalone):
     def _address(self, place: Index) -> Index:
         """LDS is in the input's order, with a gap after each lane's lines that moves the next lane's to other banks."""
         size, line = self._dtype.size, self._reading.strides[self._writing.order[0]]
-        lines = math.lcm(line * self._stored, self._loaded, _CACHE_LINE // size)
-        return place * size + place // lines * max(min(self._loaded * size, WIDEST), _BANK_BYTES)
+        lines = math.lcm(line * self._stored, self._loaded, CACHE_LINE // size)
+        return place * size + place // lines * max(min(self._loaded * size, WIDEST), BANK_BYTES)
 
     def emit(self, kernel: Kernel) -> None:
         numbers = delinearize(kernel.workgroup, self._tiles)
@@ -183,8 +182,8 @@ def _box(extents: Mapping[str, int], sides: Sequence[tuple[Sequence[str], int]],
 def _check(block: tuple[int, int, int], waves: tuple[int, int], threads: int) -> None:
     if block[2] != 1:
         raise ScheduleError(f"a permute sums nothing, so the block's K={block[2]} must be 1. Try {(*block[:2], 1)}.")
-    if threads > _MOST_THREADS:
-        raise ScheduleError(f"waves={waves} are {threads} threads; the limit is {_MOST_THREADS}. Try waves=(4, 1).")
+    if threads > MAX_THREADS:
+        raise ScheduleError(f"waves={waves} are {threads} threads; the limit is {MAX_THREADS}. Try waves=(4, 1).")
     if (each := block[0] * block[1] // threads) > _MOST_PER_THREAD:
         raise ScheduleError(
             f"block={block} on waves={waves} gives a thread {each} elements; the limit is {_MOST_PER_THREAD}. "

@@ -18,10 +18,9 @@ from ck_mlir.pipelines.tiled.partition import Partition
 from ck_mlir.pipelines.tiled.problem import K, M, N
 from ck_mlir.pipelines.tiled.shuffle import PatchShape
 from ck_mlir.pipelines.tiled.tiling import TileOperand, Tiling
-from ck_mlir.targets import Mma, Target
+from ck_mlir.targets import MAX_THREADS, SIMDS, Mma, Target
 
-_SIMDS = 4  # per compute unit
-_USUAL_THREADS, _MAX_THREADS = 256, 1024
+_USUAL_THREADS = 256
 _VGPRS = 256  # that an instruction can name
 _ADDRESS_REGISTERS = 24
 _TEMPORARY_REGISTERS = 48  # for transposing, masking and converting
@@ -29,7 +28,7 @@ _LONGEST_RUN = 64
 
 
 class AmdLoop(MainLoop):
-    is_persistent, matrix_units = False, _SIMDS
+    is_persistent, matrix_units = False, SIMDS
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
@@ -52,7 +51,7 @@ class AmdLoop(MainLoop):
                 f"Try block={self._shallower(tile_bytes)}."
             )
         self._lds_per_unit = target.lds_pools * target.lds_bytes
-        by_registers = self._waves_per_simd() * _SIMDS * target.wave_size // self.threads
+        by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
         self.resident = max(min(by_registers, self._lds_per_unit // tile_bytes), 1)
         self.load_effort = max(sum(layout.operand.accesses for layout in self.layouts) / 4, 1)
         at_worst = self.registers + sum(layout.offsets for layout in self.layouts) + _TEMPORARY_REGISTERS
@@ -105,7 +104,7 @@ class AmdLoop(MainLoop):
 
     def _check_shape(self) -> None:
         block, waves, mma = self._block, self.waves, self.mma
-        if waves[0] * waves[1] > (most := _MAX_THREADS // self._target.wave_size):
+        if waves[0] * waves[1] > (most := MAX_THREADS // self._target.wave_size):
             raise ScheduleError(
                 f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {most}. Try waves=(2, 2)."
             )
@@ -133,7 +132,7 @@ class AmdLoop(MainLoop):
         return (*self._block[:2], self._block[2] >> halvings)
 
     def _register_budget(self) -> int:
-        simd, waves = self._target.simd, -(-self.threads // (_SIMDS * self._target.wave_size))
+        simd, waves = self._target.simd, -(-self.threads // (SIMDS * self._target.wave_size))
         return min(simd.registers // waves, simd.registers_per_wave)
 
     def _sum_registers(self) -> int:

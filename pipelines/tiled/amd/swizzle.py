@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ck_mlir.pipelines.tiled.memory import WIDEST
 from ck_mlir.symbolic import Index
+from ck_mlir.targets import BANK_BYTES
 
-_BANK_BYTES = 4
 _WRITE_BANKS = 32  # also where reads have 64
 # For 16-byte reads, by the number of banks: the lanes that are served in the same cycle as lane 0.
 _WIDE_READ_LANES = {32: (*range(4), *range(20, 24)), 64: (*range(4), *range(12, 16), *range(20, 28))}
@@ -23,11 +23,11 @@ class Phase:
 
 
 def read_lanes(size: int, banks: int) -> Sequence[int]:
-    return _WIDE_READ_LANES[banks] if size == WIDEST else range(min(banks * _BANK_BYTES // max(size, 4), 64))
+    return _WIDE_READ_LANES[banks] if size == WIDEST else range(min(banks * BANK_BYTES // max(size, 4), 64))
 
 
 def write_phase(addresses: Sequence[int], size: int) -> Phase:
-    return Phase(addresses[: _WRITE_BANKS * _BANK_BYTES // max(size, 4)], _WRITE_BANKS)
+    return Phase(addresses[: _WRITE_BANKS * BANK_BYTES // max(size, 4)], _WRITE_BANKS)
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Swizzle:
     @classmethod
     def avoiding_conflicts(cls, banks: int, phases: Sequence[Phase]) -> Swizzle:
         """The one with the fewest keys that serves all phases, or as many of the first ones as can be."""
-        line_bytes = banks * _BANK_BYTES
+        line_bytes = banks * BANK_BYTES
         # The swizzle is linear in the address bits, so differences from one lane speak for all pairs.
         clashes = {
-            (difference // line_bytes, difference % line_bytes // WIDEST, phase.banks * _BANK_BYTES // WIDEST)
+            (difference // line_bytes, difference % line_bytes // WIDEST, phase.banks * BANK_BYTES // WIDEST)
             for phase in phases
             for address in phase.addresses
             if (difference := address ^ phase.addresses[0]) >= line_bytes and difference % WIDEST == 0
@@ -55,7 +55,7 @@ class Swizzle:
         return cls.avoiding_conflicts(banks, phases[:-1])
 
     def __call__(self, address: Index) -> Index:
-        line_bytes = self.banks * _BANK_BYTES
+        line_bytes = self.banks * BANK_BYTES
         line, chunk = address // line_bytes, address % line_bytes // WIDEST
         for bit, key in enumerate(self.keys):
             chunk ^= line // 2**bit % 2 * key

@@ -16,9 +16,7 @@ from ck_mlir.pipelines.tiled.problem import K
 from ck_mlir.pipelines.tiled.tiling import TileOperand
 from ck_mlir.pipelines.tiled.view import Point, View, access_length
 from ck_mlir.symbolic import Index, index
-from ck_mlir.targets import Mma
-
-_CACHE_LINE = 128
+from ck_mlir.targets import CACHE_LINE, Mma
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class TileLayout:
     @property
     def _abreast(self) -> int:
         """How many consecutive threads take blocks of the same k: enough to cover a cache line."""
-        return math.gcd(self.operand.rows // self.per_load, _CACHE_LINE // WIDEST) if self.is_transposed else 1
+        return math.gcd(self.operand.rows // self.per_load, CACHE_LINE // WIDEST) if self.is_transposed else 1
 
     @property
     def rounds(self) -> int:
