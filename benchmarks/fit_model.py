@@ -17,11 +17,11 @@ import numpy as np
 
 import ck_mlir as ck
 from ck_mlir import dialects
-from ck_mlir.api.problems import problems_of
+from ck_mlir.inspect.problems import problems_of
 from ck_mlir.pipelines.program import GROUPS
-from ck_mlir.pipelines.tiled.choice import make_loop
-from ck_mlir.pipelines.tiled.cost import Cost, Model, model_of
-from ck_mlir.pipelines.tiled.tiling import Tiling
+from ck_mlir.pipelines.tiled.kernels.contraction.choice import make_loop
+from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost, Model, model_of
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import Target, as_target
 from ck_mlir.tuning import Tuning

@@ -16,7 +16,6 @@ from ck_mlir.api.eager import (
     permute,
 )
 from ck_mlir.api.kernel import Kernel, compile, load
-from ck_mlir.api.recording import record
 from ck_mlir.cache import clear_cache
 from ck_mlir.epilogue import (
     clip,
@@ -43,6 +42,7 @@ from ck_mlir.errors import (
     ScheduleError,
     VerificationError,
 )
+from ck_mlir.launch.recording import record
 from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction

@@ -1,5 +1,7 @@
 """Random tensors, and a comparison with float64 that shares no code with the library."""
 
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 
@@ -11,6 +13,7 @@ f16, bf16, f32, f64, i8 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
 OCP = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 GUARD = 7
+ROOT = Path(__file__).parents[1]
 
 _random = np.random.default_rng(0)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ck_mlir import compiler, dialects, pipelines
-from ck_mlir.api import export, winners
-from ck_mlir.api.explanation import explain
-from ck_mlir.api.launching import Runner
-from ck_mlir.api.resources import Resources, read_resources
+from ck_mlir.artifacts import export, winners
 from ck_mlir.errors import Error, OperandError, ScheduleError
+from ck_mlir.inspect.explanation import explain
+from ck_mlir.inspect.resources import Resources, read_resources
+from ck_mlir.launch.runner import Runner
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule

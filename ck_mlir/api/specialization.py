@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dialects, pipelines
-from ck_mlir.api import fingerprint, winners
 from ck_mlir.api.kernel import Kernel, as_schedule, compile_for
-from ck_mlir.api.launching import choose_device, new_result
+from ck_mlir.artifacts import winners
+from ck_mlir.launch import fingerprint
+from ck_mlir.launch.runner import choose_device, new_result
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.memory import NEAR_BYTES
+from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
 from ck_mlir.targets import Target, as_target
 
 Scheduled = Schedule | str | None

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 import ck_mlir as ck
-from ck_mlir.api.recording import Launch
 from ck_mlir.cli import inits
 from ck_mlir.cli.positionals import Field, Values, integer
 from ck_mlir.cli.problem import Problem
+from ck_mlir.launch.recording import Launch
 from ck_mlir.runtime import Device, list_devices, open_device
 from ck_mlir.targets import Target, as_target
 from ck_mlir.timing import MAX_REPEATS, time_kernel

@@ -15,8 +15,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ck_mlir as ck
-from ck_mlir.api.resources import workgroup_limits
 from ck_mlir.cli import instance_problem, options
+from ck_mlir.inspect.resources import workgroup_limits
 from ck_mlir.pipelines import ck_instances
 from ck_mlir.pipelines.ck_instances import Instance, rules, sources
 from ck_mlir.pipelines.ck_instances.parameters import PARAMETERS, Effect

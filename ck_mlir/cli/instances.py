@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import ck_mlir as ck
 from ck_mlir import dialects, pipelines
-from ck_mlir.api.problems import problems_of
 from ck_mlir.cli.positionals import Values
 from ck_mlir.cli.problem import Problem
-from ck_mlir.pipelines.tiled import choice, standalone_schedules
+from ck_mlir.inspect.problems import problems_of
+from ck_mlir.pipelines.tiled import standalone_schedules
+from ck_mlir.pipelines.tiled.kernels.contraction import choice
 from ck_mlir.targets import Target
 
 _UNDECIDED = ck.Schedule()

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import ck_mlir as ck
-from ck_mlir.api.recording import Launch
 from ck_mlir.cli import options
 from ck_mlir.cli.bench import Bench, Trial
 from ck_mlir.cli.problem import Problem, braced, tensors_among
+from ck_mlir.launch.recording import Launch
 
 _COUNTS = {
     "instructions": "instructions",

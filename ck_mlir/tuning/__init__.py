@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ck_mlir import dialects
-from ck_mlir.api import specialization, winners
+from ck_mlir.api import specialization
 from ck_mlir.api.kernel import Kernel
+from ck_mlir.artifacts import winners
 from ck_mlir.errors import DeviceError, OperandError, ScheduleError, VerificationError
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.schedule import Schedule

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 from ck_mlir import cache, compiler
 from ck_mlir.api.kernel import Kernel, as_schedule, lower_and_compile
-from ck_mlir.api.problems import problems_of
 from ck_mlir.errors import CompileError, ScheduleError
+from ck_mlir.inspect.problems import problems_of
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled import choice, standalone_schedules
-from ck_mlir.pipelines.tiled.problem import Unsupported
+from ck_mlir.pipelines.tiled import standalone_schedules
+from ck_mlir.pipelines.tiled.graph.problem import Unsupported
+from ck_mlir.pipelines.tiled.kernels.contraction import choice
 from ck_mlir.targets import Target, as_target
 
 if TYPE_CHECKING:

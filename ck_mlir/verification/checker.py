@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ck_mlir.api.kernel import Kernel
-from ck_mlir.api.recording import Launch, record
 from ck_mlir.dtypes import as_dtype
 from ck_mlir.errors import VerificationError
+from ck_mlir.launch.recording import Launch, record
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.operands import is_scalar
 from ck_mlir.signature import Signature

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from ck_mlir.api.transfer import Transfer
 from ck_mlir.cli import main
+from ck_mlir.launch.transfer import Transfer
 
 
 @dataclass(frozen=True)

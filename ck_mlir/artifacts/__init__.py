@@ -1,0 +1,1 @@
+"""What outlives a process: saved kernels and tuning results."""

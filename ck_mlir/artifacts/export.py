@@ -1,0 +1,87 @@
+"""A kernel as a folder of files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ck_mlir.artifacts import manifest
+from ck_mlir.artifacts.documents import Format
+from ck_mlir.compiler import Binary
+from ck_mlir.errors import DeviceError, Error
+from ck_mlir.pipelines.program import Program
+
+_FORMAT = Format("ck_mlir kernel", 1, "Pass a folder that kernel.save wrote, or save the kernel again.")
+_MANIFEST, _VMFB, _HSACO, _PTX, _MLIR = (f"kernel.{suffix}" for suffix in ("json", "vmfb", "hsaco", "ptx", "mlir"))
+# The words of /proc/cpuinfo that name instructions which a compiler may use.
+_INSTRUCTION_SET = re.compile(r"(?:avx|amx|sse|ssse|fma|f16c|bmi|gfni|asimd|sve|sme|fphp|bf16|i8mm)\w*")
+
+
+class Parts(NamedTuple):
+    """All that a kernel needs to run and to describe itself."""
+
+    linalg: str
+    program: Program
+    binary: Binary
+    title: str
+    in_place: frozenset[str]  # the inputs that may be the very memory of an output
+
+
+def write(folder: Path, parts: Parts) -> None:
+    family, binary = parts.program.target.family, parts.binary
+    ptx = binary.assembly.encode() if family == "hopper" and binary.assembly else None
+    contents = {_VMFB: binary.vmfb, _HSACO: binary.hsaco, _PTX: ptx, _MLIR: parts.linalg.encode()}
+    files = {name: content for name, content in contents.items() if content}
+    body = {
+        "op": parts.title,
+        "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        "cpu_features": sorted(_cpu_features()) if family == "cpu" else [],
+        "in_place": sorted(parts.in_place),
+        **manifest.describe(parts.program),
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in contents.keys() - files.keys():  # of a kernel for another target
+            (folder / name).unlink(missing_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        _FORMAT.write(folder / _MANIFEST, body)
+    except OSError as error:
+        raise Error(f"cannot save the kernel in {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def read(folder: Path) -> Parts:
+    with _FORMAT.reading(folder / _MANIFEST) as fields:
+        digests = fields["files"]
+        files = {
+            name: _checked(folder / name, digests[name]) for name in (_VMFB, _HSACO, _PTX, _MLIR) if name in digests
+        }
+        if missing := set(fields["cpu_features"]) - _cpu_features():
+            raise DeviceError(
+                f"{folder} was compiled for a processor with {', '.join(sorted(missing))}, which this one lacks. "
+                f"Compile its {_MLIR} on this machine."
+            )
+        binary = Binary(files[_VMFB], files.get(_HSACO), files.get(_PTX, b"").decode() or None, None, "")
+        program = manifest.restore(fields)
+        return Parts(files[_MLIR].decode(), program, binary, fields["op"], frozenset(fields["in_place"]))
+
+
+def _checked(path: Path, digest: str) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise _FORMAT.refusal(path, f"cannot be read: {error.strerror}") from None
+    if hashlib.sha256(content).hexdigest() != digest:
+        raise _FORMAT.refusal(path, f"is damaged, or belongs to another kernel than {_MANIFEST}")
+    return content
+
+
+def _cpu_features() -> set[str]:
+    """CPU kernels use all the instructions of the machine that compiled them, and would crash a lesser one."""
+    with contextlib.suppress(OSError):
+        if line := re.search(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            return set(filter(_INSTRUCTION_SET.fullmatch, line[1].split()))
+    return set()

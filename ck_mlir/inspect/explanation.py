@@ -1,0 +1,124 @@
+"""A kernel's printed form: what it is, what it occupies, and how busy it can keep its chip."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ck_mlir.artifacts.export import Parts
+from ck_mlir.errors import DeviceError
+from ck_mlir.inspect.main_loop_mix import main_loop, mix
+from ck_mlir.inspect.problems import problems_of
+from ck_mlir.inspect.resources import Resources, workgroup_limits
+from ck_mlir.pipelines.program import Dispatch, Program
+from ck_mlir.pipelines.tiled import standalone_schedules
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.symbolic import Index
+from ck_mlir.targets import Target
+
+Row = tuple[str, str]  # a label and its text
+
+
+def explain(parts: Parts, resources: Resources) -> str:
+    program = parts.program
+    rows = [("target", program.target.name), ("schedule", str(program.schedule)), ("note", program.note)]
+    lines = [parts.title, *_table(rows)]
+    dispatches = {x.symbol: x for entry in program.entries for x in entry.dispatches}
+    multiplying = [x.symbol for entry in program.entries for x in entry.dispatches if x.mma]
+    tilings = _tilings(parts) if multiplying else []
+    for symbol in dispatches or resources.kernels:
+        own = resources.kernels[symbol]
+        limits = workgroup_limits(own, program.target, _register_cap(parts, symbol))
+        rows = [("used when", _condition(program, symbol)), *_footprint(own, limits, program.target)]
+        dispatch = dispatches.get(symbol)
+        if dispatch is None or dispatch.mma:
+            rows.append(("main loop", _main_loop(parts, symbol)))
+        if dispatch is None:
+            rows.append(("grid", "chosen by IREE"))
+        elif dispatch.mma and tilings:  # each entry multiplies the same problems in the same order
+            tiles, steps = tilings[multiplying.index(symbol) % len(tilings)]
+            rows.append(("grid", _fullness(program, dispatch, tiles, steps, min(limits.values()))))
+        else:
+            rows.append(("grid", f"{dispatch.grid} workgroups"))
+        lines += [f"kernel {symbol}", *_table(rows)]
+    if not resources.kernels and program.schedule.pipeline == "iree":
+        lines += _table([("kernels", "IREE chooses their number, resources and grids; see kernel.asm")])
+    return "\n".join(lines)
+
+
+def _table(rows: list[Row]) -> list[str]:
+    return [f"  {label:<11}{text}" for label, text in rows if text]
+
+
+def _condition(program: Program, symbol: str) -> str:
+    entry = next((entry for entry in program.entries if any(x.symbol == symbol for x in entry.dispatches)), None)
+    if entry is None or len(program.entries) == 1:
+        return ""
+    units = sorted(set(entry.multiples.values()), reverse=True)
+    divided = {unit: ", ".join(name for name in entry.multiples if entry.multiples[name] == unit) for unit in units}
+    return "; ".join(f"{unit} divides {names}" for unit, names in divided.items()) or "no other variant applies"
+
+
+def _register_cap(parts: Parts, symbol: str) -> int | None:
+    """NVIDIA's driver assigns the registers, up to a number that the PTX may state."""
+    cap = re.search(rf"\.entry {re.escape(symbol)}\([^{{]*\.maxnreg (\d+)", parts.binary.assembly or "")
+    return int(cap[1]) if cap else None
+
+
+def _footprint(own: Resources, limits: dict[str, int], target: Target) -> Iterator[Row]:
+    assert own.threads
+    if target.is_amd:
+        registers = f"{own.vgprs} VGPRs, {own.agprs} AGPRs, {own.sgprs} SGPRs, {own.scratch_bytes} bytes of scratch"
+    else:
+        registers = "registers assigned by NVIDIA's driver"
+    yield "resources", f"{own.threads} threads, {own.lds_bytes} bytes of LDS, {registers}"
+    resident = min(limits.values())
+    waves = f" ({_count(own.waves_per_simd, 'wave')} per SIMD)" if own.waves_per_simd else ""
+    tightest = " and ".join(name for name, count in limits.items() if count == resident)
+    yield "occupancy", f"{_count(resident, 'workgroup')} per compute unit{waves}, limited by {tightest}"
+
+
+def _main_loop(parts: Parts, symbol: str) -> str:
+    if parts.binary.hsaco is None:
+        return "not counted: NVIDIA's driver makes the machine code when it loads the PTX"
+    try:
+        loop = main_loop(parts.binary.hsaco, symbol)
+    except DeviceError as error:
+        return f"not counted: {error}"
+    if not loop:
+        return "no loop has a matrix instruction"
+    counts = (f"{count} {kind.replace('MFMA', parts.program.target.mma_name)}" for kind, count in mix(loop).items())
+    return f"{len(loop)} instructions: {', '.join(counts)}"
+
+
+def _tilings(parts: Parts) -> list[tuple[Index, Index]]:
+    """The tiles, and the steps of each, of every problem that multiplies. Attention has none."""
+    program = parts.program
+    if standalone_schedules(parts.linalg, program.target):
+        return []
+    assert program.schedule.block
+    with problems_of(parts.linalg, program.target) as problems:
+        tilings = [Tiling(x, program.schedule.block, program.signature.grouped) for x in problems if x.multiplies]
+        return [(x.tiles, x.steps) for x in tilings]
+
+
+def _fullness(program: Program, dispatch: Dispatch, tiles: Index, steps: Index, resident: int) -> str:
+    units, schedule = program.target.compute_units, program.schedule
+    if not (tiles.is_constant and dispatch.grid.is_constant and steps.is_constant):
+        return f"{dispatch.grid} workgroups; the chip holds {units * resident} at once"
+    grid, count, length = int(dispatch.grid), int(tiles), int(steps)
+    if schedule.stream_k:
+        select = schedule.stream_k.select
+        shared = min(count, (select - 1) * grid + count % grid) if select else 0
+        longest = (-(-shared * length // grid) + -(-(count - shared) // grid) * length) * -(-grid // units)
+    else:
+        pieces = min(schedule.split_k or 1, length)
+        longest = -(-count * pieces // units) * -(-length // pieces)
+    return (
+        f"{_count(grid, 'workgroup')} for {_count(count, 'tile')} of {_count(length, 'step')}: "
+        f"the {units} compute units are {count * length / (longest * units):.0%} full"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,131 @@
+"""Cheap keys for a call's arguments. Two calls with equal keys take the same kernel, and pass the same checks.
+
+Whatever cannot be vouched for is `Opaque`, and its call is worked out afresh each time.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import math
+from collections.abc import Hashable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from ck_mlir import epilogue
+from ck_mlir.launch import libraries
+from ck_mlir.ops.gemm import RowReduction
+from ck_mlir.ops.operands import Elementwise
+
+_DEEPEST = 8  # functions that call functions
+_PLAIN_SCALARS = frozenset({float, int, bool, type(None)})
+_PURE = {
+    id(function): function
+    for function in (
+        *(abs, round, min, max, float, int, np.float16, np.float32, np.float64, np.int32),
+        *(np.square, np.clip, np.round, *epilogue.PRIMITIVES.values()),
+        *(x for x in vars(epilogue).values() if isinstance(x, FunctionType) and x.__module__ == epilogue.__name__),
+        *filter(callable, vars(math).values()),
+    )
+}
+
+
+class Opaque(Exception):
+    """A value has no key."""
+
+
+def of_argument(value: Any) -> Hashable:
+    """A tensor's layout, or a scalar's type: the values of both are left to run time."""
+    kind: type = type(value)
+    if library := libraries.library_of(kind):
+        try:
+            return kind, library.layout(value)
+        except RuntimeError:  # it has no strided memory
+            raise Opaque from None
+    if kind in _PLAIN_SCALARS or isinstance(value, np.generic):
+        return kind
+    if kind is np.ndarray:
+        return value.dtype, value.shape, value.strides
+    if kind is tuple:
+        return tuple(map(of_argument, value))
+    if kind is Elementwise:
+        return kind, _of_constant(value.function, 0), of_argument(value.arguments), value.dtype
+    raise Opaque
+
+
+def of_option(value: Any) -> Hashable:
+    """Of a keyword argument, whose value is compiled in."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple):
+        return tuple(map(of_option, value))
+    if isinstance(value, RowReduction):
+        return RowReduction, value.kind, of_option(value.function)
+    if isinstance(value, np.dtype) or type(value).__name__ == "dtype" or _is_numpy_type(value):
+        return value.__class__.__module__, value
+    return _of_constant(value, 0)
+
+
+def _is_numpy_type(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, np.generic)
+
+
+def _of_constant(value: Any, depth: int) -> Hashable:
+    """Of something that a traced function may read, and cannot change."""
+    kind: type = type(value)
+    if kind in _PLAIN_SCALARS or kind is str:
+        return repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
+    if id(value) in _PURE:
+        return id(value)
+    if kind is FunctionType and depth < _DEEPEST:
+        return _of_function(value, depth + 1)
+    if kind is tuple:
+        return tuple(_of_constant(x, depth) for x in value)
+    if isinstance(value, np.number | np.bool_):
+        return kind, value.tobytes()
+    raise Opaque
+
+
+def _of_function(function: FunctionType, depth: int) -> Hashable:
+    """Its code, and the present value of everything outside it that the code reads."""
+    code, reads = function.__code__, _reads(function.__code__)
+    if reads is None or function.__kwdefaults__:
+        raise Opaque
+    key = [code, _of_constant(function.__defaults__, depth)]
+    for name, *attributes in reads:
+        try:
+            if name in code.co_freevars and function.__closure__:
+                value = function.__closure__[code.co_freevars.index(name)].cell_contents
+            else:
+                value = (function.__globals__ if name in function.__globals__ else vars(builtins))[name]
+            for attribute in attributes:
+                if not isinstance(value, ModuleType):  # any other attribute may be computed
+                    raise Opaque
+                value = vars(value)[attribute]
+        except (KeyError, ValueError):  # it is not bound yet
+            raise Opaque from None
+        key.append(_of_constant(value, depth))
+    return tuple(key)
+
+
+@functools.lru_cache(1024)
+def _reads(code: CodeType) -> list[list[str]] | None:
+    """The outer names that the code loads, each with its chain of attributes. None if it names anything else."""
+    if code.co_cellvars or any(isinstance(x, CodeType) for x in code.co_consts):
+        return None
+    chains: list[list[str]] = []
+    in_chain = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            chains.append([instruction.argval])
+            in_chain = True
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and in_chain and not instruction.is_jump_target:
+            chains[-1].append(instruction.argval)
+        elif instruction.opcode in dis.hasname or instruction.opcode in dis.hasfree:
+            return None
+        else:
+            in_chain = False
+    return chains

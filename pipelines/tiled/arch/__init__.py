@@ -1,0 +1,1 @@
+"""What differs between vendors: copies, matrix instructions and barriers."""

@@ -1,0 +1,80 @@
+"""An XOR swizzle of a tile in LDS, derived from the accesses that must not conflict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST
+from ck_mlir.symbolic import Index
+from ck_mlir.targets import BANK_BYTES
+
+_WRITE_BANKS = 32  # also where reads have 64
+# For 16-byte reads, by the number of banks: the lanes that are served in the same cycle as lane 0.
+_WIDE_READ_LANES = {32: (*range(4), *range(20, 24)), 64: (*range(4), *range(12, 16), *range(20, 28))}
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The byte addresses that one cycle serves, before the swizzle."""
+
+    addresses: Sequence[int]
+    banks: int
+
+
+def read_lanes(size: int, banks: int) -> Sequence[int]:
+    return _WIDE_READ_LANES[banks] if size == WIDEST else range(min(banks * BANK_BYTES // max(size, 4), 64))
+
+
+def write_phase(addresses: Sequence[int], size: int) -> Phase:
+    return Phase(addresses[: _WRITE_BANKS * BANK_BYTES // max(size, 4)], _WRITE_BANKS)
+
+
+@dataclass(frozen=True)
+class Swizzle:
+    """A line is as wide as the banks. Bit i of its number xors `keys[i]` into the number of each 16-byte chunk."""
+
+    banks: int
+    keys: tuple[int, ...]
+
+    @classmethod
+    def avoiding_conflicts(cls, banks: int, phases: Sequence[Phase]) -> Swizzle:
+        """The one with the fewest keys that serves all phases, or as many of the first ones as can be."""
+        line_bytes = banks * BANK_BYTES
+        # The swizzle is linear in the address bits, so differences from one lane speak for all pairs.
+        clashes = {
+            (difference // line_bytes, difference % line_bytes // WIDEST, phase.banks * BANK_BYTES // WIDEST)
+            for phase in phases
+            for address in phase.addresses
+            if (difference := address ^ phase.addresses[0]) >= line_bytes and difference % WIDEST == 0
+        }
+        bits = max((line.bit_length() for line, _, _ in clashes), default=0)
+        for used in range(bits + 1):
+            if (keys := _solve((), used, bits, line_bytes // WIDEST, clashes)) is not None:
+                return cls(banks, keys)
+        return cls.avoiding_conflicts(banks, phases[:-1])
+
+    def __call__(self, address: Index) -> Index:
+        line_bytes = self.banks * BANK_BYTES
+        line, chunk = address // line_bytes, address % line_bytes // WIDEST
+        for bit, key in enumerate(self.keys):
+            chunk ^= line // 2**bit % 2 * key
+        return line * line_bytes + chunk * WIDEST + address % WIDEST
+
+
+def _solve(
+    keys: tuple[int, ...], used: int, bits: int, chunks: int, clashes: Iterable[tuple[int, int, int]]
+) -> tuple[int, ...] | None:
+    for line, chunk, served in clashes:
+        if line.bit_length() == len(keys):
+            for bit, key in enumerate(keys):
+                chunk ^= key * (line >> bit & 1)
+            if chunk % served == 0:
+                return None
+    if len(keys) == bits:
+        return keys
+    matters = len(keys) < used and any(line >> len(keys) & 1 for line, _, _ in clashes)
+    for key in range(chunks if matters else 1):
+        if (solution := _solve((*keys, key), used, bits, chunks, clashes)) is not None:
+            return solution
+    return None

@@ -1,0 +1,1 @@
+"""linalg as one graph of loads, element-wise ops and reductions."""

@@ -1,0 +1,1 @@
+"""GEMMs and convolutions, with all that is fused to them."""

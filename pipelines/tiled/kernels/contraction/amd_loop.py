@@ -1,0 +1,169 @@
+"""The main loop for AMD's chips: global memory to registers to swizzled LDS to MFMA or WMMA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ck_mlir.errors import ScheduleError
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.arch.amd.direct import DirectLayout, obstacle
+from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, TileLayout
+from ck_mlir.pipelines.tiled.graph.problem import K, M, N
+from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import Pipeline
+from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
+from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
+from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
+from ck_mlir.targets import MAX_THREADS, SIMDS, Mma, Target
+
+_USUAL_THREADS = 256
+_VGPRS = 256  # that an instruction can name
+_ADDRESS_REGISTERS = 24
+_TEMPORARY_REGISTERS = 48  # for transposing, masking and converting
+_LONGEST_RUN = 64
+
+
+class AmdLoop(MainLoop):
+    is_persistent, matrix_units = False, SIMDS
+
+    def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
+        self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
+        self._target, self._accumulator = target, tiling.problem.accumulator
+        self.mma = mma = self._choose_mma(schedule, mmas)
+        self.waves = waves = schedule.waves or self._choose_waves()
+        self.schedule = replace(schedule, waves=waves, mma=mma.shape, scheduler=schedule.scheduler or "intrawave")
+        self.threads = waves[0] * waves[1] * target.wave_size
+        self._check_shape()
+        self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
+        self.fragment = FragmentLayout(mma, target.wave_size, block[2])
+        operands = [tiling.operand(i, dtype) for i, dtype in enumerate((mma.a, mma.b))]
+        stages = self._choose_stages(schedule, operands)
+        self.schedule = replace(self.schedule, stages=stages)
+        self.layouts = [(DirectLayout if stages == 2 else TileLayout)(x, block[2], self.threads) for x in operands]
+        tile_bytes = stages * sum(layout.bytes for layout in self.layouts)
+        if tile_bytes > target.lds_bytes:
+            raise ScheduleError(
+                f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
+                f"Try block={self._shallower(tile_bytes)}."
+            )
+        self._lds_per_unit = target.lds_pools * target.lds_bytes
+        by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
+        self.resident = max(min(by_registers, self._lds_per_unit // tile_bytes), 1)
+        self.load_effort = max(sum(layout.operand.accesses for layout in self.layouts) / 4, 1)
+        at_worst = self.registers + sum(layout.offsets for layout in self.layouts) + _TEMPORARY_REGISTERS
+        self.is_cramped = self.registers > _VGPRS or at_worst > target.simd.registers_per_wave
+        if target.split_registers and self.registers - self._sum_registers() <= target.simd.registers // 5:
+            # Without this, LLVM copies all sums to VGPRs at once, and only one wave fits.
+            self.attributes = {"amdgpu-waves-per-eu": 2}
+        self.patch = self._choose_patch(output_axis(tiling.problem))
+        self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
+        self.resident = min(self.resident, self._lds_per_unit // self.lds_bytes)
+        if self.lds_bytes > target.lds_bytes:
+            raise ScheduleError(
+                f"waves={waves} need {self.lds_bytes} bytes of LDS to store the result; {target} has "
+                f"{target.lds_bytes}. Use fewer waves."
+            )
+
+    def _choose_mma(self, schedule: Schedule, mmas: Sequence[Mma]) -> Mma:
+        if schedule.mma is None:
+            waves = schedule.waves or (1, 1)
+            sides = [size // count for size, count in zip(self._block, waves, strict=False)]
+            fitting = [x for x in mmas if x.k <= self._block[2] and all(side % x.m == 0 for side in sides)]
+            return max(fitting or [min(mmas, key=lambda x: (x.m, x.k))], key=lambda x: x.shape)
+        for mma in mmas:
+            if mma.shape == schedule.mma:
+                return mma
+        raise ScheduleError(
+            f"{self._target} has no {self._target.mma_name} of shape {schedule.mma} for {mmas[0].a}. "
+            f"Use mma={' or '.join(str(x.shape) for x in mmas)}."
+        )
+
+    def _choose_stages(self, schedule: Schedule, operands: Sequence[TileOperand]) -> int:
+        """With 1, tiles pass through registers. With 2, they are loaded straight into two buffers in LDS."""
+        obstacles = [f"{name} {why}" for name, x in zip("AB", operands, strict=True) if (why := obstacle(x))]
+        if not self._target.loads_into_lds:
+            obstacles = [f"{self._target} has no 16-byte load into LDS"]
+        if schedule.stages is None:
+            size = 2 * sum(DirectLayout(x, self._block[2], self.threads).bytes for x in operands)
+            return 1 if obstacles or size > self._target.lds_bytes else 2
+        if schedule.stages > 2 or (schedule.stages == 2 and obstacles):
+            reason = obstacles[0] if obstacles else "the limit is 2"
+            raise ScheduleError(f"stages={schedule.stages} needs loads straight into LDS, but {reason}. Use stages=1.")
+        return schedule.stages
+
+    def _choose_waves(self) -> tuple[int, int]:
+        """The usual number if the block allows it, in the arrangement that reads LDS least."""
+        rows, columns = (size // self.mma.m for size in self._block[:2])
+        most, counts = _USUAL_THREADS // self._target.wave_size, (1, 2, 4, 8)
+        options = [(m, n) for m in counts for n in counts if m * n <= most and rows % m == columns % n == 0]
+        return min(options, key=lambda waves: (-waves[0] * waves[1], rows / waves[0] + columns / waves[1]))
+
+    def _check_shape(self) -> None:
+        block, waves, mma = self._block, self.waves, self.mma
+        if waves[0] * waves[1] > (most := MAX_THREADS // self._target.wave_size):
+            raise ScheduleError(
+                f"waves={waves} are {waves[0] * waves[1]} waves; the limit is {most}. Try waves=(2, 2)."
+            )
+        for axis, size, count in zip("MN", block, waves, strict=False):
+            if size % (unit := count * mma.m):
+                raise ScheduleError(
+                    f"the block's {axis}={size} is not a multiple of {count} waves x {self._target.mma_name} "
+                    f"size {mma.m} = {unit}. Try {axis}={-(-size // unit) * unit}, or other waves or mma."
+                )
+        least = max(mma.k, WIDEST // mma.a.size)
+        if block[2] < least or block[2] & (block[2] - 1):
+            raise ScheduleError(
+                f"the block's K={block[2]} must be a power of two, at least {least} for mma={mma.shape}. "
+                f"Try K={max(least, 1 << block[2].bit_length() - 1)}."
+            )
+        limit = min(_VGPRS, self._register_budget() * 3 // 4)
+        if self._sum_registers() > limit:
+            raise ScheduleError(
+                f"block={block} on waves={waves} needs {self._sum_registers()} accumulator registers per lane; "
+                f"the limit is {limit}. Use a smaller block, or more waves."
+            )
+
+    def _shallower(self, tile_bytes: int) -> tuple[int, int, int]:
+        halvings = (-(-tile_bytes // self._target.lds_bytes) - 1).bit_length()
+        return (*self._block[:2], self._block[2] >> halvings)
+
+    def _register_budget(self) -> int:
+        simd, waves = self._target.simd, -(-self.threads // (SIMDS * self._target.wave_size))
+        return min(simd.registers // waves, simd.registers_per_wave)
+
+    def _sum_registers(self) -> int:
+        return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
+
+    @property
+    def registers(self) -> int:
+        """An estimate, from the sums, two slices of fragments and the loads in flight."""
+        fragments = 2 * sum(self.repeats) * self.fragment.bytes // 4
+        return self._sum_registers() + fragments + sum(x.registers for x in self.layouts) + _ADDRESS_REGISTERS
+
+    def _waves_per_simd(self) -> int:
+        return min(self._target.simd.registers // self.registers, self._target.simd.wave_slots // 2)
+
+    def _choose_patch(self, axis: str) -> PatchShape:
+        """The longest runs that cost no occupancy."""
+        size, per_workgroup = self.mma.m, min(self._lds_per_unit // self.resident, self._target.lds_bytes)
+        room = per_workgroup * self._target.wave_size // self.threads
+        shapes = [
+            PatchShape(axis, run, size, self._accumulator)
+            for run in (_LONGEST_RUN, _LONGEST_RUN // 2, _LONGEST_RUN // 4)
+            if run >= size and self.repeats[axis == N] * size % run == 0
+        ]
+        return next((shape for shape in shapes if shape.bytes <= room), shapes[-1])
+
+    def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
+        lds = Lds(kernel.builder, self.lds_bytes)
+        pipeline = Pipeline(kernel, lds, self.layouts, self.fragment, self.waves, self.patch)
+        with partition.work(kernel) as work:
+            sums = pipeline.multiply(work, self.schedule.scheduler == "interwave")
+            pipeline.barrier()  # the patches reuse the tiles' LDS
+            finish(work, pipeline.patches(sums))
+            if partition.repeats:
+                kernel.barrier()

@@ -1,0 +1,38 @@
+"""What the generator asks of a vendor's main loop."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape, Sums
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.targets import Mma, Target
+
+Finish = Callable[[Work, Sums], None]
+
+
+class MainLoop(ABC):
+    """Making one checks the schedule, raises a `ScheduleError` if it does not fit, and builds no IR."""
+
+    schedule: Schedule  # with this loop's fields filled in
+    mma: Mma
+    threads: int
+    lds_bytes: int
+    resident: int  # workgroups that a compute unit holds at once
+    is_persistent: bool  # whether data-parallel workgroups stay for more than one tile
+    matrix_units: int  # how many of its instructions a compute unit runs at once
+    load_effort: float  # what loading a byte costs, if the widest loads cost 1
+    is_cramped = False  # whether it may run out of registers, which rules it out as a default
+    patch: PatchShape
+    attributes: Mapping[str, object] = {}  # for LLVM
+
+    @abstractmethod
+    def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None: ...
+
+    @abstractmethod
+    def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
+        """Multiply each piece of the workgroup's work, and hand its sums to `finish`."""

@@ -1,0 +1,1 @@
+"""Functions with no reduction."""

@@ -1,0 +1,1 @@
+"""The language that kernels are written in: indices, layouts, tiles and memory."""

@@ -1,0 +1,196 @@
+"""Loads, stores and atomic adds, in global memory and in LDS."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, memref, rocdl
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import DType
+from ck_mlir.mlir import Type, Value
+from ck_mlir.pipelines.tiled.lang import vectors
+from ck_mlir.pipelines.tiled.lang.builder import Builder
+from ck_mlir.signature import Signature
+from ck_mlir.symbolic import Index, Mask, Varies, index
+
+NEAR_BYTES = 2**31  # a tensor up to this size is addressed with 32-bit offsets
+WIDEST = 16  # bytes in one access
+_GLOBAL, _LDS, _DESCRIPTOR = 1, 3, 8  # LLVM's address spaces
+
+
+@dataclass(frozen=True)
+class Region:
+    dtype: DType
+    is_far: bool = False
+    room: int = 0  # bytes that are known to lie between its end and NEAR_BYTES
+
+
+def regions_of(signature: Signature) -> dict[str, Region]:
+    regions = {}
+    for p in signature.tensors:
+        room = NEAR_BYTES - p.tensor.span_at({}) * p.dtype.size if p.tensor.is_static else 0
+        regions[p.name] = Region(p.dtype, room < 0, room)
+    return regions
+
+
+def _pointer_type(space: int) -> Type:
+    return ir.Type.parse(f"!llvm.ptr<{space}>")
+
+
+def _advance(pointer: Value, distance: Value) -> Value:
+    return llvm.getelementptr(pointer.type, pointer, [distance], [-(2**31)], mlir.integer(8), None)
+
+
+def address_of(buffer: Value) -> Value:
+    return arith.index_castui(mlir.integer(64), memref.extract_aligned_pointer_as_index(buffer))
+
+
+class GlobalMemory:
+    """Through plain pointers. Offsets count elements, and `count` elements are contiguous and aligned."""
+
+    def __init__(self, builder: Builder, regions: Mapping[str, Region], scope: str) -> None:
+        self._builder, self.regions, self._scope = builder, regions, scope
+
+    def set_address(self, name: str, address: Value) -> None:
+        self._builder.define(("address", name), llvm.inttoptr(_pointer_type(_GLOBAL), address))
+
+    def pointer(self, name: str, offset: Index) -> Value:
+        """Parts that vary differently are added one by one, so that each can be hoisted or folded."""
+        region, pointer = self.regions[name], self._builder.once(("address", name))
+        fixed = offset.constant_term
+        stepping = offset.part(lambda varies: Varies.STEP in varies)
+        # Padding makes the fixed part negative, and the others then reach that far beyond the tensor's end.
+        bits = 64 if region.is_far or -fixed * region.dtype.size > region.room else 32
+        for part in (offset - stepping - fixed, stepping, index(fixed)):
+            if part != 0:
+                pointer = _advance(pointer, self._builder.integer(part * region.dtype.size, bits))
+        return pointer
+
+    def fills_with_zeros(self, name: str) -> bool:
+        """Whether a masked load gives zeros. If not, it gives the tensor's first bytes."""
+        return False
+
+    def load(self, name: str, offset: Index, mask: Mask, count: int) -> Value:
+        size, pointer = count * self.regions[name].dtype.size, self.pointer(name, offset)
+        if not mask.is_always:
+            pointer = arith.select(self._builder.test(mask), pointer, self.pointer(name, index(0)))
+        return llvm.load(vectors.words(size), pointer, alignment=size)
+
+    def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
+        size = vectors.length(value) * self.regions[name].dtype.size
+        with self._builder.when(mask):
+            llvm.store(vectors.bitcast(value, vectors.words(size)), self.pointer(name, offset), alignment=size)
+
+    def add(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
+        """An atomic add. Where the chip has no such instruction, LLVM makes a compare-and-swap loop."""
+        dtype, count = self.regions[name].dtype, vectors.length(value)
+        with self._builder.when(mask):
+            op = llvm.AtomicRMWOp(
+                llvm.AtomicBinOp.fadd if dtype.is_float else llvm.AtomicBinOp.add,
+                self.pointer(name, offset),
+                value if count > 1 else vectors.item(value, 0),
+                llvm.AtomicOrdering.monotonic,
+                syncscope=self._scope,
+                alignment=count * dtype.size,
+            )
+            if self._scope == "agent":
+                op.attributes["rocdl.no_fine_grained_memory"] = ir.UnitAttr.get()
+
+
+class PredicatedMemory(GlobalMemory):
+    """For NVIDIA. A masked store is one predicated instruction: a branch would keep an epilogue's passes apart."""
+
+    def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
+        if mask.is_always:
+            super().store(name, offset, mask, value)
+            return
+        size = vectors.length(value) * self.regions[name].dtype.size
+        words = vectors.bitcast(value, vectors.of(max(size // 4, 1), mlir.integer(8 * min(size, 4))))
+        data = [vectors.item(words, i) for i in range(vectors.length(words))]
+        if size < 4:
+            data = [arith.extui(mlir.integer(32), *data)]
+        kind = f"v{len(data)}.b32" if size > 4 else f"b{8 * size}"
+        text = f"@$0 st.global.{kind} [$1], {{{', '.join(f'${2 + i}' for i in range(len(data)))}}};"
+        operands = [self._builder.test(mask), self.pointer(name, offset), *data]
+        llvm.inline_asm(None, operands, text, f"b,l,{'r,' * len(data)}~{{memory}}", has_side_effects=True)
+
+
+class BufferMemory(GlobalMemory):
+    """Through AMD's buffer instructions, where an offset past the limit reads zeros and writes nothing."""
+
+    def __init__(self, builder: Builder, regions: Mapping[str, Region], flags: int) -> None:
+        super().__init__(builder, regions, "agent")
+        self._flags = flags
+
+    def set_address(self, name: str, address: Value) -> None:
+        super().set_address(name, address)
+        settings = (mlir.constant(x, mlir.integer(bits)) for x, bits in ((0, 16), (NEAR_BYTES, 64), (self._flags, 32)))
+        descriptor = rocdl.make_buffer_rsrc(_pointer_type(_DESCRIPTOR), self.pointer(name, index(0)), *settings)
+        self._builder.define(("descriptor", name), descriptor)
+
+    def fills_with_zeros(self, name: str) -> bool:
+        return not self.regions[name].is_far
+
+    def load(self, name: str, offset: Index, mask: Mask, count: int) -> Value:
+        if self.regions[name].is_far:
+            return super().load(name, offset, mask, count)
+        size = count * self.regions[name].dtype.size
+        return rocdl.raw_ptr_buffer_load(vectors.words(size), *self._locate(name, offset, mask))
+
+    def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
+        if self.regions[name].is_far:
+            super().store(name, offset, mask, value)
+            return
+        size = vectors.length(value) * self.regions[name].dtype.size
+        rocdl.raw_ptr_buffer_store(vectors.bitcast(value, vectors.words(size)), *self._locate(name, offset, mask))
+
+    def load_into(self, lds: Value, name: str, offset: Index, mask: Mask) -> None:
+        """Start a load of 16 bytes per lane to consecutive places in LDS. LLVM adds no wait for it."""
+        descriptor, own, shared = self._locate(name, offset, mask)
+        size, zero = self._builder.integer(WIDEST), self._builder.integer(0)
+        rocdl.raw_ptr_buffer_load_async_lds(descriptor, lds, size, own, shared, zero)
+
+    def _locate(self, name: str, offset: Index, mask: Mask) -> tuple[Value, Value, Value]:
+        """The descriptor, the lane's offset and the wave's. Only the wave's should change in the K loop."""
+        builder, offset = self._builder, offset * self.regions[name].dtype.size
+        shared = offset.part(lambda varies: Varies.STEP in varies and Varies.THREAD not in varies)
+        shared -= min(shared.low, 0) if shared.low > -NEAR_BYTES else 0
+        if min(shared.low, (offset - shared).low) < 0:  # the hardware takes both as unsigned
+            shared = index(0)
+        own = builder.integer(offset - shared)
+        if not mask.is_always:
+            own = arith.select(builder.test(mask), own, builder.integer(NEAR_BYTES))
+        return builder.once(("descriptor", name)), own, builder.integer(shared)
+
+
+class Lds:
+    """A workgroup's shared memory. Addresses count bytes."""
+
+    def __init__(self, builder: Builder, size: int, alignment: int = WIDEST) -> None:
+        """Beyond 16 bytes, `alignment` is made at run time and takes that much of `size`."""
+        self._builder = builder
+        space = mlir.attribute("#gpu.address_space<workgroup>")
+        buffer = memref.alloc(ir.MemRefType.get([size], mlir.integer(8), memory_space=space), [], [], alignment=WIDEST)
+        start = arith.trunci(mlir.integer(32), address_of(buffer))
+        if alignment > WIDEST:
+            start = arith.andi(arith.addi(start, builder.integer(alignment - 1)), builder.integer(-alignment))
+        self.start = builder.bind(arith.shrui(start, builder.integer(4)), Varies.NEVER, 2**14) * WIDEST
+        self._base = llvm.inttoptr(_pointer_type(_LDS), start)
+
+    def pointer(self, address: Index) -> Value:
+        fixed = address.constant_term
+        pointer = _advance(self._base, self._builder.integer(address - fixed))
+        return _advance(pointer, self._builder.integer(fixed)) if fixed else pointer
+
+    def read(self, address: Index, count: int, dtype: DType) -> Value:
+        return vectors.bitcast(self.read_words(address, count * dtype.size), vectors.of(count, mlir.element(dtype)))
+
+    def read_words(self, address: Index, size: int) -> Value:
+        return llvm.load(vectors.words(size), self.pointer(address), alignment=size)
+
+    def write(self, address: Index, value: Value) -> None:
+        size = vectors.length(value) * value.type.element_type.width // 8
+        llvm.store(vectors.bitcast(value, vectors.words(size)), self.pointer(address), alignment=size)

@@ -1,0 +1,95 @@
+"""A problem cut into tiles: how many there are, their order, and the masks at their ragged edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ck_mlir.dtypes import DType
+from ck_mlir.pipelines.program import TILES
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, widened
+from ck_mlir.pipelines.tiled.graph.problem import BATCH, K, M, N, Problem
+from ck_mlir.pipelines.tiled.lang import groups
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST
+from ck_mlir.pipelines.tiled.lang.view import Point, access_length, contiguous_axis
+from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
+
+_BAND = 8  # tile rows that are walked together, so that neighbours in time share A and B in L2
+
+
+@dataclass(frozen=True)
+class TileOperand:
+    """A or B as the main loop sees it: in the matrix instruction's type, and zero beyond K."""
+
+    node: Node
+    dtype: DType
+    axis: str  # M or N
+    rows: int
+    contiguous: str  # K or `axis`
+
+    @property
+    def accesses(self) -> int:
+        """How many loads 16 bytes of the tile take."""
+        count = WIDEST // self.dtype.size
+        return sum(count // access_length(load, self.contiguous, count) for load in loads(self.node))
+
+
+class Tiling:
+    def __init__(self, problem: Problem, block: tuple[int, int, int], grouped: bool) -> None:
+        self.problem, self._grouped = problem, grouped
+        self.block = dict(zip((M, N, K), block, strict=True))
+        self.counts = {axis: maximum(ceil_div(problem.extents[axis], size), 1) for axis, size in self.block.items()}
+        self.steps = self.counts[K]
+        self.own_tiles = problem.extents[BATCH] * self.counts[M] * self.counts[N]
+        self.tiles = index(TILES) if grouped else self.own_tiles
+        self.edges = {
+            axis: within(variable(axis), problem.extents[axis])
+            for axis, size in self.block.items()
+            if not problem.extents[axis].is_multiple_of(size)
+        }
+
+    def inside(self, *axes: str) -> Mask:
+        mask = ALWAYS
+        for axis in axes:
+            mask &= self.edges.get(axis, ALWAYS)
+        return mask
+
+    def guarded(self, roots: Sequence[Node]) -> list[Node]:
+        """The same expressions, reading nothing where a tile overhangs the problem."""
+        new = rewrite(roots, {}, self.edges)
+        return [new[root] for root in roots]
+
+    def operand(self, which: int, dtype: DType) -> TileOperand:
+        assert self.problem.operands
+        axis, (node,) = (M, N)[which], self.guarded([self.problem.operands[which]])
+        # Masking a plain load is free, and spares the memory system a row that is broadcast over the tile.
+        node = choose(self.inside(K, axis) if isinstance(node, Load) else self.inside(K), node, Constant(node.type, 0))
+        return TileOperand(widened(node, dtype), dtype, axis, self.block[axis], contiguous_in(self.problem, which))
+
+    def locate(self, kernel: Kernel, tile: Index) -> Point:
+        """The first batch, row and column of a tile."""
+        settle, rows, columns = kernel.builder.settle, self.counts[M], self.counts[N]
+        if self._grouped:
+            tile = groups.enter_group(kernel, tile)
+        batch = index(0) if self.problem.extents[BATCH] == 1 else tile // (rows * columns)
+        tile = settle(tile - batch * rows * columns, (rows * columns).high - 1)
+        if columns == 1:
+            row, column = tile, index(0)
+        else:
+            top = tile // (_BAND * columns) * _BAND
+            height = index(_BAND) if rows.is_multiple_of(_BAND) else minimum(rows - top, _BAND)
+            place = settle(tile - top * columns)
+            row, column = top + place % height, place // height
+        return {
+            BATCH: settle(batch, self.problem.extents[BATCH].high - 1),
+            M: settle(row, rows.high - 1) * self.block[M],
+            N: settle(column, columns.high - 1) * self.block[N],
+        }
+
+
+def contiguous_in(problem: Problem, which: int) -> str:
+    """The axis along which A (0) or B (1) is read."""
+    assert problem.operands
+    sources = loads(problem.operands[which])
+    return contiguous_axis(sources[0].offset, sources[0].mask, (K, (M, N)[which])) if sources else K

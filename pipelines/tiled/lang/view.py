@@ -1,0 +1,131 @@
+"""The operand view: from tile coordinates to runs of elements, by the widest accesses that are provably right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from iree.compiler.dialects import arith
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import f32
+from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, Scalar, Test, loads, walk
+from ck_mlir.pipelines.tiled.kernels.contraction.nest import nominal_stride
+from ck_mlir.pipelines.tiled.lang import small_floats, vectors
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST
+from ck_mlir.symbolic import Index, Mask, variable
+
+Point = Mapping[str, Index]  # a value for each coordinate
+
+
+def run_length(offset: Index | None, mask: Mask, axis: str, limit: int) -> int:
+    """The longest aligned run along `axis`, up to `limit`, that is contiguous and passes the mask as a whole."""
+    while limit > 1:
+        within_run = variable("_element", limit - 1)
+        at = {axis: variable("_run") * limit + within_run}
+        start = None if offset is None else offset.substitute(at) - within_run
+        contiguous = start is None or (start.is_multiple_of(limit) and "_element" not in start.variables)
+        if contiguous and "_element" not in mask.substitute(at).variables:
+            break
+        limit //= 2
+    return limit
+
+
+def access_length(load: Load, axis: str, limit: int = WIDEST) -> int:
+    """How many elements along `axis` one load serves."""
+    if axis not in load.offset.variables:
+        return run_length(None, load.mask, axis, limit)
+    return run_length(load.offset, load.mask, axis, min(limit, WIDEST // mlir.dtype_of(load.type).size))
+
+
+def contiguous_axis(offset: Index, mask: Mask, axes: Sequence[str]) -> str:
+    """The axis along which lanes should advance: the one with the widest runs, then the shortest stride."""
+
+    def merit(axis: str) -> tuple[int, float]:
+        return run_length(offset, mask, axis, WIDEST), -(abs(nominal_stride(offset, axis)) or float("inf"))
+
+    return max(axes, key=merit)
+
+
+def runs(at: Point, axis: str, count: int, length: int) -> Iterator[Point]:
+    for start in range(0, count, length):
+        yield {**at, axis: at[axis] + start}
+
+
+class View:
+    """Expressions, evaluated for `count` consecutive positions along `axis` at a time.
+
+    `fetch` starts the loads and `finish` uses them, so that other work can go in between.
+    """
+
+    def __init__(self, kernel: Kernel, roots: Sequence[Node], axis: str, count: int) -> None:
+        self._kernel, self._roots, self.axis, self.count = kernel, roots, axis, count
+        self.lengths = {load: access_length(load, axis, count) for load in loads(*roots)}
+
+    def accesses(self, load: Load, at: Point) -> Iterator[tuple[Index, Mask]]:
+        for start in runs(at, self.axis, self.count, self.lengths[load]):
+            yield load.offset.substitute(start), load.mask.substitute(start)
+
+    def _elements(self, load: Load) -> int:
+        return self.lengths[load] if self.axis in load.offset.variables else 1
+
+    def fetch(self, at: Point) -> list[Value]:
+        builder, memory = self._kernel.builder, self._kernel.memory
+        accesses = [(load.tensor, *x, self._elements(load)) for load in self.lengths for x in self.accesses(load, at)]
+        return [builder.once(access, lambda access=access: memory.load(*access)) for access in accesses]  # type: ignore[misc]
+
+    def finish(self, at: Point, fetched: Sequence[Value], sums: Mapping[Any, Value] | None = None) -> list[Value]:
+        words, values = iter(fetched), dict(sums or {})
+        for load in self.lengths:
+            values[load] = vectors.join([self._unpack(load, mask, next(words)) for _, mask in self.accesses(load, at)])
+        for node in walk(self._roots):
+            if node not in values:
+                values[node] = self._compute(node, at, [values[operand] for operand in node.operands])
+        return [values[root] for root in self._roots]
+
+    def _unpack(self, load: Load, mask: Mask, word: Value) -> Value:
+        if not (mask.is_always or self._kernel.memory.fills_with_zeros(load.tensor)):
+            word = arith.select(self._kernel.builder.test(mask), word, mlir.constant(0, word.type))
+        elements = vectors.bitcast(word, vectors.of(self._elements(load), load.type))
+        return elements if self._elements(load) > 1 else vectors.take(elements, [0] * self.lengths[load])
+
+    def passes(self, mask: Mask, at: Point) -> Value:
+        length = run_length(None, mask, self.axis, self.count)
+        tests = [self._kernel.builder.test(mask.substitute(x)) for x in runs(at, self.axis, self.count, length)]
+        return vectors.pack([test for test in tests for _ in range(length)])
+
+    def _compute(self, node: Node, at: Point, operands: list[Value]) -> Value:
+        builder, result = self._kernel.builder, vectors.of(self.count, node.type)
+        if isinstance(node, Constant):
+            is_fp8 = result.element_type != node.type
+            return mlir.constant(
+                small_floats.bits_of(node.value, mlir.dtype_of(node.type)) if is_fp8 else node.value, result
+            )
+        if isinstance(node, Scalar):
+            return vectors.repeat(builder.once(("scalar", node.name)), self.count)
+        if isinstance(node, Test):
+            return self.passes(node.mask, at)
+        if isinstance(node, Position):
+            wide = vectors.pack(
+                [builder.integer(node.index.substitute(x), 64) for x in runs(at, self.axis, self.count, 1)]
+            )
+            return wide if wide.type == result else arith.trunci(result, wide)
+        assert isinstance(node, Apply)
+        if node.name in ("arith.extf", "arith.truncf"):
+            return self._convert(node, operands[0])
+        if node.name == "math.exp2" and node.type.width == 32 and "afn" in str(node.attributes.get("fastmath")):
+            return vectors.pack([self._kernel.exp2(vectors.item(operands[0], i)) for i in range(self.count)])
+        return vectors.apply(node.name, result, *operands, **node.attributes)
+
+    def _convert(self, node: Apply, value: Value) -> Value:
+        source, result = mlir.dtype_of(node.operands[0].type), mlir.dtype_of(node.type)
+        native = self._kernel.target.fp8
+        if source.is_fp8:
+            value, source = small_floats.decode(value, source, source in native), f32
+        step = f32 if result.is_fp8 else result
+        if step is not source:
+            convert = arith.extf if step.size > source.size else arith.truncf
+            value = convert(vectors.of(self.count, mlir.element(step)), value)
+        return small_floats.encode(value, result, result in native) if result.is_fp8 else value

@@ -1,0 +1,235 @@
+"""linalg that was written by hand, and that no op of the library would produce."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import ck_mlir as ck
+from support import ROOT, assert_close, f32, i8, random, target_of, wide
+
+EXAMPLES = ROOT / "examples"
+
+
+def run(text, device, *arguments):
+    kernel = ck.compile(text, target_of(device))
+    assert kernel.schedule.pipeline == "tiled"
+    return kernel(*arguments, device=device)
+
+
+def test_an_epilogue_that_the_library_does_not_know(device):
+    a, b, bias = random(100, 96), random(72, 96), random(72, dtype=f32)
+    e = run((EXAMPLES / "banded_gemm.mlir").read_text(), device, a, b, bias, 0.25)
+    c, (rows, columns) = np.matmul(*wide(a, b.T)) + bias, np.indices(e.shape)
+    assert_close(e, np.where(columns <= rows, np.copysign(np.sqrt(abs(c)), c), 0.25 * columns), 96, scale=40)
+
+
+def test_views_of_slices_reshapes_and_transposes(device):
+    text = """
+    func.func @f(%flat: tensor<4000xf16>, %b: tensor<3x8x40xf16>, %c: tensor<30x40xf32>, %old: tensor<64x48xf32>)
+        -> tensor<64x48xf32> {
+      %rows = tensor.expand_shape %flat [[0, 1]] output_shape [50, 80] : tensor<4000xf16> into tensor<50x80xf16>
+      %at = tensor.extract_slice %rows[1, 8] [24, 30] [2, 1] : tensor<50x80xf16> to tensor<24x30xf16>
+      %empty = tensor.empty() : tensor<30x24xf16>
+      %a = linalg.transpose ins(%at : tensor<24x30xf16>) outs(%empty : tensor<30x24xf16>) permutation = [1, 0]
+      %bk = tensor.collapse_shape %b [[0, 1], [2]] : tensor<3x8x40xf16> into tensor<24x40xf16>
+      %e = linalg.matmul ins(%a, %bk : tensor<30x24xf16>, tensor<24x40xf16>) outs(%c : tensor<30x40xf32>)
+          -> tensor<30x40xf32>
+      %new = tensor.insert_slice %e into %old[2, 4] [30, 40] [2, 1] : tensor<30x40xf32> into tensor<64x48xf32>
+      return %new : tensor<64x48xf32>
+    }"""
+    flat, b, c, old = random(4000), random(3, 8, 40), random(30, 40, dtype=f32), random(64, 48, dtype=f32)
+    (expected,) = wide(old)
+    expected[2:62:2, 4:44] = np.matmul(*wide(flat.reshape(50, 80)[1:49:2, 8:38].T, b.reshape(24, 40))) + c
+    assert_close(run(text, device, flat, b, c, old), expected, 24)
+
+
+def test_a_named_convolution_padded_with_ones(device):
+    text = """
+    func.func @f(%x: tensor<2x9x8xf16>, %w: tensor<3x8x16xf16>) -> tensor<2x9x16xf32> {
+      %one = arith.constant 1.0 : f16
+      %padded = tensor.pad %x low[0, 1, 0] high[0, 1, 0] {
+      ^bb0(%i: index, %j: index, %k: index):
+        tensor.yield %one : f16
+      } : tensor<2x9x8xf16> to tensor<2x11x8xf16>
+      %zeros = arith.constant dense<0.0> : tensor<2x9x16xf32>
+      %y = linalg.conv_1d_nwc_wcf ins(%padded, %w : tensor<2x11x8xf16>, tensor<3x8x16xf16>)
+          outs(%zeros : tensor<2x9x16xf32>) -> tensor<2x9x16xf32>
+      return %y : tensor<2x9x16xf32>
+    }"""
+    x, w = random(2, 9, 8), random(3, 8, 16)
+    padded, taps = wide(np.pad(x, [(0, 0), (1, 1), (0, 0)], constant_values=1), w)
+    assert_close(run(text, device, x, w), sum(padded[:, i : i + 9] @ taps[i] for i in range(3)), 24)
+
+
+SQUARE, TALL, BOTH = "tensor<8x8xf32>", "tensor<12x8xf32>", "affine_map<(i, j) -> (i, j)>"
+ROWS, COLUMNS = np.indices((8, 8))
+
+
+def after_a_product(ops, result, role=None):
+    """A function in which %c is %a times %b, and `ops` make %r."""
+    old = f', %old: {result} {{ck.role = "{role}"}}' if role else ""
+    return f"""
+    func.func @f(%a: {SQUARE}, %b: {SQUARE}{old}) -> {result} {{
+      %zeros = arith.constant dense<0.0> : {SQUARE}
+      %c = linalg.matmul ins(%a, %b : {SQUARE}, {SQUARE}) outs(%zeros : {SQUARE}) -> {SQUARE}
+      {ops}
+      return %r : {result}
+    }}"""
+
+
+def mapped(body, element="f32", shape="8x8", written="i, j", second="parallel"):
+    """A generic on the product, whose `body` makes %y of %x, %total, %i and %j."""
+    result = f"tensor<{shape}x{element}>"
+    ops = f"""
+      %start = arith.constant dense<1.0> : {result}
+      %r = linalg.generic {{indexing_maps = [{BOTH}, affine_map<(i, j) -> ({written})>],
+          iterator_types = ["parallel", "{second}"]}} ins(%c : {SQUARE}) outs(%start : {result}) {{
+      ^bb0(%x: f32, %total: {element}):
+        %i = linalg.index 0 : index
+        %j = linalg.index 1 : index
+        {body}
+        linalg.yield %y : {element}
+      }} -> {result}"""
+    return after_a_product(ops, result)
+
+
+def by_any_pipeline(text, device, **options):
+    """The result, and the factors, which are small whole numbers."""
+    a, b = (np.rint(random(8, 8, dtype=f32)) for _ in range(2))
+    with warnings.catch_warnings(action="ignore"):
+        return ck.compile(text, target_of(device))(a, b, device=device, **options), a, b
+
+
+@pytest.mark.parametrize(
+    ("number", "ops", "expected"),
+    [
+        (-2, "%q = arith.floordivsi %i, %k : index", ROWS // -2),
+        (
+            1,
+            "%u = arith.subi %i, %j : index  %v = arith.addi %j, %k : index  %q = arith.floordivsi %u, %v : index",
+            (ROWS - COLUMNS) // (COLUMNS + 1),
+        ),
+        (2**30, "%u = arith.muli %i, %k : index  %q = arith.minsi %u, %j : index", np.minimum(ROWS << 30, COLUMNS)),
+        (2**31 - 1, "%q = arith.cmpi sle, %i, %k : index", 1),
+    ],
+)
+def test_indices_that_unsigned_32_bit_arithmetic_would_get_wrong(device, number, ops, expected):
+    cast = "arith.extui %q : i1" if "cmpi" in ops else "arith.index_cast %q : index"
+    body = f"""%k = arith.constant {number} : index  {ops}  %whole = {cast} to i32
+        %real = arith.sitofp %whole : i32 to f32  %y = arith.addf %x, %real : f32"""
+    e, a, b = by_any_pipeline(mapped(body), device)
+    np.testing.assert_array_equal(e, a @ b + expected)
+
+
+def test_a_row_reduction_in_f16(device):
+    body = "%half = arith.truncf %x : f32 to f16  %y = arith.maximumf %half, %total : f16"
+    e, a, b = by_any_pipeline(mapped(body, "f16", "8", "i", "reduction"), device)
+    np.testing.assert_array_equal(e, (a @ b).max(axis=1, initial=1))
+
+
+def test_the_later_of_two_overlapping_slices_wins(device):
+    ops = f"""
+      %top = tensor.extract_slice %old[0, 0] [8, 8] [1, 1] : {TALL} to {SQUARE}
+      %low = tensor.extract_slice %old[4, 0] [8, 8] [1, 1] : {TALL} to {SQUARE}
+      %ab = linalg.matmul ins(%a, %b : {SQUARE}, {SQUARE}) outs(%top : {SQUARE}) -> {SQUARE}
+      %ba = linalg.matmul ins(%b, %a : {SQUARE}, {SQUARE}) outs(%low : {SQUARE}) -> {SQUARE}
+      %half = tensor.insert_slice %ab into %old[0, 0] [8, 8] [1, 1] : {SQUARE} into {TALL}
+      %r = tensor.insert_slice %ba into %half[4, 0] [8, 8] [1, 1] : {SQUARE} into {TALL}"""
+    e, a, b = by_any_pipeline(after_a_product(ops, TALL, "accumulate"), device, out=np.ones((12, 8), f32))
+    np.testing.assert_array_equal(e, 1 + np.vstack([a[:4] @ b, b @ a]))
+
+
+def test_an_output_that_is_cleared_in_part(device):
+    ops = f"""
+      %zero = arith.constant 0.0 : f32
+      %kept = tensor.extract_slice %old[0, 0] [10, 8] [1, 1] : {TALL} to tensor<10x8xf32>
+      %cleared = tensor.pad %kept low[0, 0] high[2, 0] {{
+      ^bb0(%i: index, %j: index):
+        tensor.yield %zero : f32
+      }} : tensor<10x8xf32> to {TALL}
+      %r = tensor.insert_slice %c into %cleared[0, 0] [8, 8] [1, 1] : {SQUARE} into {TALL}"""
+    e, _, _ = by_any_pipeline(after_a_product(ops, TALL, "output"), device, out=np.ones((12, 8), f32))
+    assert not e[10:].any()
+
+
+def test_unsigned_bytes(device):
+    text = """
+    func.func @f(%a: tensor<16x32xi8>, %b: tensor<32x16xi8>) -> tensor<16x16xi32> {
+      %zeros = arith.constant dense<0> : tensor<16x16xi32>
+      %c = linalg.matmul {cast = #linalg.type_fn<cast_unsigned>} ins(%a, %b : tensor<16x32xi8>, tensor<32x16xi8>)
+          outs(%zeros : tensor<16x16xi32>) -> tensor<16x16xi32>
+      return %c : tensor<16x16xi32>
+    }"""
+    a, b = random(16, 32, dtype=i8), random(32, 16, dtype=i8)
+    with pytest.warns(UserWarning, match="not a sum of products"):
+        kernel = ck.compile(text, target_of(device))
+    assert_close(kernel(a, b, device=device), np.matmul(*wide(a.view(np.uint8), b.view(np.uint8))), 32)
+
+
+def test_a_function_inside_a_sum_of_products(device):
+    square = "tensor<32x32xf32>"
+    maps = ", ".join(f"affine_map<(i, j, k) -> ({x})>" for x in ("i, k", "k, j", "i, j"))
+    text = f"""
+    func.func @f(%a: {square}, %b: {square}) -> {square} {{
+      %zeros = arith.constant dense<0.0> : {square}
+      %c = linalg.generic {{indexing_maps = [{maps}], iterator_types = ["parallel", "parallel", "reduction"]}}
+          ins(%a, %b : {square}, {square}) outs(%zeros : {square}) {{
+      ^bb0(%x: f32, %y: f32, %total: f32):
+        %size = math.absf %x : f32
+        %term = arith.mulf %size, %y : f32
+        %sum = arith.addf %total, %term : f32
+        linalg.yield %sum : f32
+      }} -> {square}
+      return %c : {square}
+    }}"""
+    a, b = random(32, 32, dtype=f32), random(32, 32, dtype=f32)
+    with pytest.warns(UserWarning, match="not a sum of products"):
+        kernel = ck.compile(text, target_of(device))
+    assert_close(kernel(a, b, device=device), np.matmul(*wide(abs(a), b)), 32)
+
+
+CHAINED = """
+func.func @f(%a: tensor<32x32xf32>, %b: tensor<32x32xf32>) -> tensor<32x32xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<32x32xf32>
+  %c = linalg.matmul ins(%a, %b : tensor<32x32xf32>, tensor<32x32xf32>) outs(%zeros : tensor<32x32xf32>)
+      -> tensor<32x32xf32>
+  %e = linalg.matmul ins(%c, %b : tensor<32x32xf32>, tensor<32x32xf32>) outs(%zeros : tensor<32x32xf32>)
+      -> tensor<32x32xf32>
+  return %e : tensor<32x32xf32>
+}"""
+
+
+def test_other_ir_goes_to_the_iree_pipeline_with_the_reason():
+    with pytest.warns(UserWarning, match="one contraction feeds another"):
+        kernel = ck.compile(CHAINED, "gfx942")
+    assert kernel.schedule.pipeline == "iree"
+    assert "one contraction feeds another" in kernel.note
+    ck.verify(kernel, reference=lambda a, b: a @ b @ b)
+    with pytest.raises(ck.ScheduleError, match="one contraction feeds another"):
+        ck.compile(CHAINED, "gfx942", "pipeline=tiled")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("func.func @f(", "the MLIR is invalid at"),
+        ("", "must hold one function"),
+        ("func.func @f(%a: tensor<?xf16>) -> tensor<?xf16> { return %a : tensor<?xf16> }", r"each \? needs a name"),
+        ("func.func @f(%a: tensor<4xi64>) -> tensor<4xi64> { return %a : tensor<4xi64> }", "i64 is not supported"),
+        ("func.func @f(%a: f32) -> f32 { return %a : f32 }", "must return one or more tensors"),
+        (mapped("%y = arith.truncf %x toward_zero : f32 to f16", "f16"), "has a rounding mode"),
+        (mapped("%y = arith.addf %x, %total : f32", written="i, i", second="reduction"), "elements that it skips"),
+    ],
+    ids=lambda text: text[:32],
+)
+def test_bad_text_is_refused(text, message):
+    with pytest.raises(ck.CompileError, match=message):
+        ck.compile(text, "gfx942")
+
+
+def test_an_ops_own_linalg_compiles_to_the_same_code():
+    kernel = ck.compile(
+        ck.Gemm.like(random(40, 64), random(48, 64).T, random(48), epilogue=lambda c, d: c + d), "gfx942"
+    )
+    assert ck.compile(kernel.mlir, "gfx942").hsaco == kernel.hsaco

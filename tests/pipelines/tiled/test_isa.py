@@ -1,0 +1,138 @@
+"""The machine code of CK's own problems, against CK's loops at the same tiles (clang 22, gfx942)."""
+
+import itertools
+from collections import Counter
+
+import pytest
+
+import ck_mlir as ck
+from ck_mlir import emulator
+from ck_mlir.inspect.main_loop_mix import main_loop, mix
+from ck_mlir.pipelines.tiled.kernels.contraction.cost import model_of
+from support import bf16, f16, matrix, shaped
+
+CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950")
+CK_TILE = "block=256x128x32,waves=2x2,mma=32x32x8"
+LARGE_TILE = "block=224x256x64,waves=2x2,mma=16x16x16"
+
+
+def bilinear(m=3840, n=4096, k=4096, dynamic=""):
+    arguments = shaped(m, k), shaped(n, k).T, shaped(m, n), 0.5, 0.5
+    return ck.Gemm.like(*arguments, epilogue=lambda c, d, alpha, beta: alpha * c + beta * d, dynamic=dynamic)
+
+
+def cks_conv():
+    arguments = shaped(128, 71, 71, 192), shaped(256, 3, 3, 192), shaped(256), shaped(128, 36, 36, 256)
+    return ck.Conv.like(*arguments, layout="NHWC", stride=2, padding=1, epilogue=lambda c, b, r: ck.relu(c + b) + r)
+
+
+def assert_loop(kernel, symbol, mfmas, most, waves):
+    loop, resources = main_loop(kernel.hsaco, symbol), kernel.resources.kernels[symbol]
+    assert mix(loop)["MFMA"] == mfmas
+    assert len(loop) <= most
+    assert resources.scratch_bytes == 0
+    assert resources.waves_per_simd >= waves
+    return loop
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_bilinear_gemm_is_one_kernel_of_480_workgroups(chip):
+    kernel = ck.compile(bilinear(), chip, CK_TILE)
+    (dispatch,) = kernel._program.entries[0].dispatches
+    assert list(kernel.resources.kernels) == ["gemm"]
+    assert (dispatch.grid, dispatch.threads) == (480, 256)
+    assert_loop(kernel, "gemm", 32, 87, waves=2)
+    accesses = {
+        x.mnemonic for x in emulator.disassemble(kernel.hsaco)["gemm"] if x.mnemonic.startswith(("buffer", "global"))
+    }
+    assert accesses == {"buffer_load_dwordx4", "buffer_store_dwordx4"}
+
+
+def test_the_default_schedule_is_cks_tile():
+    assert ck.compile(bilinear(), "gfx942").hsaco == ck.compile(bilinear(), "gfx942", CK_TILE).hsaco
+
+
+def test_mfmas_run_while_loads_are_in_flight():
+    loop = main_loop(ck.compile(bilinear(), "gfx942", CK_TILE).hsaco, "gemm")
+    assert not any("vmcnt(0)" in x.text for x in loop)
+    kinds = [next(iter(mix([x]))) for x in loop]
+    kinds = [kind for kind in kinds if kind in ("MFMA", "global load", "LDS read", "LDS write")]
+    assert max(len(list(run)) for is_mfma, run in itertools.groupby(kinds, "MFMA".__eq__) if not is_mfma) <= 3
+
+
+def test_interwave_multiplies_in_one_burst():
+    kernel = ck.compile(bilinear(), "gfx942", f"{CK_TILE},scheduler=interwave")
+    texts = [x.text for x in assert_loop(kernel, "gemm", 32, 87, waves=2)]
+    burst = texts[texts.index("s_setprio 1") : texts.index("s_setprio 0")]
+    assert sum("mfma" in text for text in burst) == 32
+    assert not any("buffer_load" in text or "s_barrier" in text for text in burst)
+
+
+def test_run_time_sizes():
+    kernel = ck.compile(bilinear(dynamic="mnk"), "gfx942", CK_TILE)
+    assert_loop(kernel, "gemm_whole", 32, 87, waves=2)
+    assert_loop(kernel, "gemm_aligned", 32, 117, waves=2)
+    assert kernel.resources.scratch_bytes == 0
+
+
+def test_ragged_sizes():
+    assert_loop(ck.compile(bilinear(3841, 4088, 4072), "gfx942", CK_TILE), "gemm", 32, 117, waves=2)
+
+
+def test_the_large_tile():
+    kernel = ck.compile(ck.Gemm.like(shaped(3584, 4096), shaped(4096, 4096).T), "gfx942", LARGE_TILE)
+    assert_loop(kernel, "gemm", 224, 352, waves=1)
+
+
+def test_cks_stream_k_instance():
+    kernel = ck.compile(ck.Gemm.like(shaped(3840, 4096), shaped(4096, 4096)), "gfx942", f"{LARGE_TILE},stream_k=304")
+    moves = Counter(x.mnemonic for x in assert_loop(kernel, "gemm", 224, 576, waves=1))
+    assert (moves["buffer_load_dwordx4"], moves["ds_write_b128"], moves["ds_read_b128"]) == (15, 15, 30)
+    assert kernel.resources.scratch_bytes == 0
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_cks_conv_is_one_kernel(chip):
+    resources = ck.compile(cks_conv(), chip).resources
+    assert list(resources.kernels) == ["conv"]
+    assert resources.scratch_bytes == 0
+
+
+def test_cks_conv_loop():
+    assert_loop(ck.compile(cks_conv(), "gfx942", "block=128x256x32,mma=32x32x8"), "conv", 32, 162, waves=2)
+
+
+def test_gfx950_uses_its_own_instructions():
+    kernel = ck.compile(ck.Gemm.like(shaped(3840, 4096), shaped(4096, 4096)), "gfx950")
+    loop = main_loop(kernel.hsaco, "gemm")
+    assert {"v_mfma_f32_32x32x16_f16", "ds_read_b64_tr_b16"} <= {x.mnemonic for x in loop}
+    assert all(x.text.endswith(" lds") for x in loop if x.mnemonic.startswith("buffer_load"))
+    assert (mix(loop)["LDS write"], mix(loop)["barrier"]) == (0, 1)
+
+
+@pytest.mark.draws(len(model_of("cdna").schedules))
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+def test_default_loops_have_no_bank_conflicts_and_no_scratch(seed, chip):
+    """A is read as it lies and B is transposed, so one kernel shows both ways into LDS."""
+    schedules, dtype = model_of("cdna").schedules, (f16, bf16)[seed % 2]
+    schedule, layout = schedules[seed % len(schedules)], ("RR", "CC")[seed // len(schedules) % 2]
+    m, n, k = schedule.block
+    a, b = matrix(m, 4 * k, layout[0], dtype), matrix(4 * k, n, layout[1], dtype)
+    kernel, out = ck.compile(ck.Gemm.like(a, b), chip, schedule), shaped(m, n, dtype=dtype)
+    dense = [x if x.flags.c_contiguous else x.T for x in (a, b, out)]
+    report = emulator.launch(kernel.hsaco, dense, grid=(1, 1, 1), block=(kernel.resources.threads, 1, 1))
+    loop = main_loop(kernel.hsaco, "gemm")
+    assert mix(loop)["LDS read"] > 0
+    assert sum(report.lds_bank_conflicts_by_pc.get(x.address, 0) for x in loop) == 0
+    assert kernel.resources.scratch_bytes == 0
+
+
+def test_workgroups_that_share_an_l2_cache_take_neighbouring_tiles():
+    a, b, out = matrix(1024, 64, "R"), matrix(64, 1024, "C"), shaped(1024, 1024)
+    kernel = ck.compile(ck.Gemm.like(a, b), "gfx942", "block=64x64x64")
+    out[...] = 0
+    on_first_cache = emulator.Options(workgroups=tuple(range(0, 256, 8)))
+    emulator.launch(kernel.hsaco, [a, b.T, out], grid=(256, 1, 1), block=(256, 1, 1), options=on_first_cache)
+    written = out.reshape(16, 64, 16, 64).any(axis=(1, 3))
+    assert written[:8, :4].all()
+    assert written.sum() == 32
