@@ -6,8 +6,8 @@ from ck_mlir import dtypes
 from ck_mlir.dtypes import DType, bf16, f16, f32, f64
 from ck_mlir.targets import Mma, Target
 
-_FACTORS = tuple(dtype for dtype in dtypes.ALL if dtype is not dtypes.i32)
-INPUT_TYPES = {"gemm": _FACTORS, "conv": _FACTORS, "attention": (f16, bf16), "permute": dtypes.ALL}
+_FACTORS = tuple(dtype for dtype in dtypes.CK_TYPES if dtype is not dtypes.i32)
+INPUT_TYPES = {"gemm": _FACTORS, "conv": _FACTORS, "attention": (f16, bf16), "permute": dtypes.CK_TYPES}
 
 _WIDER = (bf16, f16, f32, f64)  # bf16 holds every fp8 value as a normal number, which no MFMA flushes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,32 +14,51 @@ from ck_mlir.errors import OperandError
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    name: str  # as MLIR spells it
+    name: str
     numpy: np.dtype[Any]
     dlpack_code: int
+    bits: int  # of one element in memory
 
     @property
     def size(self) -> int:
-        return self.numpy.itemsize
+        return self.bits // 8
 
     @property
     def is_float(self) -> bool:
-        return self.name[0] != "i"
+        return self.numpy.kind not in "iub"
+
+    @property
+    def is_unsigned(self) -> bool:
+        """True of bool too, which is a byte that holds 0 or 1."""
+        return self.numpy.kind in "ub"
 
     @property
     def is_fp8(self) -> bool:
-        return self.is_float and self.size == 1
+        return self.is_float and self.bits == 8
+
+    @property
+    def mlir_name(self) -> str:
+        """MLIR's integers have no sign. The ops on a value say how they read it."""
+        return self.name if self.is_float else f"i{self.bits}"
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """An integer type's least and greatest value."""
+        if self is boolean:
+            return 0, 1
+        info = np.iinfo(self.numpy)
+        return int(info.min), int(info.max)
 
     def holds(self, other: DType) -> bool:
         """Whether every value of `other` is exactly a value of this type."""
         if self is other:
             return True
-        if self.is_float != other.is_float or self.size <= other.size:
+        if self.is_float != other.is_float:
             return False
         if not self.is_float:
-            return True
+            return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
         wide, narrow = ml_dtypes.finfo(self.numpy), ml_dtypes.finfo(other.numpy)
-        return bool(wide.nmant >= narrow.nmant and float(wide.max) >= float(narrow.max))
+        return self.bits > other.bits and wide.nmant >= narrow.nmant and float(wide.max) >= float(narrow.max)
 
     def __repr__(self) -> str:
         return self.name
@@ -47,18 +67,21 @@ class DType:
         return as_dtype, (self.name,)
 
 
-f16 = DType("f16", np.dtype(np.float16), 2)
-bf16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), 4)
-f32 = DType("f32", np.dtype(np.float32), 2)
-f64 = DType("f64", np.dtype(np.float64), 2)
-i8 = DType("i8", np.dtype(np.int8), 0)
-i32 = DType("i32", np.dtype(np.int32), 0)
-fp8_fnuz = DType("f8E4M3FNUZ", np.dtype(ml_dtypes.float8_e4m3fnuz), 11)
-bf8_fnuz = DType("f8E5M2FNUZ", np.dtype(ml_dtypes.float8_e5m2fnuz), 13)
-fp8_ocp = DType("f8E4M3FN", np.dtype(ml_dtypes.float8_e4m3fn), 10)
-bf8_ocp = DType("f8E5M2", np.dtype(ml_dtypes.float8_e5m2), 12)
+f16 = DType("f16", np.dtype(np.float16), 2, 16)
+bf16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), 4, 16)
+f32 = DType("f32", np.dtype(np.float32), 2, 32)
+f64 = DType("f64", np.dtype(np.float64), 2, 64)
+fp8_fnuz = DType("f8E4M3FNUZ", np.dtype(ml_dtypes.float8_e4m3fnuz), 11, 8)
+bf8_fnuz = DType("f8E5M2FNUZ", np.dtype(ml_dtypes.float8_e5m2fnuz), 13, 8)
+fp8_ocp = DType("f8E4M3FN", np.dtype(ml_dtypes.float8_e4m3fn), 10, 8)
+bf8_ocp = DType("f8E5M2", np.dtype(ml_dtypes.float8_e5m2), 12, 8)
+i8, i16, i32, i64 = (DType(f"i{bits}", np.dtype(f"int{bits}"), 0, bits) for bits in (8, 16, 32, 64))
+u8, u16, u32, u64 = (DType(f"u{bits}", np.dtype(f"uint{bits}"), 1, bits) for bits in (8, 16, 32, 64))
+boolean = DType("bool", np.dtype(np.bool_), 6, 8)
 
-ALL = (f16, bf16, f32, f64, i8, i32, fp8_fnuz, bf8_fnuz, fp8_ocp, bf8_ocp)
+# The types of CK's tensors, which are all that products, attention and permute take.
+CK_TYPES = (f16, bf16, f32, f64, i8, i32, fp8_fnuz, bf8_fnuz, fp8_ocp, bf8_ocp)
+ALL = (*CK_TYPES, i16, i64, u8, u16, u32, u64, boolean)
 _BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.numpy.name)}
 _BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
 
@@ -71,9 +94,17 @@ def as_dtype(value: object) -> DType:
         return _BY_NUMPY[value]
     name = np.dtype(value).name if isinstance(value, type | np.dtype) else str(value).removeprefix("torch.")
     if name not in _BY_NAME:
-        supported = ", ".join(dtype.numpy.name for dtype in ALL)
-        raise OperandError(f"the element type {name} is not supported. Use one of {supported}.")
+        raise OperandError(_refusal(name, ALL))
     return _BY_NAME[name]
+
+
+def check_among(dtype: DType, supported: Sequence[DType], what: str) -> None:
+    if dtype not in supported:
+        raise OperandError(f"{what}: {_refusal(dtype.numpy.name, supported)}")
+
+
+def _refusal(name: str, supported: Sequence[DType]) -> str:
+    return f"the element type {name} is not supported. Use one of {', '.join(x.numpy.name for x in supported)}."
 
 
 def accumulator_for(a: DType, b: DType) -> DType:

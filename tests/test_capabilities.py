@@ -53,7 +53,7 @@ def test_cell(op, dtype, where):
 def test_types_outside_the_table_are_refused():
     for op, types in capabilities.INPUT_TYPES.items():
         for dtype in set(dtypes.ALL) - set(types):
-            with pytest.raises(ck.OperandError, match=dtype.name):
+            with pytest.raises(ck.OperandError, match=f"{dtype.name}|{dtype.numpy.name}"):
                 OPS[op](dtype.numpy)
 
 

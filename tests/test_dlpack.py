@@ -120,9 +120,8 @@ def test_gpu_tensor_is_named_and_kept_from_numpy(code, name):
     ("tensor", "complaint"),
     [
         ([1.0], "a list is not a tensor"),
-        (np.ones(2, np.int64), "int64 is not supported"),
+        (np.ones(2, np.complex128), "complex128 is not supported"),
         (Foreign(np.ones(2, np.complex64)), "complex64 is not supported"),
-        (Foreign(np.ones(2, np.uint8)), "uint8 is not supported"),
         (Foreign(np.array(["text"])), "refused to share"),
         (Edited(np.ones(2), lambda tensor: setattr(tensor, "device_type", 8)), "device type 8"),
         (np.ones(2, np.dtype(np.float32).newbyteorder()), "byte order"),
@@ -142,7 +141,7 @@ def test_every_type_by_every_route(dtype, torch):
     for source in array.T[1:], tensor.T[1:], Foreign(tensor.T[1:]):
         view = view_of(source)
         assert (view.dtype, view.strides) == (dtype, (1, 3))
-        assert view.as_numpy().astype(float).tolist() == [[2, 6], [3, 8]]
+        assert view.as_numpy().tolist() == array.T[1:].tolist()
 
 
 def test_torch_tensor_whose_memory_is_not_its_value_is_refused(torch):

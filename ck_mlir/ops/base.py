@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ck_mlir.dtypes import DType, accumulator_for, f32
+from ck_mlir.dtypes import CK_TYPES, DType, accumulator_for, check_among, f32
 from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import Operand, argument_type, element_type, output_type
@@ -19,6 +19,12 @@ Epilogue = Callable[..., Any] | None
 
 class Op:
     """What to compute, on which types and layouts. Every op is a frozen value."""
+
+    _TYPES: ClassVar[tuple[DType, ...]] = CK_TYPES  # of its tensors
+
+    def __post_init__(self) -> None:
+        for parameter in self._signature.tensors:
+            check_among(parameter.dtype, self._TYPES, parameter.name)
 
     @property
     def _signature(self) -> Signature:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dlpack
-from ck_mlir.dtypes import DType, as_dtype, f32, f64, i32
+from ck_mlir.dtypes import CK_TYPES, DType, as_dtype, check_among, f32, f64, i32
 from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import ALIGNMENT, MAX_EXTENT, TensorType, packed_strides, span
@@ -131,11 +131,13 @@ def element_type(argument: TensorType | DType) -> DType:
 def describe_operand(value: Any, name: str) -> Operand:
     if not isinstance(value, Elementwise):
         tensor = tensor_type(value, name)
+        check_among(tensor.dtype, CK_TYPES, name)
         return Operand((tensor,), tensor.dtype)
     if not value.arguments:
         raise OperandError(f"ck.elementwise for {name} needs at least one tensor.")
     first = tensor_type(value.arguments[0], name)
     dtype = value.dtype or first.dtype
+    check_among(dtype, CK_TYPES, name)
     working = f64 if f64 in (dtype, first.dtype) else f32 if dtype.is_float else i32
     others = [argument_type(x, f"{name}{i}", working) for i, x in enumerate(value.arguments[1:], 1)]
     for i, other in enumerate(others, 1):

@@ -15,7 +15,7 @@ from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.build import Scalar, Size
 
-_KNOWN = {dtype.name for dtype in dtypes.ALL}
+_KNOWN = {dtype.name for dtype in dtypes.CK_TYPES}
 # A loop's kind, by whether it indexes A, B and the result.
 _KINDS = {(True, True, True): "b", (True, False, True): "m", (False, True, True): "n", (True, True, False): "k"}
 

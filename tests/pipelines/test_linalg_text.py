@@ -216,7 +216,7 @@ def test_other_ir_goes_to_the_iree_pipeline_with_the_reason():
         ("func.func @f(", "the MLIR is invalid at"),
         ("", "must hold one function"),
         ("func.func @f(%a: tensor<?xf16>) -> tensor<?xf16> { return %a : tensor<?xf16> }", r"each \? needs a name"),
-        ("func.func @f(%a: tensor<4xi64>) -> tensor<4xi64> { return %a : tensor<4xi64> }", "i64 is not supported"),
+        ("func.func @f(%a: tensor<4xi24>) -> tensor<4xi24> { return %a : tensor<4xi24> }", "i24 is not supported"),
         ("func.func @f(%a: f32) -> f32 { return %a : f32 }", "must return one or more tensors"),
         (mapped("%y = arith.truncf %x toward_zero : f32 to f16", "f16"), "has a rounding mode"),
         (mapped("%y = arith.addf %x, %total : f32", written="i, i", second="reduction"), "elements that it skips"),
