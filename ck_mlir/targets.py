@@ -59,6 +59,8 @@ class Target:
     barriers_back_off: bool = True  # so that LLVM lets global loads stay in flight across one
     simd: Simd = Simd()
     lds_pools: int = 1  # a compute unit has this many times `lds_bytes`, which is one workgroup's limit
+    lds_granule: int = 512  # a workgroup is given a multiple of this many bytes
+    lds_reserved: int = 0  # bytes that the system adds to each workgroup's, beyond `lds_bytes`
     buffer_flags: int = 0x27000  # a buffer descriptor's last word: 32-bit data, no swizzle
 
     @property
@@ -69,6 +71,19 @@ class Target:
     def mma_name(self) -> str:
         """What the vendor calls the matrix instructions."""
         return {"cdna": "MFMA", "rdna": "WMMA", "hopper": "wgmma"}.get(self.family, "matrix instruction")
+
+    def workgroups_by_lds(self, lds_bytes: int) -> int:
+        """How many workgroups that each ask for this much a compute unit has room for."""
+        granules = -(-(lds_bytes + self.lds_reserved) // self.lds_granule)
+        return self._lds_granules // max(granules, 1)
+
+    def lds_for_each_of(self, workgroups: int) -> int:
+        """The most that a workgroup may ask for, if this many are to share a compute unit."""
+        return min(self._lds_granules // workgroups * self.lds_granule - self.lds_reserved, self.lds_bytes)
+
+    @property
+    def _lds_granules(self) -> int:
+        return self.lds_pools * (self.lds_bytes + self.lds_reserved) // self.lds_granule
 
     def __str__(self) -> str:
         return self.name
@@ -103,7 +118,13 @@ _RDNA4 = tuple(
 _WGMMA = tuple(Mma(64, n, 16, t, t, n // 2) for t in (f16, bf16) for n in range(16, 257, 16))
 
 # RDNA's descriptor has a reserved bit that must be set, and has to ask for the range check on byte offsets.
-_RADEON: dict[str, Any] = {"simd": Simd(1536, 256, 24, 16), "lds_pools": 2, "buffer_flags": 0x31027000}
+_RADEON: dict[str, Any] = {
+    "simd": Simd(1536, 256, 24, 16),
+    "lds_pools": 2,
+    "lds_granule": 1024,
+    "buffer_flags": 0x31027000,
+}
+_CDNA4_LDS: dict[str, Any] = {"lds_banks": 64, "lds_granule": 1280, "loads_into_lds": True}
 
 TARGETS = {
     target.name: target
@@ -111,10 +132,10 @@ TARGETS = {
         Target("gfx908", "cdna", 120, 65536, 64, _CDNA1, split_registers=True, barriers_back_off=False),
         Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2),
         Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
-        Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, lds_banks=64, loads_into_lds=True),
+        Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, **_CDNA4_LDS),
         Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, **_RADEON),
         Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, **_RADEON),
-        Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA),
+        Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA, lds_granule=128, lds_reserved=1024),
         Target("cpu", "cpu"),
     )
 }

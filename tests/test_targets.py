@@ -1,0 +1,30 @@
+import pytest
+
+from ck_mlir.targets import TARGETS
+
+
+@pytest.mark.parametrize(
+    ("chip", "lds_bytes", "workgroups"),
+    [
+        ("gfx950", 32768, 4),  # 26 units of 1,280 bytes each, of 128
+        ("gfx950", 32000, 5),
+        ("gfx950", 163840, 1),
+        ("gfx942", 32768, 2),
+        ("gfx942", 21845, 2),  # a third of the LDS, but not in whole units of 512
+        ("gfx1100", 43520, 2),
+        ("gfx1201", 43008, 3),
+        ("sm_90a", 115712, 2),
+        ("sm_90a", 115713, 1),
+        ("sm_90a", 232448, 1),
+    ],
+)
+def test_lds_is_given_out_in_whole_units(chip, lds_bytes, workgroups):
+    assert TARGETS[chip].workgroups_by_lds(lds_bytes) == workgroups
+
+
+@pytest.mark.parametrize("target", [x for x in TARGETS.values() if x.lds_bytes], ids=str)
+def test_a_share_of_lds_is_the_most_that_fits(target):
+    for workgroups in range(target.lds_pools, 17):
+        share = target.lds_for_each_of(workgroups)
+        assert target.workgroups_by_lds(share + 1) < workgroups <= target.workgroups_by_lds(share)
+    assert target.lds_for_each_of(1) == target.lds_bytes
