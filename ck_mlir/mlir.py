@@ -2,7 +2,8 @@
 
 A function's tensors are logical: `tensor<MxKxf16>` whatever the memory holds. Argument attributes say
 the rest, and each may be left out: `ck.name`, `ck.shape` (names for the `?` sizes), `ck.strides` and
-`ck.offset` (constants or names), and `ck.role` ("output" or "accumulate").
+`ck.offset` (constants or names), `ck.role` ("output" or "accumulate"), and `ck.dtype` (such as "u8" or
+"bool" on an i8, since linalg's integers have no sign).
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ def attribute(text: str) -> Any:
 
 
 def element(dtype: DType) -> Type:
-    return ir.Type.parse(dtype.name)
+    return ir.Type.parse(dtype.mlir_name)
 
 
 def dtype_of(value_type: Type) -> DType:
@@ -116,6 +117,8 @@ def declare(name: str, signature: Signature) -> Operation:
 
     def annotations(p: Parameter) -> Any:
         notes = {"ck.name": ir.StringAttr.get(p.name)}
+        if p.dtype.name != p.dtype.mlir_name:
+            notes["ck.dtype"] = ir.StringAttr.get(p.dtype.name)
         if p.role is not Role.INPUT:
             notes["ck.role"] = ir.StringAttr.get(p.role.value)
         if isinstance(p.type, TensorType):
@@ -166,9 +169,13 @@ def _parameter(name: str, value_type: Type, notes: dict[str, Any]) -> Parameter:
     try:
         name = _identifier(notes["ck.name"].value) if "ck.name" in notes else name
         role = Role(notes["ck.role"].value) if "ck.role" in notes else Role.INPUT
-        dtype = dtype_of(value_type)
-        if not isinstance(value_type, ir.RankedTensorType):
-            return Parameter(name, as_dtype(str(value_type)))
+        is_tensor = isinstance(value_type, ir.RankedTensorType)
+        stored = str(value_type.element_type if is_tensor else value_type)
+        dtype = as_dtype(notes["ck.dtype"].value if "ck.dtype" in notes else stored)
+        if dtype.mlir_name != stored:
+            raise ValueError(f"{dtype} is held in {dtype.mlir_name}, not in {stored}")
+        if not is_tensor:
+            return Parameter(name, dtype)
         shape = _extents(notes["ck.shape"]) if "ck.shape" in notes else tuple(value_type.shape)
         if tensor(shape, value_type.element_type) != value_type or any(isinstance(n, int) and n < 0 for n in shape):
             raise ValueError('each ? needs a name, as in {ck.shape = ["m", 64], ck.strides = [64, 1]}, on an argument')

@@ -1,0 +1,148 @@
+"""A function of MLIR as plain Python objects, with its named linalg ops as generics."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from ck_mlir import mlir
+from ck_mlir.interpreter.elements import Array, Element, Float, element, unknown
+
+DYNAMIC = -(2**63)  # how MLIR writes a size or an offset that is an operand
+
+_AFFINE = {
+    ir.AffineAddExpr: operator.add,
+    ir.AffineMulExpr: operator.mul,
+    ir.AffineModExpr: operator.mod,
+    ir.AffineFloorDivExpr: operator.floordiv,
+    ir.AffineCeilDivExpr: lambda x, y: -(-x // y),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    element: Any  # an Integer or a Float
+    shape: tuple[int, ...] | None  # None for a scalar
+
+
+@dataclass(frozen=True)
+class Subscript:
+    """An affine expression: an input by its number, a constant, or an operator on two expressions."""
+
+    input: int | None = None
+    constant: int = 0
+    operator: Any = None
+    operands: tuple[Subscript, ...] = ()
+
+    def at(self, inputs: Sequence[Array]) -> Array:
+        if self.operator:
+            return self.operator(*(x.at(inputs) for x in self.operands))
+        return np.int64(self.constant) if self.input is None else inputs[self.input]
+
+    @property
+    def inputs(self) -> set[int]:
+        return {i for x in self.operands for i in x.inputs} if self.input is None else {self.input}
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    name: str
+    operands: list[Variable]
+    results: list[Variable]
+    attributes: dict[str, Any]
+    regions: list[Block]
+
+    def flagged(self, attribute: str, *flags: str) -> bool:
+        """Whether an attribute such as `#arith.fastmath<afn,arcp>` has one of those flags."""
+        present = self.attributes.get(attribute, "").partition("<")[2].rstrip(">").replace(" ", "").split(",")
+        return not set(flags).isdisjoint(present)
+
+
+@dataclass(frozen=True)
+class Block:
+    arguments: list[Variable]
+    body: list[Instruction]
+    end: Instruction
+
+    def walk(self) -> Iterator[Instruction]:
+        for op in (*self.body, self.end):
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+@functools.lru_cache(16)
+def read(text: str) -> Block:
+    with mlir.context():
+        module = mlir.parse(text)
+        PassManager.parse("builtin.module(linalg-generalize-named-ops)").run(module.operation)
+        return _block(mlir.only_function(module).regions[0], {})
+
+
+def _block(region: Any, variables: dict[Any, Variable]) -> Block:
+    def define(values: Any) -> list[Variable]:
+        variables.update((value, _variable(value.type)) for value in values)
+        return [variables[value] for value in values]
+
+    if len(region.blocks) > 1:
+        raise unknown("branches between blocks")
+    arguments, instructions = define(region.blocks[0].arguments), []
+    for op in (x.operation for x in region.blocks[0].operations):
+        attributes = {name: _attribute(op.attributes[name]) for name in op.attributes}
+        regions = [_block(inner, variables) for inner in op.regions if len(inner.blocks)]
+        operands = [variables[x] for x in op.operands]
+        instructions.append(Instruction(op.name, operands, define(op.results), attributes, regions))
+    return Block(arguments, instructions[:-1], instructions[-1])
+
+
+def _variable(value_type: Any) -> Variable:
+    if isinstance(value_type, ir.RankedTensorType):
+        return Variable(element(str(value_type.element_type)), tuple(value_type.shape))
+    return Variable(element(str(value_type)), None)
+
+
+def _attribute(attribute: Any) -> Any:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr):
+        return attribute.value
+    if isinstance(attribute, ir.ArrayAttr):
+        return list(map(_attribute, attribute))
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+        return list(attribute)
+    if isinstance(attribute, ir.AffineMapAttr):
+        return [_subscript(x, attribute.value.n_dims) for x in attribute.value.results]
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return _dense(attribute, element(str(attribute.type.element_type)))
+    return str(attribute)
+
+
+def _dense(attribute: Any, kind: Element) -> Array:
+    if attribute.is_splat:
+        return np.broadcast_to(_attribute(attribute.get_splat_value()), attribute.type.shape)
+    if isinstance(kind, Float) and kind.bits < 32:  # the bindings cannot read those, but MLIR can print their bits
+        literal = str(attribute).partition("dense<")[2].partition(">")[0]
+        if literal.startswith('"'):
+            return np.frombuffer(bytes.fromhex(literal.strip('"')[2:]), kind.numpy).reshape(attribute.type.shape)
+        words = literal.replace("[", "").replace("]", "").split(",") if literal.strip("[], ") else []
+        numbers = [ir.Attribute.parse(f"{word} : {kind.name}").value for word in words]
+    else:
+        numbers = list(itertools.islice(attribute, len(attribute)))
+    return np.array(numbers).reshape(attribute.type.shape)
+
+
+def _subscript(expression: Any, dimensions: int) -> Subscript:
+    if isinstance(expression, ir.AffineConstantExpr):
+        return Subscript(constant=expression.value)
+    if isinstance(expression, ir.AffineDimExpr):
+        return Subscript(expression.position)
+    if isinstance(expression, ir.AffineSymbolExpr):
+        return Subscript(dimensions + expression.position)
+    operands = tuple(_subscript(x, dimensions) for x in (expression.lhs, expression.rhs))
+    return Subscript(operator=_AFFINE[type(expression)], operands=operands)
