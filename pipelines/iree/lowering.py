@@ -1,0 +1,137 @@
+"""The `iree` pipeline: attach a spec, and let IREE tile."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from iree.compiler import ir
+
+from ck_mlir import mlir
+from ck_mlir.errors import CompileError, ScheduleError
+from ck_mlir.pipelines import host
+from ck_mlir.pipelines.iree import build, contraction, copies, cpu, gpu, numerics, spec, storage
+from ck_mlir.pipelines.program import Compiled, Entry, Program
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.signature import ALIGNMENT, Role
+from ck_mlir.targets import Target
+
+# IREE would take a copy kernel that reads no input for a constant, and try to run it inside the compiler.
+_FLAGS = ("--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false")
+_CPU_FLAGS = (
+    "--iree-llvmcpu-loop-vectorization",  # for the copies, which IREE does not vectorize itself
+    "--iree-llvmcpu-slp-vectorization",
+    "--iree-llvmcpu-loop-unrolling",
+)
+_GPU_FLAGS = (
+    "--iree-llvmgpu-enable-small-float-emulation",  # for the fp8 types that the chip lacks
+    f"--iree-stream-resource-min-offset-alignment={ALIGNMENT}",  # or kernels assume 64
+)
+# The parts of a spec that IREE repeats, word for word, on a kernel that it has configured with it.
+_SETTING = re.compile(r"\b(?:distribution|workgroup|reduction|subgroup|thread|workgroup_size) = \[.*?\]|mma_layout<\w+")
+
+
+def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
+    """Lower any function of tensors. Raises ScheduleError for a field that would have no effect."""
+    with mlir.context():
+        module = mlir.parse(linalg)
+        function = mlir.only_function(module)
+        signature, name = mlir.read_signature(function), function.attributes["sym_name"].value
+        flags = (*host.select_target(module, target), *_FLAGS, *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
+
+        storage.bind(module, signature, name)
+        _refuse_miscompiled(module)
+        stages = {"storage": str(module)}
+        applied, notes = _attach_specs(module, target, schedule)
+        stages["spec"] = str(module)
+        copies.outline(module, target)
+        stages["copies"] = str(module)
+        numerics.expand(module, target)
+        stages["numerics"] = str(module)
+
+        if target.family != "cpu":
+            notes += _left_to_iree(mlir.only_function(module))
+            if any(p.role is Role.ACCUMULATE for p in signature):
+                notes.append("It accumulates by reading, adding and writing, not atomically.")
+    return Program(signature, target, applied, stages, flags, (Entry(name),), " ".join(dict.fromkeys(notes)))
+
+
+def check_applied(program: Program, binary: Compiled) -> None:
+    """Raise CompileError if IREE dropped a spec, which it does without a word."""
+    if missing := [x for x in _SETTING.findall(program.module) if x not in binary.configured]:
+        raise CompileError(f"IREE ignored the schedule {program.schedule}: no kernel has {missing[0]!r}.")
+    for shape in re.findall(r"mma_layout<\w+?_(\d+x\d+x\d+)", program.module):
+        mnemonic = rf"v_(mfma|wmma)_\w+_{shape}" if program.target.is_amd else r"mma\.sync"
+        if not re.search(mnemonic, binary.assembly or ""):
+            raise CompileError(f"IREE ignored the schedule {program.schedule}: no kernel has a {shape} instruction.")
+
+
+def _refuse_miscompiled(module: ir.Module) -> None:
+    for op in build.nested(module.operation):
+        if not mlir.rounds_to_nearest(op):
+            raise CompileError(f"{op.operation.name} has a rounding mode, and IREE only rounds to nearest. Drop it.")
+        for written in build.maps_of(op)[len(op.inputs) :] if op.operation.name == "linalg.generic" else ():
+            if not written.is_projected_permutation:
+                raise CompileError(
+                    f"a linalg.generic writes its result at {written}, and IREE loses the elements that it skips. "
+                    "Index the result by distinct loops, and place it with tensor.insert_slice."
+                )
+
+
+def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tuple[Schedule, list[str]]:
+    """Lower every contraction. Return the schedule of the first, and what a user should know."""
+    operations = contraction.find(mlir.only_function(module))
+    _refuse_unused(schedule, target, has_contraction=bool(operations))
+    applied: list[Schedule] = []
+    notes: list[str] = []
+    for op in operations:
+        product = contraction.match(op)  # only now, as lowering one replaces an operand of the next
+        assert product is not None
+        if product.is_empty:
+            op.result.replace_all_uses_with(product.c.value)
+            continue
+        if target.family == "cpu":
+            cpu.lower(product)
+            continue
+        chosen = spec.derive(product, target, schedule)
+        applied.append(chosen.schedule)
+        notes += _remarks(product, chosen)
+        (gpu.lower_directly if gpu.is_direct(product, chosen) else gpu.lower_through_panels)(product, chosen)
+    if len(set(applied)) > 1:
+        notes.append(f"Its products have different schedules: {'; '.join(map(str, dict.fromkeys(applied)))}.")
+    return (applied[0] if applied else Schedule(pipeline="iree")), notes
+
+
+def _remarks(product: contraction.Contraction, chosen: spec.Spec) -> Iterator[str]:
+    if chosen.mma is None:
+        yield f"It runs off the matrix cores: {spec.why_no_mma(product, chosen.target)}."
+    elif chosen.types[:2] != (product.a.dtype, product.b.dtype):
+        yield f"It widens {product.a.dtype} times {product.b.dtype} to {chosen.types[0]}, exactly."
+    if not gpu.is_direct(product, chosen):
+        yield "It copies A and B into panels, and applies the epilogue in a kernel of its own."
+
+
+def _left_to_iree(function: mlir.Operation) -> Iterator[str]:
+    for op in build.nested(function):
+        name = op.operation.name
+        if op.operation.parent.name == "flow.dispatch.region" or not op.results:
+            continue
+        if contraction.match(op) or name.startswith("iree_linalg_ext."):
+            yield f"A {name} has no spec: IREE chooses its tiles, and whether it is on the matrix cores."
+        elif name in ("linalg.generic", "linalg.softmax"):
+            yield "Ops that are not contractions have no spec: IREE chooses their tiles, off the matrix cores."
+
+
+def _refuse_unused(schedule: Schedule, target: Target, has_contraction: bool) -> None:
+    for name, value in vars(schedule).items():
+        if value is None or name == "pipeline" or (name, value) == ("split_k", 1):
+            continue
+        if target.family == "cpu":
+            raise ScheduleError(f"{name}={value!r} has no meaning on the CPU, which takes no schedule. Leave it out.")
+        if name not in ("block", "waves", "mma"):
+            raise ScheduleError(
+                f"{name}={value!r} is beyond the iree pipeline, which takes only block, waves and mma. "
+                "Leave it out, or use pipeline='tiled'."
+            )
+        if not has_contraction:
+            raise ScheduleError(f"{name}={value!r} tiles a contraction, and this function has none. Leave it out.")
