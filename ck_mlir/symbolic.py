@@ -43,6 +43,10 @@ class Atom:
         self.text, self.low, self.high, self.varies = text, low, high, varies
         self.function, self.arguments = function, arguments
 
+    @property
+    def alone(self) -> Index:
+        return Index({(self,): 1})
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.text == other.text
 
@@ -112,6 +116,15 @@ class Index:
             names.update(*(x.variables for x in atom.arguments), () if atom.function else (atom.text,))
         return frozenset(names)
 
+    @cached_property
+    def ranges(self) -> frozenset[tuple[str, int, int, Varies]]:
+        """What is known of each variable, which the text does not show."""
+        found: set[tuple[str, int, int, Varies]] = set()
+        for atom in (atom for monomial in self.terms for atom in monomial):
+            own = () if atom.function else [(atom.text, atom.low, atom.high, atom.varies)]
+            found.update(own, *(x.ranges for x in atom.arguments))
+        return frozenset(found)
+
     def is_multiple_of(self, divisor: int) -> bool:
         return all(factor % divisor == 0 for factor in self.terms.values())
 
@@ -153,7 +166,7 @@ class Index:
         yield quotient, whole
         for atom in (atom for monomial in self.terms for atom in monomial):
             if atom.function == "%" and atom.arguments[0] == quotient:
-                yield Index({(atom,): 1}), whole % (divisor * atom.arguments[1])
+                yield atom.alone, whole % (divisor * atom.arguments[1])
 
     def __add__(self, other: Index | int) -> Index:
         terms = dict(self.terms)
@@ -280,7 +293,7 @@ def _as_atom(x: Index) -> Atom | None:
 def _substitute(atom: Atom, values: Mapping[str, Index | int]) -> Index:
     if atom.function:
         return _FUNCTIONS[atom.function](*(x.substitute(values) for x in atom.arguments))
-    return index(values[atom.text]) if atom.text in values else Index({(atom,): 1})
+    return index(values[atom.text]) if atom.text in values else atom.alone
 
 
 def _split(x: Index, unit: int) -> tuple[Index, Index]:

@@ -10,7 +10,7 @@ from ck_mlir.pipelines import iree, tiled
 from ck_mlir.pipelines.program import Compiled, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled import applied
-from ck_mlir.pipelines.tiled.graph.problem import Unsupported
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.targets import Target
 
 

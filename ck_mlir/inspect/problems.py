@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 from ck_mlir import mlir
 from ck_mlir.pipelines import tiled
-from ck_mlir.pipelines.tiled.graph.problem import Problem
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView
 from ck_mlir.targets import Target
 
 
 @contextmanager
-def problems_of(linalg: str, target: Target) -> Iterator[list[Problem]]:
+def problems_of(linalg: str, target: Target) -> Iterator[list[GemmView]]:
     """They hold MLIR values, so they are only valid inside the block. Raises `Unsupported`."""
     with mlir.context():
         yield tiled.Source(linalg, target).problems

@@ -18,7 +18,7 @@ from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled import standalone_schedules
-from ck_mlir.pipelines.tiled.graph.problem import Unsupported
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.kernels.contraction import choice
 from ck_mlir.targets import Target, as_target
 

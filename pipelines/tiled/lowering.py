@@ -14,11 +14,13 @@ from ck_mlir.mlir import Operation
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.graph.problem import K, M, N, Problem, Unsupported
-from ck_mlir.pipelines.tiled.kernels.attention import match as attention_reader
+from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView, K, M, N
+from ck_mlir.pipelines.tiled.graph.reader import read
+from ck_mlir.pipelines.tiled.kernels.attention import match as attention_matcher
 from ck_mlir.pipelines.tiled.kernels.attention import plan as attention
 from ck_mlir.pipelines.tiled.kernels.contraction import choice
-from ck_mlir.pipelines.tiled.kernels.contraction import match as reader
+from ck_mlir.pipelines.tiled.kernels.contraction import match as contraction
 from ck_mlir.pipelines.tiled.kernels.contraction.generator import generate
 from ck_mlir.pipelines.tiled.kernels.elementwise import match as elementwise
 from ck_mlir.pipelines.tiled.kernels.elementwise import permute
@@ -76,28 +78,37 @@ class Source:
 
     def standalones(self, schedule: Schedule) -> Iterator[Standalone]:
         """For a permute or attention, the kernels that agree with `schedule`, the best first. Otherwise none."""
-        if not reader.reductions(self._function):
-            yield from permute.ranked(elementwise.read(self._function, self.signature), self._target, schedule)
-        elif attention_reader.is_attention(self._function):
-            yield from attention.ranked(attention_reader.read(self._function, self.signature), self._target, schedule)
+        if softmax := attention_matcher.match(self.graph):
+            yield from attention.ranked(softmax, self._target, schedule)
+        elif mapping := elementwise.match(self.graph):
+            yield from permute.ranked(mapping, self._target, schedule)
 
     @functools.cached_property
-    def problems(self) -> list[Problem]:
+    def graph(self) -> Graph:
+        """For any run-time sizes."""
+        return read(self._function, self.signature, {})
+
+    @functools.cached_property
+    def problems(self) -> list[GemmView]:
         """For any run-time sizes."""
         return self._read({})
 
-    def knowing(self, multiples: Mapping[str, int]) -> list[Problem]:
+    def knowing(self, multiples: Mapping[str, int]) -> list[GemmView]:
         """The problems, given that `multiples` divide the run-time sizes."""
         return self._read(multiples) if multiples else self.problems
 
-    def _read(self, multiples: Mapping[str, int]) -> list[Problem]:
+    def _read(self, multiples: Mapping[str, int]) -> list[GemmView]:
         sizes = {x: index(x) // multiples.get(x, 1) * multiples.get(x, 1) for x in self.signature.symbols}
         try:
-            problems = reader.read(self._function, self.signature, sizes)
+            problems = contraction.match(read(self._function, self.signature, sizes) if multiples else self.graph)
         except OverflowError as error:
             raise OperandError(f"{error}; the limit is {MAX_EXTENT - 2**16}. Split the call.") from None
-        if self.signature.grouped and (len(problems) != 1 or problems[0].reductions):
-            raise Unsupported("a grouped function must have one contraction and no row reduction")
+        if problems is None:
+            raise Unsupported(
+                "a reduction is not a sum of products of two tensors"
+                if self.graph.reductions
+                else "only a contraction may have run-time sizes, groups or several results, or accumulate"
+            )
         return problems
 
     def complete(self, schedule: Schedule, typical: Mapping[str, int]) -> Schedule:

@@ -1,73 +1,55 @@
-"""Reading backwards: from a tensor and coordinates to the expression for that element."""
+"""Reading backwards: from a tensor and coordinates to the expression for that element.
+
+A chain of ops may be thousands long, so nothing here recurses along it. A method that needs an element of another
+tensor yields a request for it, and `Elements._run` keeps the methods that are waiting on a stack of its own.
+"""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import collections
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
-from ck_mlir import mlir, symbolic
+from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, Scalar, Test, choose
-from ck_mlir.pipelines.tiled.graph.problem import Unsupported
-from ck_mlir.signature import MAX_EXTENT, Extent, Parameter
+from ck_mlir.pipelines.tiled.graph import scalars
+from ck_mlir.pipelines.tiled.graph.combiners import COMBINERS
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
+from ck_mlir.pipelines.tiled.graph.loops import counters, inside
+from ck_mlir.pipelines.tiled.graph.nodes import (
+    Apply,
+    Constant,
+    Coordinates,
+    Load,
+    Node,
+    Reduce,
+    Reduction,
+    Scalar,
+    choose,
+)
+from ck_mlir.pipelines.tiled.graph.scalars import Element, affine, as_index, as_node, node_type
+from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES, Shapes, destination, is_elementwise, maps, reduction_loops
+from ck_mlir.signature import Signature, TensorType
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
 
-Coordinates = list[Index]
+# A computed tensor is computed anew for each place at which it is read, and each op of a chain can double those.
+_MOST_PLACES = 256
+_MOST_TESTS = 64  # in one mask
+_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
 
-def _fits(x: Index, limit: int = MAX_EXTENT) -> bool:
-    return -limit <= x.low and x.high <= limit
+class _Request(NamedTuple):
+    """For `tensor[at]`. Where `guard` fails, the coordinates may be out of range and nothing is read."""
+
+    tensor: Value
+    at: Coordinates
+    guard: Mask
 
 
-def _narrow(function: Callable[[Index, Index], Index], divides: bool = False) -> Callable[[Index, Index], Index]:
-    """Sums and products may wrap on the way, but a kernel divides and compares in 32 bits, and divides unsigned."""
-
-    def checked(x: Index, y: Index) -> Index:
-        if not (_fits(x) and _fits(y)):
-            raise Unsupported("an index that is divided or clamped may not fit in 32 bits")
-        if divides and (y.low < 0 or (x.low < 0 and not y.is_constant)):
-            raise Unsupported("an index is divided by a negative number, or may be negative and has no fixed divisor")
-        return function(x, y)
-
-    return checked
-
-
-_QUOTIENT, _REMAINDER = _narrow(operator.floordiv, divides=True), _narrow(operator.mod, divides=True)
-_MINIMUM, _MAXIMUM = _narrow(symbolic.minimum), _narrow(symbolic.maximum)
-_INDEX_OPS: dict[str, Callable[[Index, Index], Index]] = {
-    "arith.addi": operator.add,
-    "arith.subi": operator.sub,
-    "arith.muli": operator.mul,
-    "arith.floordivsi": _QUOTIENT,
-    "arith.minsi": _MINIMUM,
-    "arith.maxsi": _MAXIMUM,
-}
-# These agree with `Index` only where neither operand is negative.
-_NATURAL_OPS: dict[str, Callable[[Index, Index], Index]] = {
-    **dict.fromkeys(("arith.divui", "arith.divsi"), _QUOTIENT),
-    **dict.fromkeys(("arith.remui", "arith.remsi"), _REMAINDER),
-    "arith.minui": _MINIMUM,
-    "arith.maxui": _MAXIMUM,
-}
-_AFFINE_OPS = {
-    ir.AffineAddExpr: operator.add,
-    ir.AffineMulExpr: operator.mul,
-    ir.AffineFloorDivExpr: _QUOTIENT,
-    ir.AffineCeilDivExpr: _narrow(symbolic.ceil_div, divides=True),
-    ir.AffineModExpr: _REMAINDER,
-}
-_SIGNED_TESTS: dict[str, Callable[[Index, Index], Mask]] = {
-    "eq": lambda x, y: within(x - y, 1),
-    "slt": lambda x, y: within(y - x - 1, MAX_EXTENT),
-    "sle": lambda x, y: within(y - x, MAX_EXTENT),
-    "sgt": lambda x, y: within(x - y - 1, MAX_EXTENT),
-    "sge": lambda x, y: within(x - y, MAX_EXTENT),
-}
-RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
+_T = TypeVar("_T")
+_Reading = Generator[_Request, Element, _T]
 
 
 def producer(value: Value) -> Operation | None:
@@ -83,228 +65,251 @@ def yielded(op: Operation) -> list[Value]:
     return list(operations[len(operations) - 1].operands)
 
 
-def maps(generic: Operation) -> list[list[Any]]:
-    return [list(x.value.results) for x in generic.attributes["indexing_maps"]]
-
-
-def reduction_loops(generic: Operation) -> list[int]:
-    return [i for i, kind in enumerate(generic.attributes["iterator_types"]) if "reduction" in str(kind)]
-
-
-def check_result_map(generic: Operation) -> None:
-    """Otherwise a reduction would leave some elements as they were, or sum over fewer loops than it names."""
-    kept = [x.position if isinstance(x, ir.AffineDimExpr) else -1 for x in maps(generic)[-1]]
-    if sorted(kept + reduction_loops(generic)) != list(range(len(generic.attributes["iterator_types"]))):
-        raise Unsupported("a reduction's result is not indexed by its parallel loops, once each")
-
-
-def affine(expression: Any, dims: Sequence[Index], symbols: Sequence[Index] = ()) -> Index:
-    if isinstance(expression, ir.AffineDimExpr):
-        return dims[expression.position]
-    if isinstance(expression, ir.AffineSymbolExpr):
-        return symbols[expression.position]
-    if isinstance(expression, ir.AffineConstantExpr):
-        return index(expression.value)
-    return _AFFINE_OPS[type(expression)](*(affine(x, dims, symbols) for x in (expression.lhs, expression.rhs)))
-
-
-def loops_at(generic: Operation, operand: int, at: Coordinates) -> Coordinates:
-    """The loop values at which a generic touches `at` of an operand that each loop indexes once."""
-    results = maps(generic)[operand]
-    loops = {x.position: value for x, value in zip(results, at, strict=True) if isinstance(x, ir.AffineDimExpr)}
-    if not len(loops) == len(results) == len(generic.attributes["iterator_types"]):
-        raise Unsupported("a linalg.generic broadcasts or skews its result or the contraction's")
-    return [loops[i] for i in range(len(loops))]
-
-
 class Elements:
     """Evaluates the tensors and scalars of one function."""
 
-    def __init__(self, arguments: Mapping[Value, Parameter], sizes: Mapping[str, Index]) -> None:
-        self._arguments, self._sizes = arguments, sizes
-        # Values that come from a contraction exist only at the coordinates where a thread holds them.
-        self.held: dict[Value, tuple[Coordinates, Node]] = {}
+    def __init__(self, function: Operation, signature: Signature, sizes: Mapping[str, Index]) -> None:
+        self.shapes = Shapes(sizes, lambda value: as_index(self._scalar(value)))
+        self._arguments = dict(zip(body(function).arguments, signature, strict=False))
+        self._scalars: dict[Value, Element | Unsupported] = {}  # those outside of all regions
+        self._elements: dict[_Request, Element] = {}
+        self._places: collections.Counter[Value] = collections.Counter()
+        self._reductions: dict[Value, Reduction] = {}
+        self._extent_numbers: dict[Index, int] = {}
+        self._loops: dict[str, Index] = {}
+        for argument, parameter in self._arguments.items():
+            if isinstance(parameter.type, TensorType):
+                self.shapes.declare(argument, parameter)
+            else:
+                self._scalars[argument] = Scalar(argument.type, parameter.name)
+        for op in body(function).operations:
+            for result in op.results:
+                self._define(op.operation, result)
 
-    def extent(self, extent: Extent) -> Index:
-        return self._sizes[extent] if isinstance(extent, str) else index(extent)
+    def _define(self, op: Operation, result: Value) -> None:
+        if isinstance(result.type, ir.RankedTensorType):
+            self.shapes.infer(op, result)
+            return
+        try:
+            (self._scalars[result],) = self._run(self._evaluate([result], {}, ALWAYS))
+        except Unsupported as reason:
+            self._scalars[result] = reason  # an error only if an output depends on it
 
-    def offset(self, parameter: Parameter, at: Coordinates) -> Index:
-        steps = (x * self.extent(stride) for x, stride in zip(at, parameter.tensor.strides, strict=True))
-        return sum(steps, self.extent(parameter.tensor.offset)).recombined()
+    def _scalar(self, value: Value) -> Element:
+        if isinstance(known := self._scalars[value], Unsupported):
+            raise known
+        return known
 
-    def shape(self, value: Value) -> Coordinates:
-        op = producer(value)
-        if value.type.has_static_shape:
-            return list(map(index, value.type.shape))
+    def loops(self, extents: Iterable[Index]) -> dict[str, Index]:
+        """Loops are named by their place and their extent, so that ops over the same loops share what they read."""
+        numbers = self._extent_numbers
+        loops = {f"_i{i}_{numbers.setdefault(x, len(numbers))}": x for i, x in enumerate(extents)}
+        self._loops |= loops
+        return loops
+
+    def element(self, tensor: Value, at: Coordinates) -> Node:
+        return as_node(self._run(self._read(tensor, at, ALWAYS)))
+
+    def region(self, op: Operation, at: Coordinates) -> list[Element]:
+        """What an op's region yields, if its arguments are coordinates."""
+        return self._run(self._region(op, at, ALWAYS))
+
+    def _run(self, reading: _Reading[_T]) -> _T:
+        waiting: list[tuple[Any, _Reading[Any]]] = [(None, reading)]
+        answer: Any = None
+        while waiting:
+            try:
+                request = waiting[-1][1].send(answer)
+            except StopIteration as finished:
+                answer = self._elements[waiting.pop()[0]] = finished.value
+                continue
+            if (answer := self._elements.get(request)) is None:
+                self._check_size(request)
+                waiting.append((request, self._read(*request)))
+        return answer
+
+    def _check_size(self, request: _Request) -> None:
+        self._places[request.tensor] += request.tensor not in self._arguments
+        if self._places[request.tensor] > _MOST_PLACES:
+            raise Unsupported(f"a computed tensor is read at over {_MOST_PLACES} places; give it a kernel of its own")
+        if len(request.guard.tests) > _MOST_TESTS or not all(map(scalars.is_simple, request.at)):
+            raise Unsupported("too many reshapes, transposes or pads follow each other; split the function")
+
+    def _read(self, tensor: Value, at: Coordinates, guard: Mask) -> _Reading[Element]:
+        op, shapes = producer(tensor), self.shapes
+        shapes.of(tensor)
         if op is None:
-            return list(map(self.extent, self._arguments[value].tensor.shape))
-        if op.name in ("linalg.generic", "linalg.fill"):
-            return self.shape(op.operands[len(op.operands) - len(op.results) + value.result_number])
-        if op.name == "tensor.collapse_shape":
-            source = self.shape(op.operands[0])
-            return [symbolic.product(source[i] for i in group) for group in _groups(op)]
-        if op.name == "tensor.expand_shape":
-            return self._mixed(op.attributes["static_output_shape"], op.opview.output_shape)
-        if op.name == "tensor.extract_slice":
-            sizes = self.slice(op)[1]
-            return [sizes[axis] for axis in mlir.kept_axes(op, value.type)]
-        if op.name == "tensor.empty":
-            return self._mixed(value.type.shape, op.operands)
-        raise Unsupported(f"the run-time shape of a {op.name} is not known")
-
-    def slice(self, op: Operation) -> list[Coordinates]:
-        """The offsets, sizes and strides of an extract_slice or insert_slice."""
-        names = ("offsets", "sizes", "strides")
-        return [self._mixed(op.attributes[f"static_{name}"], getattr(op.opview, name)) for name in names]
-
-    def in_whole(self, op: Operation, part: Value, at: Coordinates) -> Coordinates:
-        """Where `at` of a slice lies in the tensor that it is taken from or put into."""
-        offsets, sizes, strides = self.slice(op)
-        kept = dict(zip(mlir.kept_axes(op, part.type), at, strict=True))
-        return [offsets[axis] + kept.get(axis, 0) * strides[axis] for axis in range(len(sizes))]
-
-    def reshape(self, op: Operation, at: Coordinates, to_source: bool) -> Coordinates:
-        """Map coordinates across a collapse_shape or expand_shape, in either direction."""
-        expands = op.name == "tensor.expand_shape"
-        fine = self.shape(op.results[0] if expands else op.operands[0])
-        groups = [[fine[i] for i in group] for group in _groups(op)]
-        if expands == to_source:
-            return [symbolic.linearize([at[i] for i in axes], n) for axes, n in zip(_groups(op), groups, strict=True)]
-        if any(x.high > MAX_EXTENT for x, extents in zip(at, groups, strict=True) if len(extents) > 1):
-            raise Unsupported(f"a reshaped axis has more than {MAX_EXTENT} elements")
-        split = [x for flat, extents in zip(at, groups, strict=True) for x in symbolic.delinearize(flat, extents)]
-        return split or [index(0)] * len(fine)
-
-    def element(self, value: Value, at: Coordinates, guard: Mask = ALWAYS) -> Node:
-        """`value[at]`. Where `guard` fails, the coordinates may be out of range and nothing is read."""
-        op = producer(value)
-        if not isinstance(value.type, ir.RankedTensorType):
-            return self.scalar(value, {})
-        element_type = value.type.element_type
-        if value in self.held:
-            if self.held[value][0] != at:
-                raise Unsupported("a contraction's result is read at another position, or by another contraction")
-            return self.held[value][1]
-        if op is None:
-            parameter = self._arguments[value]
-            return Load(element_type, parameter.name, self.offset(parameter, at), guard)
+            parameter = self._arguments[tensor]
+            return Load(node_type(tensor.type), parameter.name, at, shapes.offset(parameter, at), guard)
+        if op.name == "linalg.generic":
+            return (yield from (self._reduced if reduction_loops(op) else self._mapped)(op, tensor, at, guard))
         if op.name in RESHAPES:
-            return self.element(op.operands[0], self.reshape(op, at, to_source=True), guard)
+            return (yield _Request(op.operands[0], shapes.reshape(op, at, to_source=True), guard))
         if op.name == "tensor.extract_slice":
-            return self.element(op.operands[0], self.in_whole(op, value, at), guard)
-        if op.name == "tensor.pad":
-            return self._padded(op, at, guard)
-        if op.name in ("linalg.fill", "tensor.splat"):
-            return self.scalar(op.operands[0], {})
-        if op.name == "arith.constant" and getattr(op.attributes["value"], "is_splat", False):
-            return Constant(element_type, op.attributes["value"].get_splat_value().value)
-        if op.name == "linalg.generic" and not reduction_loops(op):
-            loops = loops_at(op, len(op.operands) - len(op.results) + value.result_number, at)
-            return self.scalar(yielded(op)[value.result_number], self.scope(op, loops, guard), guard)
-        raise Unsupported(f"the result of a {op.name} is read, which cannot be folded into a view")
+            return (yield _Request(op.operands[0], shapes.in_whole(op, tensor, at), guard))
+        if op.name == "tensor.cast":
+            return (yield _Request(op.operands[0], at, guard))
+        if op.name == "tensor.bitcast":
+            source, result = as_node((yield _Request(op.operands[0], at, guard))), node_type(tensor.type)
+            return source if source.type == result else Apply(result, "arith.bitcast", operands=(source,))
+        if op.name == "tensor.splat" or (op.name == "tensor.from_elements" and len(op.operands) == 1):
+            return self._scalar(op.operands[0])
+        if op.name == "tensor.generate":
+            return (yield from self._region(op, at, guard))[0]
+        if op.name in ("tensor.pad", "tensor.concat", "tensor.insert_slice", "tensor.insert"):
+            return (yield from self._pieced(op, at, guard))
+        if is_elementwise(op):
+            operands = []
+            for x in op.operands:
+                operands.append((yield from self._operand(x, at, guard)))
+            return scalars.compute(op, operands)
+        if op.name == "tensor.empty":
+            raise Unsupported("the contents of a tensor.empty are used; fill it first")
+        raise Unsupported(f"the result of a {op.name} is read; write that op as a linalg.generic")
 
-    def scope(self, generic: Operation, loops: Coordinates, guard: Mask = ALWAYS) -> dict[Any, Any]:
-        """What the body of a generic starts from. Arguments are read when they are first used."""
+    def _operand(self, value: Value, at: Coordinates, guard: Mask) -> _Reading[Element]:
+        return (yield _Request(value, at, guard)) if isinstance(value.type, ir.ShapedType) else self._scalar(value)
+
+    def _mapped(self, generic: Operation, result: Value, at: Coordinates, guard: Mask) -> _Reading[Element]:
+        loops = self.shapes.parallel_loops(generic, result, at)
+        scope = self._scope(generic, [loops[i] for i in range(len(loops))], len(generic.operands))
+        return (yield from self._evaluate([yielded(generic)[result.result_number]], scope, guard))[0]
+
+    def _reduced(self, generic: Operation, result: Value, at: Coordinates, guard: Mask) -> _Reading[Element]:
+        loops = self.shapes.parallel_loops(generic, result, at)
+        if result not in self._reductions:
+            self._reductions[result] = yield from self._reduction(generic, result)
+        reduction = self._reductions[result]
+        places = dict(zip(reduction.kept, (loops[i] for i in sorted(loops)), strict=True))
+        return Reduce(node_type(result.type), reduction, places, guard)
+
+    def _reduction(self, generic: Operation, result: Value) -> _Reading[Reduction]:
+        own, arguments = destination(generic, result), list(body(generic).arguments)
+        combiner = producer(yielded(generic)[result.result_number])
+        if combiner is None or combiner.name not in COMBINERS or arguments[own] not in list(combiner.operands):
+            names = ", ".join(name.removeprefix("arith.") for name in COMBINERS)
+            raise Unsupported(f"a reduction does not combine its running value with a term by one of {names}")
+        if str(arguments[own].type).startswith("f8"):
+            raise Unsupported("a reduction computes in fp8; extend its terms to f32 first")
+        loops, reduced = self.loops(self.shapes.loop_extents(generic)), reduction_loops(generic)
+        point, inputs = list(counters(loops).values()), len(generic.operands) - len(generic.results)
+        # The running values are not in scope, so a term that uses one is refused.
+        scope = self._scope(generic, point, inputs)
+        added = combiner.operands[combiner.operands[0] == arguments[own]]
+        (term,) = yield from self._evaluate([added], scope, ALWAYS)
+        start = yield _Request(generic.operands[own], tuple(affine(x, point) for x in maps(generic)[own]), ALWAYS)
+        over = {name: extent for i, (name, extent) in enumerate(loops.items()) if i in reduced}
+        kept = {name: extent for name, extent in loops.items() if name not in over}
+        factors = tuple(as_node(scope[x]) for x in _factors(combiner, added, arguments[:inputs]))
+        return Reduction(combiner.name, kept, over, as_node(term), as_node(start), factors)
+
+    def _pieced(self, op: Operation, at: Coordinates, guard: Mask) -> _Reading[Node]:
+        """An element of a tensor that is made of pieces: that of the piece which holds it, or else the background."""
+        if op.name == "tensor.pad":
+            (background,) = yield from self._region(op, at, guard)
+        elif op.name == "tensor.concat" or is_undefined(op.operands[1]):
+            background = Constant(node_type(op.result.type), 0)
+        else:
+            background = yield _Request(op.operands[1], at, guard)
+        node = as_node(background)
+        for piece, inner, holds in self._pieces(op, at):
+            if not isinstance(piece.type, ir.ShapedType) or 0 not in self.shapes.of(piece):
+                node = choose(holds, as_node((yield from self._operand(piece, inner, guard & holds))), node)
+        return node
+
+    def _pieces(self, op: Operation, at: Coordinates) -> Iterable[tuple[Value, Coordinates, Mask]]:
+        """Each piece, where `at` lies in it, and whether it does."""
+        shapes, first = self.shapes, op.operands[0]
+        if op.name == "tensor.pad":
+            inner = tuple(x - before for x, before in zip(at, shapes.padding(op, "low"), strict=True))
+            yield first, inner, self._inside(inner, shapes.of(first))
+        elif op.name == "tensor.concat":
+            axis, start = op.attributes["dim"].value, index(0)
+            for piece in op.operands:
+                x, size = at[axis] - start, shapes.of(piece)[axis]
+                yield piece, (*at[:axis], x, *at[axis + 1 :]), self._inside([x], [size])
+                start += size
+        elif op.name == "tensor.insert":
+            distances = [x - as_index(self._scalar(y)) for x, y in zip(at, op.opview.indices, strict=True)]
+            yield first, (), self._inside(distances, [index(1)] * len(at))
+        else:
+            steps, holds = [], ALWAYS
+            for x, offset, size, stride in zip(at, *shapes.slice(op), strict=True):
+                steps.append(x - offset)
+                if size != 1 and stride != 1:
+                    holds &= within(scalars.remainder(steps[-1], stride), 1)
+                    steps[-1] = scalars.quotient(steps[-1], stride)
+                holds &= inside(steps[-1], size, self._loops)
+            yield first, tuple(steps[axis] for axis in mlir.kept_axes(op, first.type)), holds
+
+    def _inside(self, at: Sequence[Index], shape: Sequence[Index]) -> Mask:
+        mask = ALWAYS
+        for x, size in zip(at, shape, strict=True):
+            mask &= inside(x, size, self._loops)
+        return mask
+
+    def _region(self, op: Operation, at: Coordinates, guard: Mask) -> _Reading[list[Element]]:
+        return self._evaluate(yielded(op), dict(zip(body(op).arguments, at, strict=True)), guard)
+
+    @staticmethod
+    def _scope(generic: Operation, loops: Sequence[Index], operands: int) -> dict[Any, Any]:
+        """What a generic's body starts from: each loop under its number, and where its first `operands` are read."""
         scope: dict[Any, Any] = dict(enumerate(loops))
-        for argument, operand, results in zip(body(generic).arguments, generic.operands, maps(generic), strict=True):
-            at = [affine(x, loops) for x in results]
-            scope[argument] = lambda operand=operand, at=at: self.element(operand, at, guard)
+        arguments = list(body(generic).arguments)[:operands]
+        for argument, operand, results in zip(arguments, generic.operands, maps(generic), strict=False):
+            scope[argument] = operand, tuple(affine(x, loops) for x in results)
         return scope
 
-    def scalar(self, value: Value, scope: dict[Any, Any], guard: Mask = ALWAYS) -> Any:
-        """An `Index` for a value of type index, and otherwise a `Node`."""
-        if callable(scope.get(value)):
-            scope[value] = scope[value]()
-        elif value not in scope:
-            scope[value] = self._compute(value, scope, guard)
-        return scope[value]
+    def _evaluate(self, wanted: Sequence[Value], scope: dict[Any, Any], guard: Mask) -> _Reading[list[Element]]:
+        """Scalars, and those that they need, which are added to `scope`. An operand is read only if it is needed."""
+        stack = list(wanted)
+        while stack:
+            value = stack.pop()
+            if isinstance(scope.get(value), tuple):
+                scope[value] = yield from self._operand(*scope[value], guard)
+            elif value in scope:
+                continue
+            elif value in self._scalars:
+                scope[value] = self._scalar(value)
+            elif (op := producer(value)) is None:
+                raise Unsupported("the term of a reduction depends on a running value; use one op for each reduction")
+            else:
+                operands = [x for x in op.operands if not isinstance(x.type, ir.RankedTensorType)]
+                if missing := [x for x in operands if not isinstance(scope.get(x), Element)]:
+                    stack += [value, *missing]
+                else:
+                    scope[value] = yield from self._compute(op, [scope[x] for x in operands], scope, guard)
+        return [scope[x] for x in wanted]
 
-    def _compute(self, value: Value, scope: dict[Any, Any], guard: Mask) -> Node | Index:
-        op = producer(value)
-        if op is None:
-            if value not in self._arguments:
-                raise Unsupported("a region's argument is used where its value is not known")
-            return Scalar(value.type, self._arguments[value].name)
-        if op.name == "arith.constant":
-            number = op.attributes["value"].value
-            return index(number) if isinstance(value.type, ir.IndexType) else Constant(value.type, number)
+    def _compute(self, op: Operation, operands: list[Element], scope: dict[Any, Any], guard: Mask) -> _Reading[Element]:
         if op.name == "linalg.index":
             return scope[op.attributes["dim"].value]
         if op.name == "tensor.dim":
-            return self.shape(op.operands[0])[int(self.scalar(op.operands[1], scope))]
+            shape, axis = self.shapes.of(op.operands[0]), as_index(operands[0])
+            if not (axis.is_constant and 0 <= int(axis) < len(shape)):
+                raise Unsupported(f"tensor.dim asks for axis {axis} of {len(shape)}")
+            return shape[int(axis)]
         if op.name == "tensor.extract":
-            return self.element(op.operands[0], [self.scalar(x, scope) for x in list(op.operands)[1:]], guard)
-        operands = [self.scalar(x, scope, guard) for x in op.operands]
-        if any(isinstance(x, Index) for x in operands) or isinstance(value.type, ir.IndexType):
-            return _on_indices(op, operands)
-        return _on_elements(op, operands)
-
-    def _padded(self, op: Operation, at: Coordinates, guard: Mask) -> Node:
-        low = self._mixed(op.attributes["static_low"], op.opview.low)
-        inner = [x - before for x, before in zip(at, low, strict=True)]
-        inside = ALWAYS
-        for x, size in zip(inner, self.shape(op.operands[0]), strict=True):
-            inside &= within(x, size)
-        filler = self.scalar(yielded(op)[0], dict(zip(body(op).arguments, at, strict=True)), guard)
-        return choose(inside, self.element(op.operands[0], inner, guard & inside), filler)
-
-    def _mixed(self, static: Sequence[int], dynamic: Sequence[Value]) -> Coordinates:
-        values = iter(dynamic)
-        unknown = ir.ShapedType.get_dynamic_size()
-        return [self.scalar(next(values), {}) if x == unknown else index(x) for x in static]
+            # A select often discards what lies outside the tensor, so that must not be read.
+            at = tuple(map(as_index, operands))
+            return (yield _Request(op.operands[0], at, guard & self._inside(at, self.shapes.of(op.operands[0]))))
+        return scalars.compute(op, operands)
 
 
-def _on_indices(op: Operation, operands: list[Any]) -> Node | Index:
-    if all(isinstance(x, Index) for x in operands):
-        natural = all(x.low >= 0 for x in operands)
-        if op.name in _INDEX_OPS or (op.name in _NATURAL_OPS and natural):
-            return (_INDEX_OPS | _NATURAL_OPS)[op.name](*operands)
-        if op.name == "affine.apply":
-            mapping = op.attributes["map"].value
-            return affine(mapping.results[0], operands[: mapping.n_dims], operands[mapping.n_dims :])
-        if op.name in ("arith.index_cast", "arith.index_castui") and operands[0].high <= MAX_EXTENT:
-            return Position(op.result.type, operands[0])
-        if op.name == "arith.cmpi":
-            return _compared(op, *operands)
-    raise Unsupported(f"an index is computed by {op.name}, from data or in a way that cannot be analysed")
+def _factors(combiner: Operation, term: Value, inputs: Sequence[Value]) -> list[Value]:
+    """Two different inputs, if a generic's body is `total + extend(a) * extend(b)`. Otherwise none."""
+    product = producer(term)
+    if product is None or product.name != _PRODUCTS.get(combiner.name):
+        return []
+    factors = []
+    for factor in product.operands:
+        while (extension := producer(factor)) and extension.name in ("arith.extf", "arith.extsi"):
+            factor = extension.operands[0]
+        factors.append(factor)
+    found = [x for x in inputs if x in factors]
+    return found if len(found) == 2 else []
 
 
-def _compared(op: Operation, x: Index, y: Index) -> Node:
-    """A mask where its 32 bits are enough, and otherwise a comparison of numbers."""
-    predicate = arith.CmpIPredicate(op.attributes["predicate"].value).name
-    if predicate == "ult" and y.low >= 0 and _fits(x) and _fits(y):
-        return Test(op.result.type, within(x, y))
-    test = _SIGNED_TESTS.get(predicate.replace("u", "s") if min(x.low, y.low) >= 0 else predicate)
-    if test and _fits(x - y, MAX_EXTENT - 1):
-        return Test(op.result.type, test(x, y))
-    return _on_elements(op, [Position(mlir.integer(64), x), Position(mlir.integer(64), y)])
-
-
-def _on_elements(op: Operation, operands: list[Node]) -> Node:
-    if op.name.partition(".")[0] not in ("arith", "math") or len(op.results) != 1:
-        raise Unsupported(f"{op.name} is not an element-wise op of the arith or math dialect")
-    types = [str(x.type) for x in (*operands, op.result)]
-    if any(name.startswith("f8") for name in types) and op.name not in (
-        "arith.extf",
-        "arith.truncf",
-        "arith.select",
-    ):
-        raise Unsupported(f"{op.name} computes in fp8")
-    if not mlir.rounds_to_nearest(op):
-        raise Unsupported(f"{op.name} does not round to nearest even")
-    if op.name == "arith.andi" and None not in (masks := list(map(as_mask, operands))):
-        return Test(op.result.type, masks[0] & masks[1])  # type: ignore[operator]
-    if op.name == "arith.select" and (mask := as_mask(operands[0])):
-        return choose(mask, *operands[1:])
-    attributes = {name: op.attributes[name] for name in op.attributes}
-    return Apply(op.result.type, op.name, attributes, operands=tuple(operands))
-
-
-def as_mask(node: Node) -> Mask | None:
-    if isinstance(node, Constant) and node.type == mlir.integer(1) and node.value:
-        return ALWAYS
-    return node.mask if isinstance(node, Test) else None
-
-
-def _groups(reshape: Operation) -> list[list[int]]:
-    return [[axis.value for axis in group] for group in reshape.attributes["reassociation"]]
+def is_undefined(tensor: Value) -> bool:
+    op = producer(tensor)
+    return op is not None and op.name == "tensor.empty"

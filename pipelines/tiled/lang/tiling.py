@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.program import TILES
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, widened
-from ck_mlir.pipelines.tiled.graph.problem import BATCH, K, M, N, Problem
 from ck_mlir.pipelines.tiled.lang import groups
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
@@ -36,7 +36,7 @@ class TileOperand:
 
 
 class Tiling:
-    def __init__(self, problem: Problem, block: tuple[int, int, int], grouped: bool) -> None:
+    def __init__(self, problem: GemmView, block: tuple[int, int, int], grouped: bool) -> None:
         self.problem, self._grouped = problem, grouped
         self.block = dict(zip((M, N, K), block, strict=True))
         self.counts = {axis: maximum(ceil_div(problem.extents[axis], size), 1) for axis, size in self.block.items()}
@@ -88,7 +88,7 @@ class Tiling:
         }
 
 
-def contiguous_in(problem: Problem, which: int) -> str:
+def contiguous_in(problem: GemmView, which: int) -> str:
     """The axis along which A (0) or B (1) is read."""
     assert problem.operands
     sources = loads(problem.operands[which])

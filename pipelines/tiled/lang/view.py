@@ -10,8 +10,8 @@ from iree.compiler.dialects import arith
 from ck_mlir import mlir
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, Scalar, Test, loads, walk
-from ck_mlir.pipelines.tiled.kernels.contraction.nest import nominal_stride
 from ck_mlir.pipelines.tiled.lang import small_floats, vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST

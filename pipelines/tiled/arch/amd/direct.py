@@ -10,8 +10,8 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd import swizzle
 from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, TileLayout
+from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load
-from ck_mlir.pipelines.tiled.graph.problem import K
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST, BufferMemory, Lds

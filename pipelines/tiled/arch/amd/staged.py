@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd import swizzle
+from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import loads
-from ck_mlir.pipelines.tiled.graph.problem import K
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds

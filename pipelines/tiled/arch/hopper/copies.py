@@ -10,8 +10,8 @@ from iree.compiler.dialects import arith
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
+from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load
-from ck_mlir.pipelines.tiled.graph.problem import K
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand

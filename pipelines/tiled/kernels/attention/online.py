@@ -14,7 +14,7 @@ from iree.compiler.dialects import arith
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd.staged import Tile, TileLayout
-from ck_mlir.pipelines.tiled.graph.problem import K, M, N
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention
 from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, Rows, Wave
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import write_run

@@ -10,8 +10,9 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.amd.staged import TileLayout
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import loads
-from ck_mlir.pipelines.tiled.graph.problem import K, M, N, Unsupported
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention
 from ck_mlir.pipelines.tiled.kernels.attention.online import OnlineSoftmax
 from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, instructions

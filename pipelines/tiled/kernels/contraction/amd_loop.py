@@ -9,7 +9,7 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.amd.direct import DirectLayout, obstacle
 from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, TileLayout
-from ck_mlir.pipelines.tiled.graph.problem import K, M, N
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import Pipeline
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop

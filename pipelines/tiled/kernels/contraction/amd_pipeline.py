@@ -14,7 +14,7 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd import direct
 from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, Tile, TileLayout
-from ck_mlir.pipelines.tiled.graph.problem import M, N
+from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Patch, PatchShape, Sums
 from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (

@@ -11,7 +11,8 @@ from ck_mlir.dtypes import f16
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule, StreamK
-from ck_mlir.pipelines.tiled.graph.problem import Problem, Unsupported
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost, model_of
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loop import HopperLoop
@@ -25,7 +26,7 @@ _LONGEST_SPLIT = 256
 _BUSY_ENOUGH = 0.75  # K is only split where whole tiles would keep less of the chip busy
 
 
-def _mmas(problem: Problem, target: Target) -> list[Mma]:
+def _mmas(problem: GemmView, target: Target) -> list[Mma]:
     assert problem.operands
     a, b = (mlir.dtype_of(operand.type) for operand in problem.operands)
     if found := capabilities.matrix_instructions(target, a, b):
@@ -45,14 +46,14 @@ def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
 
 
 def complete(
-    problems: Sequence[Problem], target: Target, given: Schedule, grouped: bool, typical: Mapping[str, int]
+    problems: Sequence[GemmView], target: Target, given: Schedule, grouped: bool, typical: Mapping[str, int]
 ) -> Schedule:
     """The cheapest schedule that agrees with the fields that are given."""
     return ranked(problems, target, given, grouped, typical)[0]
 
 
 def ranked(
-    problems: Sequence[Problem], target: Target, given: Schedule, grouped: bool, typical: Mapping[str, int]
+    problems: Sequence[GemmView], target: Target, given: Schedule, grouped: bool, typical: Mapping[str, int]
 ) -> list[Schedule]:
     """Every candidate that agrees with the fields that are given, cheapest first."""
     if given.stream_k and grouped:

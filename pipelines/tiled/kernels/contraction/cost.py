@@ -11,7 +11,7 @@ from importlib import resources
 
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.graph.problem import BATCH, K, M, N, Problem
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.targets import Target
 
@@ -41,7 +41,7 @@ def model_of(family: str) -> Model:
 class Cost:
     """Of one problem on one main loop, as a function of how K is shared."""
 
-    def __init__(self, problem: Problem, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> None:
+    def __init__(self, problem: GemmView, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> None:
         assert loop.schedule.block
         self.model, self._loop, self._units = model_of(target.family), loop, target.compute_units
         batch, m, n, k = (max(problem.extents[axis].evaluate(typical), 1) for axis in (BATCH, M, N, K))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,7 +10,9 @@ from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.graph.problem import BATCH, M, N, Problem, Reduction, Store
+from ck_mlir.pipelines.tiled.graph.combiners import identity
+from ck_mlir.pipelines.tiled.graph.function import Store
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N, RowReduction
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
@@ -22,14 +23,6 @@ from ck_mlir.targets import Target
 
 PARTIAL_SUMS, PARTIAL_ROWS = "_sums", "_rows"  # the workspaces' names
 _WIDEST_ATOMIC = 4
-
-_NEUTRAL = {
-    **dict.fromkeys(("arith.addf", "arith.addi"), 0),
-    **dict.fromkeys(("arith.maximumf", "arith.maxnumf"), -math.inf),
-    **dict.fromkeys(("arith.minimumf", "arith.minnumf"), math.inf),
-    "arith.maxsi": -(2**31),
-    "arith.minsi": 2**31 - 1,
-}
 
 
 class Sink(Protocol):
@@ -44,7 +37,7 @@ class Sink(Protocol):
     def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None: ...
 
 
-def output_axis(problem: Problem) -> str:
+def output_axis(problem: GemmView) -> str:
     """The axis along which lanes hold the result."""
     if problem.reductions or not problem.stores:
         return N
@@ -85,7 +78,7 @@ class Epilogue:
         for number, reduction in enumerate(self._problem.reductions):
             self._reduce(number, reduction, at, next(values))
 
-    def _reduce(self, number: int, reduction: Reduction, at: Point, terms: Value) -> None:
+    def _reduce(self, number: int, reduction: RowReduction, at: Point, terms: Value) -> None:
         """Combine one run of a row. A last kernel combines the runs."""
         inside, parts = self._tiling.inside(N), []
         length = run_length(None, inside, N, self.count)
@@ -143,23 +136,23 @@ def write_run(kernel: Kernel, store: Store, at: Point, axis: str, inside: Mask, 
         write(kernel, store, start, inside, part)
 
 
-def runs_per_row(problem: Problem, run: int) -> Index:
+def runs_per_row(problem: GemmView, run: int) -> Index:
     return ceil_div(problem.extents[N], run)
 
 
-def neutral(reduction: Reduction, value_type: mlir.Type) -> Value:
-    return mlir.constant(_NEUTRAL[reduction.combiner], value_type)
+def neutral(reduction: RowReduction, value_type: mlir.Type) -> Value:
+    return mlir.constant(identity(reduction.combiner, value_type), value_type)
 
 
-def combine(reduction: Reduction, x: Value, y: Value) -> Value:
+def combine(reduction: RowReduction, x: Value, y: Value) -> Value:
     return vectors.apply(reduction.combiner, x.type, x, y)
 
 
-def _combine_all(reduction: Reduction, values: Sequence[Value]) -> Value:
+def _combine_all(reduction: RowReduction, values: Sequence[Value]) -> Value:
     return functools.reduce(lambda x, y: combine(reduction, x, y), values)
 
 
-def across_lanes(kernel: Kernel, reduction: Reduction, value: Value, lanes: int) -> Value:
+def across_lanes(kernel: Kernel, reduction: RowReduction, value: Value, lanes: int) -> Value:
     """Every one of `lanes` consecutive lanes gets the combination of their values."""
     for bit in range(lanes.bit_length() - 1):
         value = combine(reduction, value, kernel.exchange(value, 1 << bit))

@@ -7,7 +7,7 @@ from iree.compiler.dialects import arith
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import Dispatch
-from ck_mlir.pipelines.tiled.graph.problem import BATCH, M, N, Problem
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction import epilogue
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import PARTIAL_ROWS, Epilogue, Slot
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Shares
@@ -57,7 +57,7 @@ def _add_up(kernel: Kernel, tiling: Tiling, origin: Point, at: Point, count: int
     return loop.values[0]
 
 
-def finish_rows(launcher: Launcher, symbol: str, problem: Problem, run: int) -> None:
+def finish_rows(launcher: Launcher, symbol: str, problem: GemmView, run: int) -> None:
     """Combine the runs of each row, in a fixed order, and store the functions of the totals."""
     rows, runs = problem.extents[BATCH] * problem.extents[M], epilogue.runs_per_row(problem, run)
     with launcher.kernel(Dispatch(symbol, ceil_div(rows, _THREADS // _LANES_PER_ROW), _THREADS)) as kernel:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from ck_mlir import mlir
 from ck_mlir.pipelines.program import Dispatch, Entry
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.graph.problem import BATCH, M, N, Problem, Unsupported
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction import followups
 from ck_mlir.pipelines.tiled.kernels.contraction.choice import make_loop
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import (
@@ -35,7 +36,7 @@ _FILL_BLOCK, _FILL_RUN = (32, 64, 1), 64  # for a problem with nothing to multip
 class _Plan:
     """The launches for one problem, and the workspaces that they need, in elements."""
 
-    def __init__(self, problem: Problem, target: Target, schedule: Schedule, grouped: bool) -> None:
+    def __init__(self, problem: GemmView, target: Target, schedule: Schedule, grouped: bool) -> None:
         assert schedule.block
         self.problem, self.run = problem, _FILL_RUN
         self.tiling = Tiling(problem, schedule.block if problem.multiplies else _FILL_BLOCK, grouped)
@@ -94,7 +95,7 @@ class _Plan:
 def generate(
     executable: Executable,
     name: str,
-    problems: Sequence[Problem],
+    problems: Sequence[GemmView],
     signature: Signature,
     target: Target,
     schedule: Schedule,

@@ -10,7 +10,7 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, SWIZZLE_BYTES, WARPGROUP, Tile
-from ck_mlir.pipelines.tiled.graph.problem import K, M, N
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_pipeline import BARRIER_BYTES, WARP, WARP_ROWS, Pipeline
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop

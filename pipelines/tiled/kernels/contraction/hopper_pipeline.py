@@ -11,7 +11,7 @@ from iree.compiler.dialects import nvvm
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.copies import WARPGROUP, Tile
-from ck_mlir.pipelines.tiled.graph.problem import M, N
+from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Patch, PatchShape, Sums
 from ck_mlir.pipelines.tiled.lang import vectors

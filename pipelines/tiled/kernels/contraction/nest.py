@@ -2,94 +2,82 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Set
+from dataclasses import dataclass, field, replace
 
-from ck_mlir import symbolic
-from ck_mlir.pipelines.tiled.graph.nodes import Node, Sum, loads, rewrite, walk
-from ck_mlir.pipelines.tiled.graph.problem import BATCH, K, M, N, Problem, Reduction, Store, Unsupported
-from ck_mlir.signature import MAX_EXTENT
+from ck_mlir import mlir, symbolic
+from ck_mlir.dtypes import accumulator_for
+from ck_mlir.pipelines.tiled.graph.function import Store, Unsupported
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N, RowReduction
+from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter, nominal_stride
+from ck_mlir.pipelines.tiled.graph.nodes import Loops, Node, Supplied, loads, substituted
 from ck_mlir.symbolic import Index
 
+# A kept loop's axis, by whether A and B depend on it.
+_AXES = {(True, True): BATCH, (True, False): M, (False, True): N, (False, False): M}
 
+
+@dataclass(eq=False)
 class Nest:
-    """What the reader has found so far, in terms of the contraction's own loops."""
+    """What the matcher has found so far, in terms of the contraction's own loops."""
 
-    def __init__(self, extents: Sequence[Index], total: Sum) -> None:
-        self.extents, self.sum = extents, total
-        self.loops = [_counter(f"_loop{i}", extent) for i, extent in enumerate(extents)]
-        self.axes = [BATCH] * len(extents)  # which axis of the GEMM each loop is part of
-        self.operands: tuple[Node, Node] | None = None
-        self.stores: list[Store] = []
-        self._reductions: list[Reduction] = []
+    loops: Loops
+    axes: dict[str, str]  # which axis of the GEMM each loop is part of
+    operands: tuple[Node, Node] | None
+    sum: Supplied
+    stores: list[Store] = field(default_factory=list)
+    row_stores: list[Store] = field(default_factory=list)
+    _reductions: list[RowReduction] = field(default_factory=list)
 
-    @property
-    def roots(self) -> list[Node]:
-        return [*(self.operands or ()), *(s.value for s in self.stores), *(r.value for r in self._reductions)]
+    @staticmethod
+    def multiplying(kept: Loops, over: Loops, a: Node, b: Node) -> Nest:
+        axes = {loop: _AXES[loop in a.variables, loop in b.variables] for loop in kept} | dict.fromkeys(over, K)
+        accumulator = accumulator_for(mlir.dtype_of(a.type), mlir.dtype_of(b.type))
+        return Nest({**kept, **over}, axes, (a, b), Supplied(mlir.element(accumulator), "sum"))
 
-    def reduce(self, reduction: Reduction, over: Sequence[Index]) -> None:
-        """Add a reduction along N. Loops of N that it keeps become batch loops."""
-        reduced = [loop != 0 and loop in over for loop in self.loops]
-        axes = [BATCH if axis == N and loop != 0 and not gone else axis for axis, loop, gone in self._each(reduced)]
-        whole_loops = all(x == 0 or x in self.loops for x in over)
-        along_n = all(axis == N for axis, _, gone in self._each(reduced) if gone)
-        if not (whole_loops and along_n) or (self._reductions and axes != self.axes):
-            raise Unsupported("a reduction of the contraction's result does not run along its rows")
-        if any(isinstance(node, Sum) and node is not self.sum for node in walk([reduction.value])):
-            raise Unsupported("a row reduction feeds another")
-        self.axes = axes
+    @staticmethod
+    def filling(store: Store) -> Nest:
+        axes = {loop: N if nominal_stride(store.offset, loop) == 1 else M for loop in store.loops}
+        return Nest(store.loops, axes, None, Supplied(store.value.type, "sum"), [store])
+
+    def reduce(self, reduction: RowReduction, over: Set[str]) -> None:
+        """Make N the loops that a reduction runs over. Other loops of N become batch loops."""
+        assert self.operands
+        if self._reductions and over != {loop for loop, axis in self.axes.items() if axis == N}:
+            raise Unsupported("two reductions of the contraction's result run along different axes")
+        if not over.isdisjoint(self.operands[0].variables):
+            # The transposed product has these loops in its rows.
+            self.operands = self.operands[1], self.operands[0]
+            self.axes = {loop: {M: N, N: M}.get(axis, axis) for loop, axis in self.axes.items()}
+        if not over.isdisjoint(self.operands[0].variables):
+            raise Unsupported("a reduction of the contraction's result runs along neither its rows nor its columns")
+        self.axes = {loop: N if loop in over else BATCH if axis == N else axis for loop, axis in self.axes.items()}
         self._reductions.append(reduction)
 
-    def _each(self, flags: Sequence[bool]) -> list[tuple[str, Index, bool]]:
-        return list(zip(self.axes, self.loops, flags, strict=True))
-
-    def flattened(self) -> Problem:
+    def flattened(self) -> GemmView:
         extents: dict[str, Index] = {}
         values: dict[str, Index] = {}
         for axis in (BATCH, M, N, K):
             loops = self._slowest_first(axis)
-            extents[axis] = symbolic.product(self.extents[i] for i in loops)
-            if extents[axis].is_constant and int(extents[axis]) > MAX_EXTENT - 2**16:
+            sizes = [self.loops[loop] for loop in loops]
+            extents[axis] = symbolic.product(sizes)
+            if extents[axis].is_constant and int(extents[axis]) > LONGEST:
                 raise OverflowError(f"the GEMM's {axis[1:].upper()} is {extents[axis]}")
-            digits = symbolic.delinearize(_counter(axis, extents[axis]), [self.extents[i] for i in loops])
-            values |= {f"_loop{i}": digit for i, digit in zip(loops, digits, strict=True)}
-        new = rewrite(self.roots, values, {})
-        stores: dict[bool, list[Store]] = {False: [], True: []}
-        for store in self.stores:
-            offset, mask = store.offset.substitute(values).recombined(), store.mask.substitute(values)
-            stores[self._is_row(store.value)].append(replace(store, offset=offset, mask=mask, value=new[store.value]))
-        return Problem(
+            values |= zip(loops, symbolic.delinearize(counter(axis, extents[axis]), sizes), strict=True)
+        tile, rows = ({axis: extents[axis] for axis in axes} for axes in ((BATCH, M, N), (BATCH, M)))
+        return GemmView(
             extents,
-            (new[self.operands[0]], new[self.operands[1]]) if self.operands else None,
+            self.operands and (substituted(self.operands[0], values), substituted(self.operands[1], values)),
             self.sum,
-            tuple(stores[False]),
-            tuple(replace(r, value=new[r.value]) for r in self._reductions),
-            tuple(stores[True]),
+            tuple(store.over(tile, values) for store in self.stores),
+            tuple(replace(x, value=substituted(x.value, values)) for x in self._reductions),
+            tuple(store.over(rows, values) for store in self.row_stores),
         )
 
-    def _is_row(self, value: Node) -> bool:
-        sums = {node for node in walk([value]) if isinstance(node, Sum)}
-        rows = sums & {reduction.result for reduction in self._reductions}
-        if not sums <= (rows or {self.sum}):
-            raise Unsupported("a result mixes two contractions, or a contraction and its row reduction")
-        return bool(rows)
-
-    def _slowest_first(self, axis: str) -> list[int]:
+    def _slowest_first(self, axis: str) -> list[str]:
         """The loops of an axis, in the order that makes the operand which it indexes most contiguous."""
-        loops = [i for i, owner in enumerate(self.axes) if owner == axis]
+        loops = [loop for loop, owner in self.axes.items() if owner == axis]
         sources = loads(self.operands[axis == N]) if self.operands else self.stores
         if not sources:
             return loops
-        return sorted(loops, key=lambda i: -abs(nominal_stride(sources[0].offset, f"_loop{i}")))
-
-
-def nominal_stride(offset: Index, name: str) -> int:
-    """How far the first step of a variable moves an offset, taking run-time sizes to be large."""
-    origin = collections.defaultdict(lambda: 2**12, {x: 0 for x in offset.variables if x[0] == "_"})
-    return offset.evaluate(origin | {name: 1}) - offset.evaluate(origin)
-
-
-def _counter(name: str, extent: Index) -> Index:
-    # An empty loop keeps a variable, so that it still has something to be masked by.
-    return symbolic.variable(name, 1 if extent == 0 else min(extent.high, MAX_EXTENT) - 1)
+        return sorted(loops, key=lambda loop: -abs(nominal_stride(sources[0].offset, loop)))

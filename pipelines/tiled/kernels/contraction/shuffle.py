@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.graph.problem import M, N
+from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel

@@ -1,48 +1,38 @@
-"""A contraction and all that is fused with it, in the coordinates of a batched GEMM."""
+"""A sum of products and all that is fused with it, seen as a batched GEMM."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import DType
-from ck_mlir.pipelines.tiled.graph.nodes import Node, Sum
-from ck_mlir.symbolic import Index, Mask
+from ck_mlir.dtypes import DType, accumulator_for
+from ck_mlir.errors import OperandError
+from ck_mlir.pipelines.tiled.graph.function import Store, Unsupported
+from ck_mlir.pipelines.tiled.graph.nodes import Node, Reduction, Supplied
+from ck_mlir.symbolic import Index
 
 BATCH, M, N, K = "_batch", "_m", "_n", "_k"  # the variables of every offset and mask
 
 
-class Unsupported(Exception):
-    """The IR is outside the form that `tiled` accepts. The message says how."""
-
-
 @dataclass(frozen=True)
-class Store:
-    tensor: str
-    offset: Index
-    mask: Mask
-    value: Node
-    atomic: bool = False
-
-
-@dataclass(frozen=True)
-class Reduction:
+class RowReduction:
     """`value` combined along N by the op `combiner`."""
 
     combiner: str
     value: Node
-    result: Sum
+    result: Supplied
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmView:
     """Loads and stores are masked against their own tensors, but not yet against a tile's overhang."""
 
     extents: dict[str, Index]
     operands: tuple[Node, Node] | None  # A and B; None where nothing is summed
-    sum: Sum
+    sum: Supplied
     stores: tuple[Store, ...]
-    reductions: tuple[Reduction, ...] = ()
+    reductions: tuple[RowReduction, ...] = ()
     row_stores: tuple[Store, ...] = ()  # of functions of the reductions
 
     @property
@@ -56,3 +46,12 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return any(self.extents[axis] == 0 for axis in (BATCH, M, N))
+
+
+def matrix_operands(contraction: Reduction) -> tuple[Node, Node]:
+    """Its factors, if they are of types that matrix instructions sum in the contraction's type."""
+    (a, b), total = contraction.factors, contraction.term.type
+    with suppress(OperandError):
+        if mlir.element(accumulator_for(mlir.dtype_of(a.type), mlir.dtype_of(b.type))) == total:
+            return a, b
+    raise Unsupported(f"no matrix instruction sums {a.type} times {b.type} in {total}")
