@@ -61,6 +61,8 @@ class Target:
     lds_pools: int = 1  # a compute unit has this many times `lds_bytes`, which is one workgroup's limit
     lds_granule: int = 512  # a workgroup is given a multiple of this many bytes
     lds_reserved: int = 0  # bytes that the system adds to each workgroup's, beyond `lds_bytes`
+    mma_flushes: tuple[DType, ...] = ()  # its matrix instructions take subnormal factors of these types for zero
+    sums_exactly: bool = True  # whether they give the true sum of products that are small integers
     buffer_flags: int = 0x27000  # a buffer descriptor's last word: 32-bit data, no swizzle
 
     @property
@@ -130,10 +132,10 @@ TARGETS = {
     target.name: target
     for target in (
         Target("gfx908", "cdna", 120, 65536, 64, _CDNA1, split_registers=True, barriers_back_off=False),
-        Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2),
+        Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2, mma_flushes=(f16, bf16)),
         Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
         Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, **_CDNA4_LDS),
-        Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, **_RADEON),
+        Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, sums_exactly=False, **_RADEON),
         Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, **_RADEON),
         Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA, lds_granule=128, lds_reserved=1024),
         Target("cpu", "cpu"),

@@ -71,8 +71,10 @@ def _scores(op: Attention, products: Indexed, into: Indexed, bias: Value | None,
         score = arith.mulf(product, factor, fastmath=may_fuse)
         if op._bias:
             score = arith.addf(score, scalar.widen(rest[0], f32), fastmath=may_fuse)
-        if op._causal:
+        if op._horizon is not None:
             query, key = (linalg.IndexOp(loops.index(loop)).result for loop in "mn")
+            if op._horizon:
+                query = arith.addi(query, mlir.constant(op._horizon, query.type))
             is_visible = arith.cmpi(arith.CmpIPredicate.sle, key, query)
             score = arith.select(is_visible, score, mlir.constant(-math.inf, score.type))
         return score

@@ -171,7 +171,7 @@ def attention(
     v: Any,
     bias: Any = None,
     scale: float | None = None,
-    causal: bool = False,
+    causal: bool | str = False,
     *,
     out: Any = None,
     out_dtype: Any = None,
@@ -180,7 +180,8 @@ def attention(
 ) -> Any:
     """`softmax(scale * q @ k.mT + bias) @ v`, for tensors of [batch, heads, sequence, size] with any strides.
 
-    `scale` defaults to 1 / sqrt(size). With `causal`, query m sees keys 0 to m. One that sees no key gives zeros.
+    `scale` defaults to 1 / sqrt(size). With `causal` true or "top_left", query m sees keys 0 to m. With
+    "bottom_right" it sees keys 0 to m + N - M, so the last query sees them all. One that sees no key gives zeros.
     """
     optional = {name: x for name, x in (("bias", bias), ("scale", scale)) if x is not None}
     options = {"names": tuple(optional), "causal": causal, "out_dtype": out_dtype}

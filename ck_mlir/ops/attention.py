@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ck_mlir.arguments import is_flag, refuse
 from ck_mlir.capabilities import INPUT_TYPES
 from ck_mlir.dtypes import bf16, f16, f32
 from ck_mlir.errors import OperandError
@@ -23,7 +24,7 @@ class Attention(Op):
     _v: TensorType
     _bias: TensorType | None
     _fixed_scale: float | None  # None if the kernel is passed one
-    _causal: bool
+    _horizon: int | None  # under a causal mask, query m sees the keys up to m plus this
     _out: TensorType
 
     @classmethod
@@ -34,7 +35,7 @@ class Attention(Op):
         v: Any,
         bias: Any = None,
         scale: float | None = None,
-        causal: bool = False,
+        causal: bool | str = False,
         *,
         out: Any = None,
         out_dtype: Any = None,
@@ -55,7 +56,8 @@ class Attention(Op):
         for name, tensor in (("bias", bias), ("the result", result)):
             if tensor and tensor.dtype not in (f16, bf16, f32):
                 raise OperandError(f"{name} is {tensor.dtype}; attention takes f16, bf16 or f32 there. Convert it.")
-        return cls(q, k, v, bias, 1 / math.sqrt(size) if scale is None else None, bool(causal), result)
+        horizon = _horizon(causal, rows[-1], k.shape_at({})[-2])
+        return cls(q, k, v, bias, 1 / math.sqrt(size) if scale is None else None, horizon, result)
 
     @property
     def _signature(self) -> Signature:
@@ -63,6 +65,15 @@ class Attention(Op):
         inputs = {"q": self._q, "k": self._k, "v": self._v, "bias": self._bias, "scale": scale}
         given = (Parameter(name, kind) for name, kind in inputs.items() if kind)
         return Signature((*given, Parameter("out", self._out, Role.OUTPUT)))
+
+
+def _horizon(causal: Any, queries: int, keys: int) -> int | None:
+    alignments = {"top_left": 0, "bottom_right": keys - queries}
+    if isinstance(causal, str) and causal in alignments:
+        return alignments[causal]
+    if not is_flag(causal):
+        refuse(causal, "causal", 'False, True, "top_left" or "bottom_right"')
+    return 0 if causal else None
 
 
 def _check_operands(q: TensorType, k: TensorType, v: TensorType) -> None:

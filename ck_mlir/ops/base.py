@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ck_mlir.arguments import as_flag
 from ck_mlir.dtypes import CK_TYPES, DType, accumulator_for, check_among, f32
 from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
@@ -70,8 +71,23 @@ class Product(Op):
     def _in_place(self) -> frozenset[str]:
         return frozenset(p.name for p in self._signature.inputs[len(self._a.inputs) + len(self._b.inputs) :])
 
+    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """A kernel's inputs as those of A, those of B and the extras."""
+        a_end, b_end = len(self._a.inputs), len(self._a.inputs) + len(self._b.inputs)
+        return inputs[:a_end], inputs[a_end:b_end], inputs[b_end:]
+
+    @property
+    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+        """Labels for the axes of A, B and the result, as in einsum. That of any other kind of axis is empty."""
+        raise NotImplementedError
+
+    @property
+    def _summed_axes(self) -> list[int]:
+        """The axes of B that the sums run over, a window's first."""
+        raise NotImplementedError
+
     def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """The op's sums of products in numpy, before the epilogue."""
+        """The op's sums of products in numpy, before the epilogue. The labelled axes may be cut short."""
         raise NotImplementedError
 
     def _terms(self, a_shape: Sequence[int]) -> int:
@@ -95,7 +111,7 @@ def common_fields(
     order: Sequence[int] | None = None,
 ) -> tuple[Operand, Operand, tuple[TensorType | DType, ...], Function, TensorType, bool]:
     """The fields of `Product`, for a result of `shape` whose axes lie in memory in `order`."""
-    accumulator = accumulator_for(a.dtype, b.dtype)
+    accumulate, accumulator = as_flag(accumulate, "accumulate"), accumulator_for(a.dtype, b.dtype)
     extra_types = tuple(argument_type(x, f"d{i}", accumulator) for i, x in enumerate(extras))
     function = trace(epilogue, [accumulator, *map(element_type, extra_types)], accumulator, "epilogue")
     wider = a.dtype if a.dtype.holds(b.dtype) else b.dtype if b.dtype.holds(a.dtype) else f32
@@ -104,4 +120,4 @@ def common_fields(
         raise OperandError("accumulate=True adds into out=, which is missing. Pass the tensor to add into.")
     if accumulate and result.dtype.size == 1:
         raise OperandError(f"no chip adds {result.dtype} atomically. Accumulate into f16, bf16, f32, f64 or i32.")
-    return a, b, extra_types, function, result, bool(accumulate)
+    return a, b, extra_types, function, result, accumulate

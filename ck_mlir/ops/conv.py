@@ -58,6 +58,15 @@ class Conv(Product):
                 check_broadcast(extra, shape, f"d{i}", f"the {geometry.output_layout} result's")
         return op
 
+    @property
+    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+        x, w, y = self._geometry.labels
+        return x, w, y
+
+    @property
+    def _summed_axes(self) -> list[int]:
+        return _positions("ZYXC", self._geometry.weight_layout)
+
     def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return conv_reference.forward(self._geometry, a, b)
 
@@ -103,6 +112,15 @@ class ConvBackwardData(Product):
         shape, order = list(map(int, input_shape)), _channels_like(dy, geometry.output_layout, layout)
         return cls(*common_fields(dy, w, (), None, shape, out, out_dtype, False, order), geometry)
 
+    @property
+    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+        x, w, y = self._geometry.labels
+        return y, w, x
+
+    @property
+    def _summed_axes(self) -> list[int]:
+        return _positions("ZYXK", self._geometry.weight_layout)
+
     def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return conv_reference.backward_data(self._geometry, a, b)
 
@@ -141,11 +159,24 @@ class ConvBackwardWeight(Product):
         shape, order = list(map(int, weight_shape)), _channels_like(x, layout, geometry.weight_layout)
         return cls(*common_fields(x, dy, (), None, shape, out, out_dtype, accumulate, order), geometry)
 
+    @property
+    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+        x, w, y = self._geometry.labels
+        return x, y, w
+
+    @property
+    def _summed_axes(self) -> list[int]:
+        return _positions("DHWN", self._geometry.output_layout)
+
     def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return conv_reference.backward_weight(self._geometry, a, b)
 
     def _terms(self, a_shape: Sequence[int]) -> int:
         return self._geometry.batch * math.prod(window.outputs for window in self._geometry.windows)
+
+
+def _positions(axes: str, layout: str) -> list[int]:
+    return [layout.index(axis) for axis in axes if axis in layout]
 
 
 def _check_gradient(dy: Operand, geometry: Geometry) -> None:

@@ -76,6 +76,12 @@ class Geometry:
         sizes = {"N": self.batch, "G": self.groups, "K": filters} | {w.axis: w.outputs for w in self.windows}
         return tuple(sizes[axis] for axis in self.output_layout)
 
+    @property
+    def labels(self) -> list[list[str]]:
+        """For the input, the weight and the output: the letter of each axis that einsum could label, else ""."""
+        plain = "NGCK" if "G" in self.layout or self.groups == 1 else "N"
+        return [[axis if axis in plain else "" for axis in layout] for layout in LAYOUTS[self.layout]]
+
     def is_per_channel(self, shape: Sequence[object]) -> bool:
         """Whether an extra operand of this shape has one value per output channel."""
         channel_axis = self.output_shape[self.output_layout.index("K")]

@@ -23,7 +23,7 @@ def forward(geometry: Geometry, x: np.ndarray, w: np.ndarray) -> np.ndarray:
 def backward_data(geometry: Geometry, dy: np.ndarray, w: np.ndarray) -> np.ndarray:
     dy, w = _regrouped(geometry, dy, geometry.output_layout), _regrouped(geometry, w, geometry.weight_layout)
     image = [window.left + window.size + window.right for window in geometry.windows]
-    dx = np.zeros((geometry.groups, geometry.batch, *image, geometry.channels))
+    dx = np.zeros((*dy.shape[:2], *image, w.shape[-1]))
     for tap, read in _taps(geometry):
         dx[read] += np.einsum("gn...k,gkc->gn...c", dy, w[tap], optimize=True)
     unpadded = [slice(window.left, window.left + window.size) for window in geometry.windows]
@@ -32,7 +32,7 @@ def backward_data(geometry: Geometry, dy: np.ndarray, w: np.ndarray) -> np.ndarr
 
 def backward_weight(geometry: Geometry, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
     x, dy = _padded(geometry, x), _regrouped(geometry, dy, geometry.output_layout)
-    dw = np.zeros((geometry.groups, geometry.filters, *(w.taps for w in geometry.windows), geometry.channels))
+    dw = np.zeros((len(x), dy.shape[-1], *(w.taps for w in geometry.windows), x.shape[-1]))
     image = "dhw"[-len(geometry.windows) :]
     for tap, read in _taps(geometry):
         dw[tap] = np.einsum(f"gn{image}k,gn{image}c->gkc", dy, x[read], optimize=True)

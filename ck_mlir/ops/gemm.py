@@ -45,6 +45,14 @@ class Contraction(Product):
         labels = _parse_subscripts(subscripts, a, b)
         return _describe(cls, a, b, labels, extras, epilogue, out, out_dtype, accumulate, dynamic)
 
+    @property
+    def _axes(self) -> tuple[Labels, Labels, Labels]:
+        return self._labels
+
+    @property
+    def _summed_axes(self) -> list[int]:
+        return [axis for axis, label in enumerate(self._labels[1]) if label not in self._labels[2]]
+
     def _product(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         number = {label: i for i, label in enumerate(dict.fromkeys(sum(self._labels, ())))}
         a_axes, b_axes, out_axes = ([number[label] for label in labels] for labels in self._labels)
@@ -211,6 +219,10 @@ class GroupedGemm(Contraction):
     @property
     def _signature(self) -> Signature:
         return replace(super()._signature, grouped=True)
+
+
+def row_reductions(op: Product) -> tuple[TracedReduction, ...]:
+    return op._reductions if isinstance(op, GemmReduce) else ()
 
 
 def split_groups(arguments: Sequence[Any]) -> list[list[Any]]:

@@ -20,12 +20,13 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CUDA's function attribute
 
 
 class Shape(NamedTuple):
-    """One launch, along x only."""
+    """One launch. A grid that is too long for x goes on along y."""
 
     symbol: str
     grid: int
     threads: int
     dynamic_lds_bytes: int
+    grid_y: int = 1
 
 
 class Launches:
@@ -38,8 +39,8 @@ class Launches:
         self._launch = "ModuleLaunchKernel" if self._library.is_hip else "LaunchKernel"
         with device._turn(f"{device.name} cannot load the kernels"), device._watch():
             self._calls = [
-                (_function(memory, code, symbol, lds), grid, 1, 1, threads, 1, 1, lds)
-                for symbol, grid, threads, lds in shapes
+                (_function(memory, code, symbol, lds), grid, grid_y, 1, threads, 1, 1, lds)
+                for symbol, grid, threads, lds, grid_y in shapes
                 if grid
             ]
         # The driver reads as many bytes of each slot as the parameter has, and all our GPUs are little-endian.

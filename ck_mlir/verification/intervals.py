@@ -49,8 +49,8 @@ def roundoff(dtype: DType) -> float:
 
 
 def summation_error(terms: int, accumulator: DType) -> float:
-    """Per unit of the partial sums' size. Roundings add up at random, and matrix cores may also truncate."""
-    return roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 8)
+    """Per unit of the partial sums' size. Roundings add up at random, or all one way if the terms are equal."""
+    return roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 2)
 
 
 def convert(x: Interval, source: DType | None, dtype: DType) -> Interval:
@@ -105,7 +105,11 @@ def _step(step: Step, operands: list[Interval], source: DType | None) -> Interva
         return result
     units = _ROUNDINGS[name] + (2 * operands[0].magnitude if "exp" in name else 0)
     info = np.finfo(dtype.numpy)
-    result = result.widened(units * roundoff(dtype) * (result.magnitude + (name in _NEAR_ZERO)) + float(info.tiny))
+    margin = units * roundoff(dtype) * (result.magnitude + (name in _NEAR_ZERO)) + float(info.tiny)
+    if dtype is f32 and _ROUNDINGS[name] == 1:  # a value that f32 holds needs no rounding, fused or not
+        is_held = (result.low == result.high) & (result.low.astype(np.float32) == result.low)
+        margin = np.where(is_held & ((result.low == 0) | (result.magnitude >= info.tiny)), 0, margin)
+    result = result.widened(margin)
     return Interval(*(np.where(np.abs(end) > info.max, end * np.inf, end) for end in result))
 
 

@@ -14,7 +14,7 @@ from ck_mlir.artifacts import winners
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
 from ck_mlir.tuning import candidates
-from ck_mlir.verification import reference
+from ck_mlir.verification.products import ProductOracle
 from support import ROOT
 
 EMULATOR, SAMPLE = "emulator:gfx942", ROOT / "tests" / "formats" / "tuning-1.json"
@@ -82,8 +82,8 @@ def test_later_calls_use_the_winner(timed):
 
 
 def test_numpy_computes_the_reference_once(timed, monkeypatch):
-    calls, expected = [], reference.expected
-    monkeypatch.setattr(reference, "expected", lambda *arguments: calls.append(1) or expected(*arguments))
+    calls, expected = [], ProductOracle.bounds
+    monkeypatch.setattr(ProductOracle, "bounds", lambda *arguments: calls.append(1) or expected(*arguments))
     ck.tune(OP, candidates=TIMES)
     assert (len(timed), len(calls)) == (3, 1)
 

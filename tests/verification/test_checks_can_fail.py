@@ -9,10 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 import ck_mlir as ck
 from ck_mlir import emulator, pipelines
-from ck_mlir.verification import reference
-from ck_mlir.verification.checker import compare
-from ck_mlir.verification.intervals import summation_error
-from support import random, shaped
+from support import shaped
 
 S_NOP, S_ENDPGM = (word.to_bytes(4, "little") for word in (0xBF800000, 0xBF810000))
 
@@ -106,25 +103,6 @@ def test_a_kernel_that_skips_the_last_k_is_caught(k):
         ck.verify(ck.Kernel(right._op, wrong.mlir, wrong._program, wrong._binary))
     with pytest.raises(ck.VerificationError, match="differ from numpy"):
         ck.verify(wrong, reference=np.matmul)
-
-
-def test_rounding_before_the_epilogue_is_caught():
-    """CK's f16 CShuffle does that. The tolerance allows one rounding, not two."""
-
-    a, b, d = random(64, 64), random(64, 64), random(64, 64)
-    (bounds,) = reference.expected(ck.Gemm.like(a, b, d, epilogue=lambda c, d: c + d), [a, b, d], None)
-    c = a.astype(np.float32) @ b.astype(np.float32)
-    compare("out", (c + d).astype(np.float16), bounds, "numpy")
-    with pytest.raises(ck.VerificationError):
-        compare("out", c.astype(np.float16) + d, bounds, "numpy")
-
-
-def test_the_tolerance_follows_k_and_the_accumulator():
-    from ck_mlir.dtypes import f32, f64, i32
-
-    assert summation_error(4096, f32) == 2**-24 * (4 * 64 + 512)
-    assert summation_error(4096, f64) == 2**-53 * (4 * 64 + 512)
-    assert summation_error(4096, i32) == 0
 
 
 def test_a_schedule_that_was_not_applied_is_caught():

@@ -1,0 +1,23 @@
+"""The oracle for each kind of op."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.base import Op, Product
+from ck_mlir.ops.permute import Permute
+from ck_mlir.verification.attention import AttentionOracle
+from ck_mlir.verification.oracle import Oracle
+from ck_mlir.verification.permute import PermuteOracle
+from ck_mlir.verification.products import ProductOracle
+
+ORACLES: dict[type[Op], type[Oracle[Any]]] = {
+    Product: ProductOracle,
+    Attention: AttentionOracle,
+    Permute: PermuteOracle,
+}
+
+
+def oracle_for(op: Op) -> Oracle[Any]:
+    return next(ORACLES[kind](op) for kind in type(op).__mro__ if kind in ORACLES)
