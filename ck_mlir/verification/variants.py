@@ -32,7 +32,7 @@ def each_variant(program: Program) -> Iterator[list[dict[str, int]]]:
 def _extents(signature: Signature, near: Mapping[str, int], entry: Entry, earlier: Sequence[Entry]) -> dict[str, int]:
     def from_on(least: int, name: str) -> int:
         unit = entry.multiples.get(name, 1)
-        stricter = [x.multiples[name] for x in earlier if unit % x.multiples.get(name, 1)]
+        stricter = [x.multiples[name] for x in earlier if unit % x.multiples.get(name, 1)] + [2] * (unit == 1)
         counts = itertools.count(max(-(-least // unit), 2))  # a single tile or step would hide a wrong advance
         return next(unit * count for count in counts if all(unit * count % other for other in stricter))
 
