@@ -10,7 +10,6 @@ import contextlib
 import hashlib
 import os
 import stat
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -21,10 +20,11 @@ import msgpack
 
 from ck_mlir import settings
 from ck_mlir.errors import Error
+from ck_mlir.files import PARTIAL, make_private_folder, replace_file
 
 FORMAT = b"ck_mlir cache 1\n"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_ENTRY, _PARTIAL = ".entry", ".partial"
+_ENTRY = ".entry"
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -70,10 +70,9 @@ def store(key: str, fields: Mapping[str, Any]) -> None:
     if len(entry) > limit:
         return
     try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        make_private_folder(folder)
         _require_private(folder)
-        _write_atomically(folder / (key + _ENTRY), entry)
+        replace_file(folder / (key + _ENTRY), entry, 0o600)
         _evict(folder, limit)
     except OSError as error:
         _warn(f"cannot write to the kernel cache in {folder}: {error.strerror}.")
@@ -101,22 +100,11 @@ def _require_private(folder: Path) -> None:
         raise PermissionError(0, "other users may write to it (chmod 700 mends that)")
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
-    # No fsync: after a power cut the checksum rejects whatever did not reach the disk.
-    descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
-
-
 def _evict(folder: Path, limit: int) -> None:
     """Keep the most recently used entries that fit, and drop what killed writers left behind."""
     size = 0
     for path, status in sorted(_files(folder), key=lambda file: file[1].st_mtime_ns, reverse=True):
-        if path.suffix == _PARTIAL:
+        if path.suffix == PARTIAL:
             unwanted = time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
         else:
             size += status.st_size
@@ -127,7 +115,7 @@ def _evict(folder: Path, limit: int) -> None:
 
 def _files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for path in folder.glob("*"):
-        if path.suffix in (_ENTRY, _PARTIAL):
+        if path.suffix in (_ENTRY, PARTIAL):
             with contextlib.suppress(FileNotFoundError):  # another process evicted it
                 yield path, path.stat()
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ck_mlir import dlpack, dtypes
+from ck_mlir import dtypes
+from ck_mlir.dlpack import capsule as protocol
 from ck_mlir.dlpack import empty_like, view_of
 from ck_mlir.errors import OperandError
 
@@ -41,7 +42,7 @@ class Edited(Foreign):
 
     def __dlpack__(self):
         capsule = self.tensor.__dlpack__()
-        self.edit(dlpack.DLTensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor")))
+        self.edit(protocol.DLTensor.from_address(protocol._capsule_pointer(capsule, b"dltensor")))
         return capsule
 
 

@@ -13,7 +13,8 @@ from ck_mlir import dialects, pipelines
 from ck_mlir.api.kernel import Kernel, as_schedule, compile_for
 from ck_mlir.artifacts import winners
 from ck_mlir.launch import fingerprint
-from ck_mlir.launch.runner import choose_device, new_result
+from ck_mlir.launch.checks import new_result
+from ck_mlir.launch.devices import choose_device
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
@@ -30,7 +31,7 @@ _SMALLEST_BUCKET = 64
 _REMEMBERED_OPS = 4096
 
 _seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
-_chosen: dict[Hashable, tuple[Kernel, str]] = {}  # for a call's fingerprint, its kernel and device
+_chosen = fingerprint.Memo[tuple[Kernel, str]](_REMEMBERED_OPS)  # for a call's fingerprint, its kernel and device
 
 
 def run(
@@ -55,10 +56,8 @@ def run(
         op = like(*arguments, out=out, **options)
         is_certain = before is not None and key() == before  # another thread may have rebound what an epilogue reads
         chosen = _choose(op, arguments, out, device, schedule)
-        if len(_chosen) >= _REMEMBERED_OPS:
-            _chosen.clear()
         if is_certain:
-            _chosen[before] = chosen
+            _chosen.remember(before, chosen)
     return chosen[0]._run(arguments, out, chosen[1], wait=wait)
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ck_mlir.errors import Error
+from ck_mlir.files import replace_file
 
 
 @dataclass(frozen=True)
@@ -22,14 +21,9 @@ class Format:
     remedy: str  # for a file that is refused
 
     def write(self, path: Path, body: Mapping[str, Any]) -> None:
-        """Replace the file in one step, so that a reader never sees half of it. Raises OSError."""
+        """Raises OSError."""
         document = {"format": self.name, "version": self.version, **body}
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            partial.write_text(_layout({**document, "sha256": _checksum(document)}) + "\n", encoding="utf-8")
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, f"{_layout({**document, 'sha256': _checksum(document)})}\n".encode())
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[dict[str, Any]]:

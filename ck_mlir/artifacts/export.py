@@ -8,13 +8,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ck_mlir.artifacts import manifest
+from ck_mlir.artifacts import manifest, upgrades
 from ck_mlir.artifacts.documents import Format
 from ck_mlir.compiler import Binary
 from ck_mlir.errors import DeviceError, Error
+from ck_mlir.files import replace_file
 from ck_mlir.pipelines.program import Program
 
-_FORMAT = Format("ck_mlir kernel", 1, "Pass a folder that kernel.save wrote, or save the kernel again.")
+_FORMAT = Format("ck_mlir kernel", 2, "Pass a folder that kernel.save wrote, or save the kernel again.")
 _MANIFEST, _VMFB, _HSACO, _PTX, _MLIR = (f"kernel.{suffix}" for suffix in ("json", "vmfb", "hsaco", "ptx", "mlir"))
 # The words of /proc/cpuinfo that name instructions which a compiler may use.
 _INSTRUCTION_SET = re.compile(r"(?:avx|amx|sse|ssse|fma|f16c|bmi|gfni|asimd|sve|sme|fphp|bf16|i8mm)\w*")
@@ -47,7 +48,7 @@ def write(folder: Path, parts: Parts) -> None:
         for name in contents.keys() - files.keys():  # of a kernel for another target
             (folder / name).unlink(missing_ok=True)
         for name, content in files.items():
-            (folder / name).write_bytes(content)
+            replace_file(folder / name, content)
         _FORMAT.write(folder / _MANIFEST, body)
     except OSError as error:
         raise Error(f"cannot save the kernel in {folder}: {error.strerror}. Choose another folder.") from None
@@ -65,7 +66,7 @@ def read(folder: Path) -> Parts:
                 f"Compile its {_MLIR} on this machine."
             )
         binary = Binary(files[_VMFB], files.get(_HSACO), files.get(_PTX, b"").decode() or None, None, "")
-        program = manifest.restore(fields)
+        program = manifest.restore(upgrades.of_manifest(fields))
         return Parts(files[_MLIR].decode(), program, binary, fields["op"], frozenset(fields["in_place"]))
 
 

@@ -2,151 +2,154 @@
 
 from __future__ import annotations
 
-import ast
-import operator
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ck_mlir import symbolic
+from ck_mlir.artifacts import expressions
 from ck_mlir.dtypes import as_dtype
-from ck_mlir.pipelines.program import GROUPS, TILES, Dispatch, Entry, Program
+from ck_mlir.pipelines.program import (
+    GROUPS,
+    POINTER_BYTES,
+    TILES,
+    WORD_BYTES,
+    Argument,
+    Dispatch,
+    Entry,
+    Kind,
+    Program,
+    Workload,
+)
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.signature import Parameter, Role, Signature, TensorType
+from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
 from ck_mlir.symbolic import Index
-from ck_mlir.targets import Mma, Target, as_target
+from ck_mlir.targets import Mma, as_target
 
-_OPERATORS: dict[type[ast.operator], Callable[[Index, Index], Index]] = {
-    ast.Add: operator.add,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.BitXor: operator.xor,
-}
-_FUNCTIONS = {"min": symbolic.minimum, "max": symbolic.maximum}
+Fields = Mapping[str, Any]
 
 
-def describe(program: Program) -> dict[str, Any]:
-    signature = program.signature
+def describe(program: Program) -> Fields:
+    writer = _Writer(program)
     return {
         "target": program.target.name,
         "schedule": str(program.schedule),
         "note": program.note,
-        "grouped": signature.grouped,
-        "parameters": [_describe_parameter(p) for p in signature],
-        "sizes": signature.symbols,
+        "grouped": program.signature.grouped,
+        "parameters": list(map(writer.parameter, program.signature)),
+        "sizes": list(map(writer.size, program.signature.symbols)),
         "max_dynamic_bytes": program.max_dynamic_bytes,
-        "entries": [_describe_entry(program, entry) for entry in program.entries],
+        "entries": list(map(writer.entry, program.entries)),
     }
 
 
-def restore(fields: Mapping[str, Any]) -> Program:
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self._program, self._names = program, expressions.plain_names(program.signature.symbols)
+
+    def size(self, extent: Extent) -> Extent:
+        return self._names.get(extent, extent) if isinstance(extent, str) else extent
+
+    def parameter(self, parameter: Parameter) -> Fields:
+        fields = {"name": parameter.name, "role": parameter.role.value, "dtype": parameter.dtype.name}
+        if not isinstance(tensor := parameter.type, TensorType):
+            return fields
+        shape, strides = list(map(self.size, tensor.shape)), list(map(self.size, tensor.strides))
+        return {**fields, "shape": shape, "strides": strides, "offset": self.size(tensor.offset)}
+
+    def entry(self, entry: Entry) -> Fields:
+        is_ours = self._program.schedule.pipeline == "tiled"
+        return {
+            "function": entry.function,
+            "arguments": list(map(self._argument, entry.arguments)),
+            "multiples": {self.size(name): unit for name, unit in entry.multiples.items()},
+            "counters": list(map(self._number, entry.counters)),
+            "group_tiles": None if entry.group_tiles is None else self._number(entry.group_tiles),
+            "table": list(map(self._argument, entry.columns)) or None,
+            "workspaces": [{"name": name, "bytes": self._number(x)} for name, x in entry.workspace_bytes.items()],
+            "launches": [self._launch(x, entry.arguments) for x in entry.dispatches] if is_ours else None,
+        }
+
+    def _launch(self, dispatch: Dispatch, arguments: Sequence[Argument]) -> Fields:
+        mma, workload = dispatch.mma, dispatch.workload
+        return {
+            "symbol": dispatch.symbol,
+            "grid": [*map(self._number, dispatch.grid_xy), 1],
+            "block": [dispatch.threads, 1, 1],
+            "lds_bytes": dispatch.lds_bytes,
+            "dynamic_lds_bytes": dispatch.dynamic_lds_bytes(self._program.target),
+            "workgroups": self._number(dispatch.grid),
+            "grid_width": dispatch.grid_width,
+            "mma": mma and {"m": mma.m, "n": mma.n, "k": mma.k, "a": mma.a.name, "b": mma.b.name, "cycles": mma.cycles},
+            "workload": workload and {name: self._number(x) for name, x in workload._asdict().items()},
+            "arguments": list(self._kernel_parameters(arguments)),
+        }
+
+    def _kernel_parameters(self, arguments: Sequence[Argument]) -> Iterator[Fields]:
+        offset = 0
+        for argument in arguments:
+            size = POINTER_BYTES if argument.is_pointer else WORD_BYTES
+            for word in range(argument.words or 1):
+                fields = {"offset": offset, "bytes": size, "kind": argument.kind.value, "name": self._name(argument)}
+                yield {**fields, "word": word} if argument.kind is Kind.SCALAR else fields
+                offset += size
+
+    def _argument(self, argument: Argument) -> Fields:
+        return {"kind": argument.kind.value, "name": self._name(argument), "words": argument.words}
+
+    def _name(self, argument: Argument) -> Extent:
+        return self.size(argument.name) if argument.kind is Kind.SIZE else argument.name
+
+    def _number(self, value: Index) -> int | str:
+        return expressions.write(value, self._names)
+
+
+def restore(fields: Fields) -> Program:
     """A program that can be run, though it has lost its MLIR."""
+    signature = Signature(tuple(map(_restore_parameter, fields["parameters"])), fields["grouped"])
     return Program(
-        Signature(tuple(map(_restore_parameter, fields["parameters"])), fields["grouped"]),
+        signature,
         as_target(fields["target"]),
         Schedule.parse(fields["schedule"]),
         stages={},
         flags=(),
-        entries=tuple(map(_restore_entry, fields["entries"])),
+        entries=tuple(_restore_entry(x, [*signature.symbols, GROUPS, TILES]) for x in fields["entries"]),
         note=fields["note"],
         max_dynamic_bytes=fields["max_dynamic_bytes"],
     )
 
 
-def dynamic_lds_bytes(dispatch: Dispatch, target: Target) -> int:
-    """What a launch must ask for. An HSACO states its kernels' LDS itself, and PTX does not."""
-    return 0 if target.is_amd else dispatch.lds_bytes
-
-
-def _describe_parameter(parameter: Parameter) -> dict[str, Any]:
-    fields = {"name": parameter.name, "role": parameter.role.value, "dtype": parameter.dtype.name}
-    if not isinstance(tensor := parameter.type, TensorType):
-        return fields
-    return {**fields, "shape": tensor.shape, "strides": tensor.strides, "offset": tensor.offset}
-
-
-def _restore_parameter(fields: Mapping[str, Any]) -> Parameter:
+def _restore_parameter(fields: Fields) -> Parameter:
     name, dtype, role = fields["name"], as_dtype(fields["dtype"]), Role(fields["role"])
     if "shape" not in fields:
         return Parameter(name, dtype, role)
     return Parameter(name, TensorType(dtype, tuple(fields["shape"]), tuple(fields["strides"]), fields["offset"]), role)
 
 
-def _describe_entry(program: Program, entry: Entry) -> dict[str, Any]:
-    arguments, offset = [], 0
-    for kind, name, size, more in _arguments(program.signature, entry):
-        arguments.append({"offset": offset, "bytes": size, "kind": kind, "name": name, **more})
-        offset += size
-    launches = [
-        {
-            "symbol": x.symbol,
-            "grid": [_text(x.grid), 1, 1],
-            "block": [x.threads, 1, 1],
-            "lds_bytes": x.lds_bytes,
-            "dynamic_lds_bytes": dynamic_lds_bytes(x, program.target),
-            "mma": x.mma and {**vars(x.mma), "a": x.mma.a.name, "b": x.mma.b.name},
-            "arguments": arguments,
-        }
-        for x in entry.dispatches
-    ]
-    return {
-        "function": entry.function,
-        "multiples": dict(entry.multiples),
-        "counters": list(map(_text, entry.counters)),
-        "group_tiles": None if entry.group_tiles is None else _text(entry.group_tiles),
-        "workspaces": [{"name": f"workspace{i}", "bytes": _text(size)} for i, size in enumerate(entry.workspaces)],
-        "launches": launches if program.schedule.pipeline == "tiled" else None,
-    }
+def _restore_entry(fields: Fields, sizes: Sequence[str]) -> Entry:
+    number = functools.partial(expressions.read, names=sizes)
 
+    def arguments(listed: Sequence[Fields]) -> tuple[Argument, ...]:
+        return tuple(Argument(Kind(x["kind"]), x["name"], x["words"]) for x in listed)
 
-def _arguments(signature: Signature, entry: Entry) -> Iterator[tuple[str, str, int, dict[str, int]]]:
-    """What every kernel of the entry takes: pointers, then 32-bit words."""
-    if signature.grouped:
-        yield "table", "table", 8, {}
-    else:
-        yield from (("tensor", p.name, 8, {}) for p in signature.tensors)
-    yield from (("workspace", f"workspace{i}", 8, {}) for i in range(len(entry.workspaces)))
-    for scalar in () if signature.grouped else signature.scalars:
-        yield from (("scalar", scalar.name, 4, {"word": i}) for i in range(-(-scalar.dtype.size // 4)))
-    yield from (("size", name, 4, {}) for name in ((GROUPS, TILES) if signature.grouped else signature.symbols))
-
-
-def _restore_entry(fields: Mapping[str, Any]) -> Entry:
-    def mma(x: Mapping[str, Any] | None) -> Mma | None:
-        return Mma(x["m"], x["n"], x["k"], as_dtype(x["a"]), as_dtype(x["b"]), x["cycles"]) if x else None
+    def dispatch(launch: Fields) -> Dispatch:
+        mma, workload = launch["mma"], launch["workload"]
+        return Dispatch(
+            launch["symbol"],
+            number(launch["workgroups"]),
+            launch["block"][0],
+            launch["lds_bytes"],
+            mma and Mma(mma["m"], mma["n"], mma["k"], as_dtype(mma["a"]), as_dtype(mma["b"]), mma["cycles"]),
+            workload and Workload(*(number(workload[name]) for name in Workload._fields)),
+            launch["grid_width"],
+        )
 
     return Entry(
         fields["function"],
+        arguments(fields["arguments"]),
         fields["multiples"],
-        tuple(_index(x["bytes"]) for x in fields["workspaces"]),
-        tuple(
-            Dispatch(x["symbol"], _index(x["grid"][0]), x["block"][0], x["lds_bytes"], mma(x["mma"]))
-            for x in fields["launches"] or ()
-        ),
-        None if fields["group_tiles"] is None else _index(fields["group_tiles"]),
-        tuple(map(_index, fields["counters"])),
+        tuple(number(x["bytes"]) for x in fields["workspaces"]),
+        tuple(map(dispatch, fields["launches"] or ())),
+        tuple(map(number, fields["counters"])),
+        None if fields["group_tiles"] is None else number(fields["group_tiles"]),
+        arguments(fields["table"] or ()),
     )
-
-
-def _text(value: Index) -> int | str:
-    return int(value) if value.is_constant else value.text
-
-
-def _index(text: int | str) -> Index:
-    """Read an expression without running it."""
-
-    def read(node: ast.expr) -> Index:
-        match node:
-            case ast.Constant(value=int(value)):
-                return symbolic.index(value)
-            case ast.Name(id=name):
-                return symbolic.index(name)
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return read(operand) * -1
-            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-                return _OPERATORS[type(op)](read(left), read(right))
-            case ast.Call(func=ast.Name(id=name), args=[left, right], keywords=[]) if name in _FUNCTIONS:
-                return _FUNCTIONS[name](read(left), read(right))
-        raise ValueError(f"{ast.unparse(node)!r} is not an integer expression")
-
-    return read(ast.parse(str(text), mode="eval").body)

@@ -12,6 +12,7 @@ from ck_mlir import settings
 from ck_mlir.artifacts.documents import Format
 from ck_mlir.cache import CacheWarning
 from ck_mlir.errors import ScheduleError
+from ck_mlir.files import make_private_folder
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.targets import Target
 
@@ -55,8 +56,7 @@ def read(path: Path) -> Record | None:
 def write(path: Path, record: Record) -> None:
     times = {str(schedule): time for schedule, time in record.milliseconds.items()}
     try:
-        path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
+        make_private_folder(path.parent)
         FORMAT.write(path, {**vars(record), "milliseconds": times, "winner": record.winner and str(record.winner)})
     except OSError as error:
         problem = f"cannot store the tuning in {path.parent}: {error.strerror}, so later calls will not use it."

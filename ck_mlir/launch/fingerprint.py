@@ -11,14 +11,15 @@ import functools
 import math
 from collections.abc import Hashable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ck_mlir import epilogue
-from ck_mlir.launch import libraries
+from ck_mlir import dlpack, epilogue
 from ck_mlir.ops.gemm import RowReduction
 from ck_mlir.ops.operands import Elementwise
+
+T = TypeVar("T")
 
 _DEEPEST = 8  # functions that call functions
 _PLAIN_SCALARS = frozenset({float, int, bool, type(None)})
@@ -37,10 +38,23 @@ class Opaque(Exception):
     """A value has no key."""
 
 
+class Memo(dict[Hashable, T]):
+    """What was worked out for earlier calls, by their keys. It starts afresh when full, so a hit costs one look-up."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+
+    def remember(self, key: Hashable, value: T) -> T:
+        if len(self) >= self._capacity:
+            self.clear()
+        self[key] = value
+        return value
+
+
 def of_argument(value: Any) -> Hashable:
     """A tensor's layout, or a scalar's type: the values of both are left to run time."""
     kind: type = type(value)
-    if library := libraries.library_of(kind):
+    if library := dlpack.library_of(kind):
         try:
             return kind, library.layout(value)
         except RuntimeError:  # it has no strided memory

@@ -6,45 +6,35 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ck_mlir import dlpack
-from ck_mlir.artifacts.manifest import dynamic_lds_bytes
+from ck_mlir.dlpack import Library
 from ck_mlir.launch import recording
-from ck_mlir.launch.binding import Binding, scalar_bits
-from ck_mlir.launch.libraries import Library
+from ck_mlir.launch.binding import scalar_bits
+from ck_mlir.launch.checks import CheckedCall, check_limits, choose_entry
+from ck_mlir.launch.loaded import LoadedProgram
 from ck_mlir.launch.transfer import LEAST_BYTES, buffer_size, check_sharing
 from ck_mlir.ops.operands import as_tensor
-from ck_mlir.pipelines.program import Entry, Program
-from ck_mlir.runtime import Buffer, Device, Launches, Module, Shape
-from ck_mlir.signature import ALIGNMENT, Role, TensorType
+from ck_mlir.pipelines.program import Kind, as_words
+from ck_mlir.signature import ALIGNMENT, Role
 
 _REMEMBERED_BUFFERS = 64
 
 
-class CheckedCall(NamedTuple):
-    program: Program
-    in_place: frozenset[str]
-    entry: Entry
-    binding: Binding
-    library: Library
-    device: Device
-
-
-class Plan(ABC):
+class PreparedCall(ABC):
     """A call with all but its addresses and scalars worked out. It serves any tensors of the same layouts."""
 
-    def __init__(self, call: CheckedCall) -> None:
-        program, in_place, entry, binding, library, device = call
-        signature, sizes, layouts = program.signature, binding.sizes, binding.layouts
+    def __init__(self, loaded: LoadedProgram, call: CheckedCall, in_place: frozenset[str], library: Library) -> None:
+        program, device, sizes, layouts = loaded.program, loaded.device, call.binding.sizes, call.binding.layouts
+        signature, entry = program.signature, choose_entry(program, [call])
+        check_limits(program, entry, sizes)
         self._program, self._in_place, self._entry, self._sizes = program, in_place, entry, sizes
-        self._layouts, self._library, self._device = layouts, library, device
+        self._library, self._device = library, device
         self._ordinal = int(device.name.partition(":")[2]) if device.kind != "emulator" else 0
 
-        # Positions count the inputs, then the outputs.
+        # Where things are among the values that `run` is given: the inputs, then the outputs.
         position = {p.name: i for i, p in enumerate((*signature.inputs, *signature.outputs))}
         self._tensors = [position[p.name] for p in signature.tensors]
-        self._scalars = [(position[p.name], p) for p in signature.scalars]
         self._outputs = [
             (position[p.name], (x.shape_at({}), x.strides_at({}), x.dtype))
             for p, x in zip(signature.tensors, layouts, strict=True)
@@ -58,34 +48,47 @@ class Plan(ABC):
             if not (first.role is second.role is Role.INPUT)
         ]
 
-        self._workspaces = [max(size.evaluate(sizes), LEAST_BYTES) for size in entry.workspaces]
-        self._symbols = [sizes[name] for name in signature.symbols]
+        # Where they go among the entry's arguments. The sizes are the same in every call.
+        slot = {(x.kind, x.name): i for i, x in enumerate(entry.arguments)}
+        self._arguments = [sizes[x.name] if x.kind is Kind.SIZE else 0 for x in entry.arguments]
+        self._tensor_slots = [(slot[Kind.TENSOR, p.name], i) for i, p in enumerate(signature.tensors)]
+        self._scalar_slots = [(slot[Kind.SCALAR, p.name], p, position[p.name]) for p in signature.scalars]
+        self._workspace_slots = [
+            (slot[Kind.WORKSPACE, name], max(size.evaluate(sizes), LEAST_BYTES))
+            for name, size in entry.workspace_bytes.items()
+        ]
 
     def run(self, values: list[Any], wait: bool) -> Any:
         """`values` are the inputs, then the outputs, with None for one that is to be made."""
         library, example, given = self._library, values[self._tensors[0]], []
         for position, layout in self._outputs:
             if values[position] is None:
-                values[position] = dlpack.empty_like(example, *layout)
+                values[position] = library.empty(example, *layout)
             else:
                 given.append(values[position])
         addresses = [library.address(values[position]) for position in self._tensors]
         self._check_sharing(values, addresses)
         for i in self._empty:  # a masked load may still read from the start of a buffer
             addresses[i] = addresses[self._extents.index(max(self._extents))]
-        scratch = [library.scratch(example, size) for size in self._workspaces]
-        addresses = [*(address & -ALIGNMENT for address in addresses), *map(library.address, scratch)]
-        scalars = [scalar_bits(parameter, values[position]) for position, parameter in self._scalars]
 
-        reports = self._launch(addresses, scalars, library.stream(self._ordinal), wait)
+        arguments, workspaces = self._arguments.copy(), []
+        for slot, i in self._tensor_slots:
+            arguments[slot] = addresses[i] & -ALIGNMENT
+        for slot, size in self._workspace_slots:
+            workspaces.append(library.scratch(example, size))  # held until the kernels are queued
+            arguments[slot] = library.address(workspaces[-1])
+        for slot, parameter, position in self._scalar_slots:
+            arguments[slot] = scalar_bits(parameter, values[position])
+
+        reports = self._launch(arguments, library.stream(self._ordinal), wait)
         for tensor in given:
             library.mark_written(tensor)
         recording.note(self._device.name, self._program.schedule, self._entry, self._sizes, reports)
         return values[-1] if len(self._outputs) == 1 else tuple(values[-len(self._outputs) :])
 
     @abstractmethod
-    def _launch(self, addresses: list[int], scalars: list[int], stream: int, wait: bool) -> list[Any] | None:
-        """Run after the work on `stream`. The addresses are the tensors', then the workspaces'."""
+    def _launch(self, arguments: list[Any], stream: int, wait: bool) -> list[Any] | None:
+        """Run after the work on `stream`, with an address or a number for each of the entry's arguments."""
 
     def _check_sharing(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
         """Tensors whose ranges meet may still be apart, as two halves of the same rows are."""
@@ -97,39 +100,33 @@ class Plan(ABC):
                 return
 
 
-class StreamPlan(Plan):
+class StreamCall(PreparedCall):
     """Puts our own launches on the caller's stream."""
 
-    def __init__(self, call: CheckedCall, code: bytes) -> None:
-        super().__init__(call)
-        shapes = [
-            Shape(x.symbol, x.grid.evaluate(self._sizes), x.threads, dynamic_lds_bytes(x, self._program.target))
-            for x in (self._entry.dispatches if has_results(self._layouts, len(self._outputs)) else ())
-        ]
-        self._is_wide = [parameter.dtype.size == 8 for _, parameter in self._scalars]
-        words = len(self._scalars) + sum(self._is_wide) + len(self._symbols)
-        self._launches = Launches(self._device, code, shapes, len(self._tensors) + len(self._workspaces) + words)
+    def __init__(self, loaded: LoadedProgram, call: CheckedCall, in_place: frozenset[str], library: Library) -> None:
+        super().__init__(loaded, call, in_place, library)
+        self._launches = loaded.launches(self._entry, self._sizes) if call.has_work else None
+        self._has_wide_number = any(x.words > 1 for x in self._entry.arguments)
 
-    def _launch(self, addresses: list[int], scalars: list[int], stream: int, wait: bool) -> list[Any] | None:
-        words: list[int] = []
-        for bits, is_wide in zip(scalars, self._is_wide, strict=True):
-            words += (bits, bits >> 32) if is_wide else (bits,)
-        return self._launches.queue(stream, addresses + words + self._symbols, wait)
+    def _launch(self, arguments: list[Any], stream: int, wait: bool) -> list[Any] | None:
+        if self._launches is None:
+            return []
+        words = as_words(self._entry.arguments, arguments) if self._has_wide_number else arguments
+        return self._launches.queue(stream, words, wait)
 
 
-class ModulePlan(Plan):
+class ModuleCall(PreparedCall):
     """Calls a module whose launches only IREE knows. It always blocks, and takes no empty tensor."""
 
-    def __init__(self, call: CheckedCall, module: Module) -> None:
-        super().__init__(call)
-        self._module, self._bytes = module, [*map(buffer_size, self._layouts), *self._workspaces]
+    def __init__(self, loaded: LoadedProgram, call: CheckedCall, in_place: frozenset[str], library: Library) -> None:
+        super().__init__(loaded, call, in_place, library)
+        self._module = loaded.module
+        tensors = [(slot, buffer_size(call.binding.layouts[i])) for slot, i in self._tensor_slots]
+        self._buffer_slots = tensors + self._workspace_slots
         # A borrowed buffer is only a range of addresses, so it serves whichever tensor lies there next.
         self._borrow = functools.lru_cache(_REMEMBERED_BUFFERS)(functools.partial(self._device.borrow, owner=None))
 
-    def _launch(self, addresses: list[int], scalars: list[int], stream: int, wait: bool) -> list[Any] | None:
-        arguments: list[Buffer | int] = [*map(self._borrow, addresses, self._bytes), *scalars, *self._symbols]
+    def _launch(self, arguments: list[Any], stream: int, wait: bool) -> list[Any] | None:
+        for slot, size in self._buffer_slots:
+            arguments[slot] = self._borrow(arguments[slot], size)
         return self._module.call(self._entry.function, arguments, after=stream)
-
-
-def has_results(layouts: Sequence[TensorType], outputs: int) -> bool:
-    return any(0 not in layout.shape for layout in layouts[-outputs:])

@@ -52,9 +52,8 @@ def note(
             reported = [x.name for x in fields(Launch) if x.name not in ("device", "schedule")]
             log += [Launch(device=device, schedule=schedule, **{x: getattr(r, x) for x in reported}) for r in reports]
         elif entry.dispatches:
-            log += [
-                Launch(x.symbol, device, schedule, (x.grid.evaluate(sizes), 1, 1), (x.threads, 1, 1))
-                for x in entry.dispatches
-            ]
+            for dispatch in entry.dispatches:
+                x, y = (count.evaluate(sizes) for count in dispatch.grid_xy)
+                log.append(Launch(dispatch.symbol, device, schedule, (x, y, 1), (dispatch.threads, 1, 1)))
         else:
             log.append(Launch(entry.function, device, schedule))

@@ -90,7 +90,6 @@ def tune(
         unmeasured = [x for x in schedules if x not in record.milliseconds]
         kernels, problems = compile_all(op, linalg, chip, unmeasured, executor, bar)
         bench = Bench(op, opened.name, sizes)
-        bench.prepare(list(kernels.values()))
         for schedule in bar.track(list(kernels), description="Verifying and timing"):
             if _verify(bench, schedule, kernels[schedule], problems):
                 record.milliseconds[schedule] = bench.milliseconds(kernels[schedule])

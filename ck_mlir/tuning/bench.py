@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -38,11 +36,6 @@ class Bench:
         inputs = [samples.random_argument(p, sizes, random) for p in op._signature.inputs]
         self._checker = Checker(op._signature, op, [inputs], random, copies=sizes.get(GROUPS, 1))
         self._device = device
-
-    def prepare(self, kernels: Sequence[Kernel]) -> None:
-        """Compile the modules that timing needs all at once, rather than between measurements."""
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda kernel: timing.repeating(kernel, 1 + _REPEATS), kernels))
 
     def verify(self, kernel: Kernel) -> None:
         self._checker.check(kernel, self._device)

@@ -11,7 +11,7 @@ from ck_mlir import mlir
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.iree import build, contraction, copies, cpu, gpu, numerics, spec, storage
-from ck_mlir.pipelines.program import Compiled, Entry, Program
+from ck_mlir.pipelines.program import Compiled, Entry, Program, arguments_of
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import ALIGNMENT, Role
 from ck_mlir.targets import Target
@@ -53,7 +53,8 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
             notes += _left_to_iree(mlir.only_function(module))
             if any(p.role is Role.ACCUMULATE for p in signature):
                 notes.append("It accumulates by reading, adding and writing, not atomically.")
-    return Program(signature, target, applied, stages, flags, (Entry(name),), " ".join(dict.fromkeys(notes)))
+    entry = Entry(name, arguments_of(signature))
+    return Program(signature, target, applied, stages, flags, (entry,), " ".join(dict.fromkeys(notes)))
 
 
 def check_applied(program: Program, binary: Compiled) -> None:

@@ -41,7 +41,6 @@ def timed(monkeypatch):
 
     monkeypatch.setattr(tuning, "_place", lambda *_: (posing, as_target("gfx942")))
     monkeypatch.setattr(timing, "time_kernel", time_kernel)
-    monkeypatch.setattr(timing, "repeating", lambda *_: None)
     return log
 
 

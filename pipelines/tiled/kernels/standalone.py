@@ -30,8 +30,7 @@ class Standalone(ABC):
         if self.dispatch:
             with launcher.kernel(replace(self.dispatch, symbol=name)) as kernel:
                 self.emit(kernel)
-        launcher.finish(name)
-        return Entry(name, dispatches=tuple(launcher.dispatches), counters=tuple(x.grid for x in launcher.dispatches))
+        return launcher.finish(name)
 
 
 def refuse_fields(schedule: Schedule, what: str, *used: str) -> None:

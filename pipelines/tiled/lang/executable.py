@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, func, hal
+from iree.compiler.dialects import arith, flow, func, gpu, hal
 
 from ck_mlir import mlir
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines import host
-from ck_mlir.pipelines.program import GROUPS, TILES, Dispatch
+from ck_mlir.pipelines.program import TABLE, Dispatch, Entry, Kind, arguments_of, columns_of, widest_grid
 from ck_mlir.pipelines.tiled.lang.builder import Builder
-from ck_mlir.pipelines.tiled.lang.groups import TABLE, TABLE_REGION
+from ck_mlir.pipelines.tiled.lang.groups import TABLE_NAME, TABLE_REGION, receive
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Region, address_of
-from ck_mlir.signature import Signature
-from ck_mlir.symbolic import Index
+from ck_mlir.signature import MAX_EXTENT, Signature
+from ck_mlir.symbolic import Index, Varies, within
 from ck_mlir.targets import Target
 
 _NAME = "kernels"
@@ -50,25 +51,35 @@ class Executable:
 
 
 class Launcher:
-    """One entry function. All its kernels take the same arguments: pointers, then 32-bit words."""
+    """One entry function and its kernels, which all take its `arguments`.
+
+    Of the `regions`, those that are not the signature's tensors are workspaces.
+    """
 
     def __init__(
         self, executable: Executable, target: Target, signature: Signature, regions: Mapping[str, Region]
     ) -> None:
         self._executable, self.target, self._signature = executable, target, signature
-        self._regions = {**regions, TABLE: TABLE_REGION}
+        self._regions = {**regions, TABLE_NAME: TABLE_REGION}
         tensors = [p.name for p in signature.tensors]
-        workspaces = [name for name in regions if name not in tensors]
-        self._bindings = [TABLE, *workspaces] if signature.grouped else [*tensors, *workspaces]
-        self._written = [name for name in self._bindings if name not in (p.name for p in signature.inputs)]
-        self._scalars = [] if signature.grouped else signature.scalars
-        self._symbols = [GROUPS, TILES] if signature.grouped else signature.symbols
+        self._workspaces = [name for name in regions if name not in tensors]
+        self.arguments = arguments_of(signature, len(self._workspaces), signature.grouped)
         self.dispatches: list[Dispatch] = []
-        words = sum(_words(p.dtype.size) for p in self._scalars) + len(self._symbols)
+
+        workspaces = iter(self._workspaces)
+        self._bindings = [  # the region behind each pointer
+            TABLE_NAME if x == TABLE else next(workspaces) if x.kind is Kind.WORKSPACE else x.name
+            for x in self.arguments
+            if x.is_pointer
+        ]
+        self._written = [name for name in self._bindings if name not in (p.name for p in signature.inputs)]
+        self._numbers = [x for x in self.arguments if not x.is_pointer]
+        words = sum(x.words for x in self._numbers)
         if len(self._bindings) > _MAX_BINDINGS or words > _MAX_WORDS:
             raise OperandError(
-                f"this kernel has {len(tensors)} tensors, {len(workspaces)} workspaces and {words} words of scalars "
-                f"and run-time sizes; IREE passes {_MAX_BINDINGS} buffers and {_MAX_WORDS} words. Use fewer operands."
+                f"this kernel has {len(tensors)} tensors, {len(self._workspaces)} workspaces and {words} words of "
+                f"scalars and run-time sizes; IREE passes {_MAX_BINDINGS} buffers and {_MAX_WORDS} words. "
+                "Use fewer operands."
             )
         kinds = ["storage_buffer" + ", ReadOnly" * (name not in self._written) for name in self._bindings]
         listed = ", ".join(f"#hal.pipeline.binding<{kind}>" for kind in kinds)
@@ -76,6 +87,10 @@ class Launcher:
 
     @contextmanager
     def kernel(self, dispatch: Dispatch, attributes: Mapping[str, Any] | None = None) -> Iterator[Kernel]:
+        """The body runs once for each `kernel.workgroup` below `dispatch.grid`."""
+        width = widest_grid(self.target, dispatch.threads)
+        if dispatch.grid.high > width and width < MAX_EXTENT:  # no call may count beyond that anyway
+            dispatch = replace(dispatch, grid_width=width)
         kernels = self._executable.kernels(Executable.name(self.target, dispatch.symbol))
         self._export(dispatch, kernels)
         self.dispatches.append(dispatch)
@@ -91,17 +106,19 @@ class Launcher:
         with ir.InsertionPoint(function.add_entry_block()):
             kernel = Kernel(self.target, self._signature, self._regions, dispatch.threads)
             self._receive(kernel)
-            yield kernel
+            with _numbered(kernel, dispatch):
+                yield kernel
             mlir.effect("func.return")
 
     def _export(self, dispatch: Dispatch, kernels: Operation) -> None:
         ordinal = ir.IntegerAttr.get(mlir.index_type(), len(kernels.regions[0].blocks[0].operations))
         with ir.InsertionPoint(kernels):
             export = hal.ExecutableExportOp(dispatch.symbol, self._layout, sym_visibility="public", ordinal=ordinal)
-        block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), mlir.index_type())
+        axes = [mlir.index_type()] * len(_grid_axes(dispatch))
+        block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *axes)
         with ir.InsertionPoint(block):
             one = mlir.constant(1, mlir.index_type())
-            mlir.effect("hal.return", block.arguments[1], one, one)
+            mlir.effect("hal.return", *[*list(block.arguments)[1:], one, one][:3])
 
     def _receive(self, kernel: Kernel) -> None:
         bytes_type = ir.MemRefType.get([WIDEST], mlir.integer(8))
@@ -109,44 +126,59 @@ class Launcher:
             buffer = hal.interface_binding_subspan(bytes_type, self._layout, i, [], alignment=WIDEST)
             kernel.memory.set_address(name, address_of(buffer))
         words = (hal.interface_constant_load(mlir.integer(32), self._layout, _ordinal(i)) for i in range(_MAX_WORDS))
-        for scalar in self._scalars:
+        for argument in self._numbers:
             bits = arith.extui(mlir.integer(64), next(words))
-            if _words(scalar.dtype.size) == 2:
+            if argument.words == 2:
                 bits = arith.ori(bits, arith.shli(arith.extui(bits.type, next(words)), mlir.constant(32, bits.type)))
-            kernel.set_scalar(scalar.name, scalar.dtype, bits)
-        for symbol in self._symbols:
-            kernel.builder.define(symbol, next(words))
+            receive(kernel, argument, bits)
 
-    def finish(self, function: str) -> None:
-        """Emit the entry function, which launches the kernels in order."""
-        counts = len(self._bindings), len(self._scalars) + len(self._symbols)
+    def finish(
+        self,
+        function: str,
+        multiples: Mapping[str, int] | None = None,
+        workspaces: Mapping[str, Index] | None = None,
+        group_tiles: Index | None = None,
+        counters: Sequence[Index] = (),
+    ) -> Entry:
+        """Emit the entry function, which launches the kernels in order. `workspaces` gives each one's bytes."""
         with (
             ir.InsertionPoint(self._executable.module.body),
-            host.entry_function(function, *counts) as (buffers, numbers),
+            host.entry_function(function, len(self._bindings), len(self._numbers)) as (buffers, numbers),
         ):
             builder, words = Builder(), []
-            for scalar, bits in zip(self._scalars, numbers, strict=False):
+            for argument, bits in zip(self._numbers, numbers, strict=True):
                 words.append(arith.trunci(mlir.integer(32), bits))
-                if _words(scalar.dtype.size) == 2:
+                if argument.words == 2:
                     words.append(arith.trunci(mlir.integer(32), arith.shrui(bits, mlir.constant(32, bits.type))))
-            for symbol, number in zip(self._symbols, numbers[len(self._scalars) :], strict=True):
-                words.append(builder.define(symbol, arith.trunci(mlir.integer(32), number)))
+                if argument.kind is Kind.SIZE:
+                    builder.define(argument.name, words[-1])
             # IREE only orders the launches by these tensors, so their size is of no account.
             handle = mlir.tensor([WIDEST], mlir.integer(8))
             tensors = {
                 name: hal.tensor_import(handle, x, handle, []) for name, x in zip(self._bindings, buffers, strict=True)
             }
             for dispatch in self.dispatches:
-                tensors |= self._launch(dispatch.symbol, builder, dispatch.grid, words, tensors)
+                tensors |= self._launch(dispatch, builder, words, tensors)
             for name in self._written:
                 mlir.create("util.optimization_barrier", handle, tensors[name])
+        return Entry(
+            function,
+            self.arguments,
+            multiples or {},
+            tuple((workspaces or {})[name] for name in self._workspaces),
+            tuple(self.dispatches),
+            (*(x.grid for x in self.dispatches), *counters),
+            group_tiles,
+            columns_of(self._signature) if self._signature.grouped else (),
+        )
 
     def _launch(
-        self, symbol: str, builder: Builder, grid: Index, words: Sequence[Value], tensors: Mapping[str, Value]
+        self, dispatch: Dispatch, builder: Builder, words: Sequence[Value], tensors: Mapping[str, Value]
     ) -> dict[str, Value]:
+        symbol = dispatch.symbol
         op = flow.DispatchOp(
             [tensors[name].type for name in self._written],
-            [arith.index_castui(mlir.index_type(), builder.integer(grid))],
+            [arith.index_castui(mlir.index_type(), builder.integer(count)) for count in _grid_axes(dispatch)],
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([Executable.name(self.target, symbol), symbol])]),
             [*words, *tensors.values()],
             [],
@@ -156,8 +188,22 @@ class Launcher:
         return dict(zip(self._written, op.results, strict=True))
 
 
-def _words(size: int) -> int:
-    return -(-size // 4)
+def _grid_axes(dispatch: Dispatch) -> Sequence[Index]:
+    return dispatch.grid_xy if dispatch.grid_width else [dispatch.grid]
+
+
+@contextmanager
+def _numbered(kernel: Kernel, dispatch: Dispatch) -> Iterator[None]:
+    """Number the workgroups of a grid that goes on along y. The spare ones in its last row do nothing."""
+    if dispatch.grid_width is None:
+        yield
+        return
+    builder = kernel.builder
+    row = builder.bind(arith.index_castui(mlir.integer(32), gpu.block_id(gpu.Dimension.y)), Varies.TILE)
+    number = row * dispatch.grid_width + kernel.workgroup
+    with builder.when(within(number, dispatch.grid)):
+        kernel.workgroup = builder.settle(number)
+        yield
 
 
 def _ordinal(number: int) -> Any:

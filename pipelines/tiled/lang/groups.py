@@ -7,25 +7,25 @@ from iree.compiler.dialects import arith, llvm, math
 from ck_mlir import mlir
 from ck_mlir.dtypes import f64
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.program import GROUPS
+from ck_mlir.pipelines.program import FIRST_TILE, GROUPS, Argument, Kind, columns_of
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import Region
 from ck_mlir.symbolic import Index, Varies, index, minimum, within
 
-TABLE = "_table"  # laid out as `Entry` describes
+TABLE_NAME = "_table"
 TABLE_REGION = Region(f64)  # for its element size
 
 
 def enter_group(kernel: Kernel, tile: Index) -> Index:
     """Make the arguments those of the group that has `tile`, and return the tile's number within it."""
-    builder, signature, groups = kernel.builder, kernel.signature, index(GROUPS)
-    width = 1 + len(signature.parameters) + len(signature.symbols)
+    builder, columns, groups = kernel.builder, columns_of(kernel.signature), index(GROUPS)
 
-    def field(group: Index, column: int) -> Value:
-        return llvm.load(mlir.integer(64), kernel.memory.pointer(TABLE, group * width + column), invariant=True)
+    def field(group: Index, column: Argument) -> Value:
+        pointer = kernel.memory.pointer(TABLE_NAME, group * len(columns) + columns.index(column))
+        return llvm.load(mlir.integer(64), pointer, invariant=True)
 
     def first_tile(group: Index) -> Index:
-        return builder.bind(arith.trunci(mlir.integer(32), field(group, 0)), Varies.TILE)
+        return builder.bind(arith.trunci(mlir.integer(32), field(group, FIRST_TILE)), Varies.TILE)
 
     # A binary search, from the highest bit of the group's number down.
     unused_bits = builder.bind(math.ctlz(builder.integer(groups)), Varies.NEVER, 32)
@@ -36,11 +36,18 @@ def enter_group(kernel: Kernel, tile: Index) -> Index:
         search.values = [builder.integer(builder.select(within(first_tile(probe), tile + 1), probe, found))]
     group = builder.bind(search.values[0], Varies.TILE)
 
-    columns = (field(group, column) for column in range(1, width))
-    for tensor in signature.tensors:
-        kernel.memory.set_address(tensor.name, next(columns))
-    for scalar in signature.scalars:
-        kernel.set_scalar(scalar.name, scalar.dtype, next(columns))
-    for symbol in signature.symbols:
-        builder.define(symbol, arith.trunci(mlir.integer(32), next(columns)))
+    for column in columns:
+        if column != FIRST_TILE:
+            receive(kernel, column, field(group, column))
     return builder.settle(tile - first_tile(group))
+
+
+def receive(kernel: Kernel, argument: Argument, bits: Value) -> None:
+    """Give a tensor, a scalar or a size its value, from an i64."""
+    if argument.kind is Kind.TENSOR:
+        kernel.memory.set_address(argument.name, bits)
+    elif argument.kind is Kind.SCALAR:
+        (scalar,) = (p for p in kernel.signature.scalars if p.name == argument.name)
+        kernel.set_scalar(scalar.name, scalar.dtype, bits)
+    else:
+        kernel.builder.define(argument.name, arith.trunci(mlir.integer(32), bits))

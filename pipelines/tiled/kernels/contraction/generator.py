@@ -113,12 +113,5 @@ def generate(
     launcher = Launcher(executable, target, signature, regions)
     for number, plan in enumerate(plans):
         plan.emit(launcher, name if len(plans) == 1 else f"{name}_{number}")
-    launcher.finish(name)
-    return Entry(
-        name,
-        multiples,
-        tuple(sizes.values()),
-        tuple(launcher.dispatches),
-        plans[0].tiling.own_tiles if signature.grouped else None,
-        (*(x.grid for x in launcher.dispatches), *(x for plan in plans for x in plan.counters)),
-    )
+    group_tiles = plans[0].tiling.own_tiles if signature.grouped else None
+    return launcher.finish(name, multiples, sizes, group_tiles, [x for plan in plans for x in plan.counters])

@@ -1,24 +1,17 @@
-"""Calls with tensors that are already on a GPU, and the keys by which repeated calls skip their checks."""
+"""Calls with tensors that are already on a GPU."""
 
-import gc
 import math
 import re
-import sys
 import threading
-import tracemalloc
-from contextlib import nullcontext
-from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ck_mlir as ck
 from ck_mlir import dlpack
-from ck_mlir.dtypes import as_dtype, i8
-from ck_mlir.launch import fingerprint, libraries
-from ck_mlir.launch import runner as launching
+from ck_mlir.launch import staged
 from ck_mlir.runtime import open_device
-from ck_mlir.signature import packed_strides
+from gpu_tensors import EmulatedGpu, EmulatedTensor, torch_gpu
 
 random = np.random.default_rng(0)
 
@@ -36,74 +29,6 @@ def assert_close(result, a, b, d=0, alpha=1):
     np.testing.assert_allclose(result, expected, rtol=2e-3, atol=2e-3)
 
 
-class EmulatedTensor(dlpack.TensorView):
-    __slots__ = ()
-
-
-class EmulatedGpu:
-    """A tensor library for the emulator, whose memory the host can read. It takes the path that torch takes on ROCm."""
-
-    device, target = "emulator:gfx942", "gfx942"
-
-    def empty(self, example, shape, strides, dtype):
-        buffer = open_device(self.device).allocate(math.prod(shape) * dtype.size)
-        return EmulatedTensor(buffer.address, tuple(shape), tuple(strides), dtype, self.device, False, buffer)
-
-    def put(self, array):
-        tensor = self.empty(None, array.shape, packed_strides(array.shape), as_dtype(array.dtype))
-        self.get(tensor)[...] = array
-        return tensor
-
-    def get(self, x):
-        return dlpack.TensorView(x.address, x.shape, x.strides, x.dtype, "cpu", False, x).as_numpy()
-
-    def cut(self, tensor, index):
-        x = dlpack.view_of(self.get(tensor)[index])
-        return EmulatedTensor(x.address, x.shape, x.strides, x.dtype, self.device, False, tensor)
-
-    def layout(self, x):
-        return x.dtype, x.shape, x.strides, x.address % 16
-
-    def address(self, x):
-        return x.address
-
-    def stream(self, ordinal):
-        return 0
-
-    def scratch(self, example, size):
-        return self.empty(example, (size,), (1,), i8)
-
-    def mark_written(self, tensor):
-        pass
-
-
-def torch_gpu():
-    device = open_device("auto")
-    if device.kind == "cpu" or not (torch := pytest.importorskip("torch")).cuda.is_available():
-        pytest.skip("needs torch and a GPU")
-    return SimpleNamespace(
-        torch=torch,
-        target=device.target,
-        put=lambda x: torch.from_numpy(x).cuda(),
-        get=lambda x: x.cpu().numpy(),
-        cut=lambda x, index: x[index],
-    )
-
-
-@pytest.fixture(params=["emulator", "torch", "cupy"])
-def gpu(request, monkeypatch):
-    if request.param == "torch":
-        return torch_gpu()
-    if request.param == "cupy":
-        cupy, target = pytest.importorskip("cupy"), open_device("auto").target
-        return SimpleNamespace(target=target, put=cupy.asarray, get=cupy.asnumpy, cut=lambda x, index: x[index])
-    library = EmulatedGpu()
-    monkeypatch.setattr(libraries, "library_of", {EmulatedTensor: library}.get)
-    monkeypatch.setattr(dlpack, "empty_like", library.empty)
-    monkeypatch.setattr(EmulatedTensor, "__dlpack__", None, raising=False)
-    return library
-
-
 SPLIT, IREE = "block=64x64x64,split_k=2", "pipeline=iree"
 both_pipelines = pytest.mark.parametrize("schedule", [SPLIT, IREE], ids=["tiled", "iree"])
 
@@ -114,7 +39,7 @@ def general_kernel(target, schedule=SPLIT):
 
 
 @pytest.mark.parametrize(("m", "k"), [(64, 128), (5, 131), (0, 128), (3, 0)])
-def test_plan_serves_new_tensors_and_scalars(gpu, m, k):
+def test_prepared_call_serves_new_tensors_and_scalars(gpu, m, k):
     kernel = general_kernel(gpu.target)
     for alpha in 0.5, -2.0, 3:
         a, b, d = normal(m, k), normal(k, 64), normal(m, 64)
@@ -125,10 +50,10 @@ def test_plan_serves_new_tensors_and_scalars(gpu, m, k):
 
 
 @pytest.mark.parametrize(("m", "k"), [(64, 128), (5, 131), (0, 128), (3, 0)])
-def test_plan_serves_the_iree_pipeline_unless_a_tensor_is_empty(gpu, m, k, monkeypatch):
+def test_prepared_call_serves_the_iree_pipeline_unless_a_tensor_is_empty(gpu, m, k, monkeypatch):
     kernel = general_kernel(gpu.target, IREE)
     if m and k:
-        monkeypatch.setattr(launching, "Transfer", lambda *_, **__: pytest.fail("the call took the long way"))
+        monkeypatch.setattr(staged, "Transfer", lambda *_, **__: pytest.fail("the call took the long way"))
     for alpha in 0.5, -2.0, 3:
         a, b, d = normal(m, k), normal(k, 64), normal(m, 64)
         with ck.record() as launches:
@@ -243,77 +168,3 @@ def test_enqueue_is_captured_in_a_graph():
     tensors[0].copy_(gpu.put(a))
     graph.replay()
     assert_close(gpu.get(result), a, b, d)
-
-
-def test_repeated_calls_hold_no_memory():
-    a = normal(4, 4).astype(np.float32)
-
-    def held_after(count):
-        for _ in range(count):
-            ck.gemm(a, a, epilogue=lambda c: 2 * c, device="cpu")
-        gc.collect()
-        sys._clear_type_cache()  # which keeps the names of attributes that C code looks up
-        return tracemalloc.get_traced_memory()[0]
-
-    held_after(1)
-    tracemalloc.start()
-    try:
-        before = held_after(20)
-        assert held_after(500) - before < 2000
-    finally:
-        tracemalloc.stop()
-
-
-SCALE = 2.0
-config = ModuleType("config")
-config.scale = 2.0
-settings = SimpleNamespace(scale=2.0)
-table = [2.0]
-
-
-def helper(c):
-    return SCALE * c
-
-
-def importing(c):
-    import config
-
-    return config.scale * c
-
-
-@pytest.mark.parametrize(
-    ("epilogue", "has_key"),
-    [
-        (lambda c: SCALE * c, True),
-        (lambda c: helper(c), True),
-        (lambda c: config.scale * c, True),
-        (lambda c: settings.scale * c, False),
-        (lambda c: table[0] * c, False),
-        (lambda c: (lambda: SCALE)() * c, False),
-        (lambda c: globals()["SCALE"] * c, False),
-        (importing, False),
-    ],
-)
-def test_changed_global_is_never_stale(epilogue, has_key, monkeypatch):
-    a = normal(4, 4).astype(np.float32)
-    monkeypatch.setitem(sys.modules, "config", config)
-    for scale in 2.0, 3.0, 2.0:
-        monkeypatch.setitem(globals(), "SCALE", scale)
-        config.scale = settings.scale = table[0] = scale
-        assert_close(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
-    with nullcontext() if has_key else pytest.raises(fingerprint.Opaque):
-        fingerprint.of_option(epilogue)
-
-
-def test_changed_closure_or_default_is_never_stale():
-    a, scale = normal(4, 4).astype(np.float32), None
-    for scale in 2.0, 3.0:
-        for epilogue in (lambda c: scale * c), (lambda c, scale=scale: scale * c):  # noqa: B023
-            assert_close(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
-
-
-def test_keys_tell_apart_what_equality_does_not():
-    assert len({fingerprint.of_option(lambda c, x=x: c * x) for x in (0, 0.0, -0.0, False, np.float32(0))}) == 5
-    assert fingerprint.of_option(lambda c: ck.fast_gelu(np.tanh(c)) / math.sqrt(2))
-    with pytest.raises(fingerprint.Opaque):
-        fingerprint.of_option(lambda c: c * np.random.rand())

@@ -1,0 +1,34 @@
+"""A program on one device, and the two ways to launch its entries: through IREE's runtime, or straight on a stream.
+
+Both take one value for each of the entry's `arguments`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from ck_mlir.compiler import Binary
+from ck_mlir.pipelines.program import Entry, Program, as_words
+from ck_mlir.runtime import Device, Launches, Module, Shape
+
+
+class LoadedProgram:
+    def __init__(self, program: Program, binary: Binary, device: Device) -> None:
+        self.program, self._binary, self.device = program, binary, device
+
+    @functools.cached_property
+    def module(self) -> Module:
+        """For calls through IREE's runtime, which block."""
+        return self.device.load(self._binary.vmfb)
+
+    def launches(self, entry: Entry, sizes: Mapping[str, int]) -> Launches:
+        """For a stream, if the entry lists its dispatches. Queue them with the arguments `as_words`."""
+        shapes = []
+        for dispatch in entry.dispatches:
+            x, y = (count.evaluate(sizes) for count in dispatch.grid_xy)
+            shapes.append(
+                Shape(dispatch.symbol, x, dispatch.threads, dispatch.dynamic_lds_bytes(self.program.target), y)
+            )
+        code = self._binary.hsaco or (self._binary.assembly or "").encode()
+        return Launches(self.device, code, shapes, len(as_words(entry.arguments, [0] * len(entry.arguments))))
