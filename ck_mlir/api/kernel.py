@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ck_mlir import compiler, dialects, pipelines
-from ck_mlir.artifacts import export, winners
-from ck_mlir.errors import Error, OperandError, ScheduleError
+from ck_mlir.arguments import as_path, refuse
+from ck_mlir.artifacts import dumps, export, winners
+from ck_mlir.artifacts.parts import FROM_TEXT, Parts
+from ck_mlir.errors import OperandError, ScheduleError
 from ck_mlir.inspect.explanation import explain
 from ck_mlir.inspect.resources import Resources, read_resources
 from ck_mlir.launch.runner import Runner
@@ -35,17 +37,19 @@ class Kernel:
         linalg: str,
         program: Program,
         binary: compiler.Binary,
-        title: str = "from MLIR",
+        title: str = FROM_TEXT,
         in_place: frozenset[str] = frozenset(),
     ) -> None:
         """`title` and `in_place` are what a saved kernel remembers of its op."""
         self._op, self._linalg, self._program, self._binary = op, linalg, program, binary
         if op:
             title, in_place = repr(op), op._in_place
-        self._parts = export.Parts(linalg, program, binary, title, in_place)
-        self._run = Runner(program, binary, in_place)
+        self._parts = Parts(linalg, program, binary, title, in_place)
+        self._run = Runner(self._parts)
 
     def __call__(self, *arguments: Any, device: str = "auto", out: Any = None) -> Any:
+        if not isinstance(device, str):
+            refuse(device, "device", 'the name of a device, such as "hip:0" or "emulator:gfx942"')
         return self._run(arguments, out, device)
 
     def enqueue(self, *arguments: Any, out: Any = None) -> Any:
@@ -93,30 +97,11 @@ class Kernel:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the binaries, and a manifest of their launches, for `ck.load` or a host of your own."""
-        export.write(Path(folder), self._parts)
+        export.write(as_path(folder, "folder"), self._parts)
 
     def dump(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write every stage to a numbered file: the linalg, our stages, IREE's phases, LLVM IR, ISA and binaries."""
-        if not self._program.stages:
-            raise Error("a loaded kernel has no stages to dump. Dump ck.compile(kernel.mlir, kernel.target, ...).")
-        phases = compiler.compile_phases(self._program.module, self._program.flags)
-        contents = {
-            **{f"{name}.mlir": text for name, text in {"linalg": self._linalg, **self._program.stages}.items()},
-            **{f"iree-{name}.mlir": text for name, text in phases.items()},
-            "llvm.ll": self._binary.llvm_ir,
-            "isa.ptx" if self._program.target.family == "hopper" else "isa.s": self._binary.assembly,
-            "kernel.hsaco": self.hsaco,
-            "module.vmfb": self._binary.vmfb,
-        }
-        files = {name: x.encode() if isinstance(x, str) else x for name, x in contents.items() if x}
-        paths = [Path(folder) / f"{number:02}-{name}" for number, name in enumerate(files)]
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            for path, content in zip(paths, files.values(), strict=True):
-                path.write_bytes(content)
-        except OSError as error:
-            raise Error(f"cannot write the dump to {folder}: {error.strerror}. Choose another folder.") from None
-        return paths
+        return dumps.write(as_path(folder, "folder"), self._parts)
 
     def __repr__(self) -> str:
         return f"<Kernel {self._parts.title} for {self.target}: {self.schedule}>"
@@ -127,7 +112,7 @@ class Kernel:
 
 def load(folder: str | os.PathLike[str]) -> Kernel:
     """The kernel that `Kernel.save` wrote. It is machine code, so load only what you would run."""
-    return Kernel(None, *export.read(Path(folder)))
+    return Kernel(None, *export.read(as_path(folder, "folder")))
 
 
 def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | None = None) -> Kernel:

@@ -6,29 +6,18 @@ import contextlib
 import hashlib
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from ck_mlir.artifacts import manifest, upgrades
 from ck_mlir.artifacts.documents import Format
+from ck_mlir.artifacts.parts import Parts
 from ck_mlir.compiler import Binary
 from ck_mlir.errors import DeviceError, Error
 from ck_mlir.files import replace_file
-from ck_mlir.pipelines.program import Program
 
 _FORMAT = Format("ck_mlir kernel", 2, "Pass a folder that kernel.save wrote, or save the kernel again.")
 _MANIFEST, _VMFB, _HSACO, _PTX, _MLIR = (f"kernel.{suffix}" for suffix in ("json", "vmfb", "hsaco", "ptx", "mlir"))
 # The words of /proc/cpuinfo that name instructions which a compiler may use.
 _INSTRUCTION_SET = re.compile(r"(?:avx|amx|sse|ssse|fma|f16c|bmi|gfni|asimd|sve|sme|fphp|bf16|i8mm)\w*")
-
-
-class Parts(NamedTuple):
-    """All that a kernel needs to run and to describe itself."""
-
-    linalg: str
-    program: Program
-    binary: Binary
-    title: str
-    in_place: frozenset[str]  # the inputs that may be the very memory of an output
 
 
 def write(folder: Path, parts: Parts) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ck_mlir.artifacts.export import Parts
+from ck_mlir.artifacts.parts import Parts
 from ck_mlir.errors import DeviceError
 from ck_mlir.inspect.main_loop_mix import main_loop, mix
 from ck_mlir.inspect.problems import problems_of

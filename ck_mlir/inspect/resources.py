@@ -8,8 +8,6 @@ from ck_mlir.code_object import KernelCode, read_code_object
 from ck_mlir.pipelines.program import Program
 from ck_mlir.targets import SIMDS, Target
 
-_RESERVED_BYTES = 1024  # of shared memory, which Hopper keeps for each workgroup
-
 
 @dataclass(frozen=True)
 class Resources:
@@ -44,15 +42,14 @@ def workgroup_limits(kernel: Resources, target: Target, register_cap: int | None
     waves, lds = -(-kernel.threads // target.wave_size), kernel.lds_bytes or 0
     if not target.is_amd:
         per_simd = {"wave slots": 16} | ({"registers": 512 // _rounded_up(register_cap, 8)} if register_cap else {})
-        by_lds = (target.lds_bytes + _RESERVED_BYTES) // (lds + _RESERVED_BYTES)
     else:
-        vgprs, agprs, by_lds = kernel.vgprs or 0, kernel.agprs or 0, target.lds_pools * target.lds_bytes // max(lds, 1)
+        vgprs, agprs = kernel.vgprs or 0, kernel.agprs or 0
         if target.split_registers:
             per_simd = {"wave slots": 10, "registers": 256 // _rounded_up(max(vgprs, agprs), 4)}
         else:
             simd = target.simd
             per_simd = {"wave slots": simd.wave_slots, "registers": simd.registers // _rounded_up(vgprs, simd.granule)}
-    return {**{name: count * SIMDS // waves for name, count in per_simd.items()}, "LDS": by_lds}
+    return {**{name: count * SIMDS // waves for name, count in per_simd.items()}, "LDS": target.workgroups_by_lds(lds)}
 
 
 def _of_code(code: KernelCode, target: Target) -> Resources:

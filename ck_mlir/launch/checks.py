@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class CheckedCall:
     binding: Binding
     scalars: dict[str, int]  # the bits of each
     has_work: bool  # false if every output is empty
+    given: Collection[str]  # the names of the tensors that the caller passed
 
 
 class CallChecker:
@@ -64,6 +65,7 @@ class CallChecker:
             binding,
             {p.name: scalar_bits(p, values[p.name]) for p in signature.scalars},
             has_work,
+            given,
         )
 
     def _checked_binding(self, tensors: tuple[Given | None, ...]) -> tuple[Binding, bool]:

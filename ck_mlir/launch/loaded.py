@@ -8,14 +8,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from ck_mlir.compiler import Binary
-from ck_mlir.pipelines.program import Entry, Program, as_words
+from ck_mlir.artifacts.parts import Parts
+from ck_mlir.pipelines.program import Entry, as_words
 from ck_mlir.runtime import Device, Launches, Module, Shape
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, binary: Binary, device: Device) -> None:
-        self.program, self._binary, self.device = program, binary, device
+    def __init__(self, parts: Parts, device: Device) -> None:
+        self.parts, self.program, self._binary, self.device = parts, parts.program, parts.binary, device
 
     @functools.cached_property
     def module(self) -> Module:

@@ -24,9 +24,9 @@ _REMEMBERED_BUFFERS = 64
 class PreparedCall(ABC):
     """A call with all but its addresses and scalars worked out. It serves any tensors of the same layouts."""
 
-    def __init__(self, loaded: LoadedProgram, call: CheckedCall, in_place: frozenset[str], library: Library) -> None:
+    def __init__(self, loaded: LoadedProgram, call: CheckedCall, library: Library) -> None:
         program, device, sizes, layouts = loaded.program, loaded.device, call.binding.sizes, call.binding.layouts
-        signature, entry = program.signature, choose_entry(program, [call])
+        signature, entry, in_place = program.signature, choose_entry(program, [call]), loaded.parts.in_place
         check_limits(program, entry, sizes)
         self._program, self._in_place, self._entry, self._sizes = program, in_place, entry, sizes
         self._library, self._device = library, device
@@ -103,8 +103,8 @@ class PreparedCall(ABC):
 class StreamCall(PreparedCall):
     """Puts our own launches on the caller's stream."""
 
-    def __init__(self, loaded: LoadedProgram, call: CheckedCall, in_place: frozenset[str], library: Library) -> None:
-        super().__init__(loaded, call, in_place, library)
+    def __init__(self, loaded: LoadedProgram, call: CheckedCall, library: Library) -> None:
+        super().__init__(loaded, call, library)
         self._launches = loaded.launches(self._entry, self._sizes) if call.has_work else None
         self._has_wide_number = any(x.words > 1 for x in self._entry.arguments)
 
@@ -118,8 +118,8 @@ class StreamCall(PreparedCall):
 class ModuleCall(PreparedCall):
     """Calls a module whose launches only IREE knows. It always blocks, and takes no empty tensor."""
 
-    def __init__(self, loaded: LoadedProgram, call: CheckedCall, in_place: frozenset[str], library: Library) -> None:
-        super().__init__(loaded, call, in_place, library)
+    def __init__(self, loaded: LoadedProgram, call: CheckedCall, library: Library) -> None:
+        super().__init__(loaded, call, library)
         self._module = loaded.module
         tensors = [(slot, buffer_size(call.binding.layouts[i])) for slot, i in self._tensor_slots]
         self._buffer_slots = tensors + self._workspace_slots

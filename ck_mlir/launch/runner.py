@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dlpack
-from ck_mlir.compiler import Binary
+from ck_mlir.artifacts.parts import Parts
 from ck_mlir.errors import DeviceError
 from ck_mlir.launch import fingerprint
 from ck_mlir.launch.checks import CallChecker, CheckedCall, outputs_in
@@ -18,7 +18,6 @@ from ck_mlir.launch.prepared import ModuleCall, PreparedCall, StreamCall
 from ck_mlir.launch.staged import StagedCall
 from ck_mlir.ops.gemm import split_groups
 from ck_mlir.ops.operands import flatten, is_scalar
-from ck_mlir.pipelines.program import Program
 from ck_mlir.runtime import Device
 
 _REMEMBERED_CALLS = 256
@@ -27,8 +26,9 @@ _REMEMBERED_CALLS = 256
 class Runner:
     """Tensors of torch or CuPy on a GPU take a `PreparedCall`, unless they are grouped. All others are staged."""
 
-    def __init__(self, program: Program, binary: Binary, in_place: frozenset[str]) -> None:
-        self._program, self._signature, self._binary, self._in_place = program, program.signature, binary, in_place
+    def __init__(self, parts: Parts) -> None:
+        program = parts.program
+        self._parts, self._program, self._signature = parts, program, program.signature
         self._checker = CallChecker(program)
         self._loaded: dict[Device, LoadedProgram] = {}
         self._prepared = fingerprint.Memo[PreparedCall | None](_REMEMBERED_CALLS)
@@ -72,7 +72,7 @@ class Runner:
         groups = split_groups([*arguments, out]) if self._signature.grouped else [[*arguments, out]]
         calls = [self._checker.check(flatten(group[:-1]), group[-1]) for group in groups]
         loaded = self._load(device_name, calls)
-        staged = StagedCall(loaded, calls, self._in_place, poison)
+        staged = StagedCall(loaded, calls, poison)
         if loaded.device.kind in ("hip", "cuda"):
             given = [x for group in groups for x in flatten(group[:-1]) if hasattr(x, "__dlpack__")]
             dlpack.wait_for_producer(*given, *(x for call in calls for x in call.results))
@@ -102,10 +102,10 @@ class Runner:
         if not self._can_queue and any(0 in layout.shape for layout in call.binding.layouts):
             return None
         kind = StreamCall if self._can_queue else ModuleCall
-        return kind(self._load(device_name, [call]), call, self._in_place, library)
+        return kind(self._load(device_name, [call]), call, library)
 
     def _load(self, device_name: str, calls: Sequence[CheckedCall]) -> LoadedProgram:
         device = device_for(self._program.target, device_name, [tensor for call in calls for tensor in call.tensors])
         if device not in self._loaded:
-            self._loaded[device] = LoadedProgram(self._program, self._binary, device)
+            self._loaded[device] = LoadedProgram(self._parts, device)
         return self._loaded[device]

@@ -31,9 +31,7 @@ class Invocation(NamedTuple):
 class StagedCall:
     """A call whose tensors have been brought to the device. It may be run many times before `finish`."""
 
-    def __init__(
-        self, loaded: LoadedProgram, calls: Sequence[CheckedCall], in_place: frozenset[str], poison: bool
-    ) -> None:
+    def __init__(self, loaded: LoadedProgram, calls: Sequence[CheckedCall], poison: bool) -> None:
         self.loaded, self._device, self._program = loaded, loaded.device, loaded.program
         parameters, busy = self._program.signature.tensors, [call for call in calls if call.has_work]
         if len(busy) > 1:
@@ -41,7 +39,10 @@ class StagedCall:
         self._transfer = Transfer(self._device, poison or self._device.kind == "emulator", is_grouped=len(busy) > 1)
         self._groups: list[Values] = []  # this also keeps alive the buffers that only a table refers to
         for call in busy:
-            buffers = self._transfer.buffers(parameters, call.tensors, call.binding.layouts, in_place)
+            kept = call.given if loaded.parts.may_read_outputs else ()
+            buffers = self._transfer.buffers(
+                parameters, call.tensors, call.binding.layouts, loaded.parts.in_place, kept
+            )
             tensors = {p.name: buffer for p, buffer in zip(parameters, buffers, strict=True)}
             self._groups.append({Kind.TENSOR: tensors, Kind.SCALAR: call.scalars, Kind.SIZE: call.binding.sizes})
         if busy and self._program.entries[0].columns:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -31,8 +31,12 @@ class Transfer:
         tensors: Sequence[Tensor],
         layouts: Sequence[TensorType],
         in_place: frozenset[str],
+        kept: Collection[str],
     ) -> list[Buffer]:
-        """`in_place` names the inputs that may be the very memory of an output."""
+        """`in_place` names the inputs that may be the very memory of an output.
+
+        The kernel sees the old contents of the outputs that it adds to, and of those in `kept`.
+        """
         shared = check_sharing(parameters, tensors, in_place)
         buffers: list[Buffer] = []
         for position, (parameter, tensor, layout) in enumerate(zip(parameters, tensors, layouts, strict=True)):
@@ -41,7 +45,8 @@ class Transfer:
                 continue
             twins = [i for i, is_twin in shared[position].items() if is_twin]
             twin = next((buffers[i] for i in twins if i < position and layouts[i] == layout), None)
-            buffers.append(self._output(parameter, tensor, layout, twin, is_alone=not shared[position]))
+            is_read = parameter.role is Role.ACCUMULATE or parameter.name in kept
+            buffers.append(self._output(parameter, tensor, layout, twin, not shared[position], is_read))
         return buffers
 
     def _input(self, tensor: Tensor, layout: TensorType) -> Buffer:
@@ -52,7 +57,13 @@ class Transfer:
         return self._device.upload(_image(tensor, layout))
 
     def _output(
-        self, parameter: Parameter, tensor: Tensor, layout: TensorType, twin: Buffer | None, is_alone: bool
+        self,
+        parameter: Parameter,
+        tensor: Tensor,
+        layout: TensorType,
+        twin: Buffer | None,
+        is_alone: bool,
+        is_read: bool,
     ) -> Buffer:
         if not tensor.flags.writeable if isinstance(tensor, np.ndarray) else tensor.read_only:
             raise OperandError(f"{parameter.name} is read-only. Pass a tensor that can be written.")
@@ -61,7 +72,7 @@ class Transfer:
         ):
             return self._input(tensor, layout)
         before = None
-        if twin or parameter.role is Role.ACCUMULATE:
+        if twin or is_read:
             before = _image(tensor, layout)
         elif self._poison:
             before = np.full(buffer_size(layout), POISON, np.uint8)

@@ -298,3 +298,19 @@ for device in "cpu", "emulator:gfx942":
 def test_absurd_requests_are_refused_early_under_a_memory_cap():
     child = subprocess.run([sys.executable, "-c", ABSURD], capture_output=True, text=True, timeout=300)
     assert (child.stdout, child.returncode) == ("", 0), child.stderr
+
+
+PARTLY_WRITTEN = """
+func.func @top(%x: tensor<2x8xf32>, %out: tensor<5x8xf32> {ck.role = "output"}) -> tensor<5x8xf32> {
+  %new = tensor.insert_slice %x into %out[1, 0] [2, 8] [1, 1] : tensor<2x8xf32> into tensor<5x8xf32>
+  return %new : tensor<5x8xf32>
+}"""
+
+
+@pytest.mark.parametrize(("chip", "place"), [("cpu", "cpu"), ("gfx942", "emulator:gfx942")])
+def test_linalg_by_hand_keeps_what_it_does_not_write(chip, place, tmp_path):
+    ck.compile(PARTLY_WRITTEN, chip, "pipeline=iree").save(tmp_path)
+    out = np.arange(80, dtype=np.float32).reshape(5, 16)[:, ::2]
+    expected = out.copy()
+    expected[1:3] = -1
+    np.testing.assert_array_equal(ck.load(tmp_path)(np.full((2, 8), -1, np.float32), out=out, device=place), expected)

@@ -1,0 +1,25 @@
+"""What a compiled kernel and a loaded one both consist of."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ck_mlir.compiler import Binary
+from ck_mlir.pipelines.program import Program
+
+FROM_TEXT = "from MLIR"  # the title of a kernel that never had an op
+
+
+class Parts(NamedTuple):
+    """All that a kernel needs to run and to describe itself."""
+
+    linalg: str
+    program: Program
+    binary: Binary
+    title: str
+    in_place: frozenset[str]  # the inputs that may be the very memory of an output
+
+    @property
+    def may_read_outputs(self) -> bool:
+        """An op writes every element of an output. Hand-written linalg may read some, or leave them as they were."""
+        return self.title == FROM_TEXT
