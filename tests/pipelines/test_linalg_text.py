@@ -4,9 +4,10 @@ import warnings
 
 import numpy as np
 import pytest
+from tensor_chains import Chain
 
 import ck_mlir as ck
-from support import ROOT, assert_close, f32, i8, random, target_of, wide
+from support import ROOT, assert_close, f32, i8, random, reseed, target_of, wide
 
 EXAMPLES = ROOT / "examples"
 
@@ -111,6 +112,8 @@ def by_any_pipeline(text, device, **options):
             (ROWS - COLUMNS) // (COLUMNS + 1),
         ),
         (2**30, "%u = arith.muli %i, %k : index  %q = arith.minsi %u, %j : index", np.minimum(ROWS << 30, COLUMNS)),
+        (5, "%u = arith.subi %i, %j : index  %q = arith.remsi %u, %k : index", np.fmod(ROWS - COLUMNS, 5)),
+        (6, "%u = arith.xori %i, %j : index  %q = arith.andi %u, %k : index", (ROWS ^ COLUMNS) & 6),
         (2**31 - 1, "%q = arith.cmpi sle, %i, %k : index", 1),
     ],
 )
@@ -118,7 +121,8 @@ def test_indices_that_unsigned_32_bit_arithmetic_would_get_wrong(device, number,
     cast = "arith.extui %q : i1" if "cmpi" in ops else "arith.index_cast %q : index"
     body = f"""%k = arith.constant {number} : index  {ops}  %whole = {cast} to i32
         %real = arith.sitofp %whole : i32 to f32  %y = arith.addf %x, %real : f32"""
-    e, a, b = by_any_pipeline(mapped(body), device)
+    a, b = (np.rint(random(8, 8, dtype=f32)) for _ in range(2))
+    e = run(mapped(body), device, a, b)
     np.testing.assert_array_equal(e, a @ b + expected)
 
 
@@ -126,6 +130,83 @@ def test_a_row_reduction_in_f16(device):
     body = "%half = arith.truncf %x : f32 to f16  %y = arith.maximumf %half, %total : f16"
     e, a, b = by_any_pipeline(mapped(body, "f16", "8", "i", "reduction"), device)
     np.testing.assert_array_equal(e, (a @ b).max(axis=1, initial=1))
+
+
+@pytest.mark.parametrize("combiner", ["maxnumf", "minnumf"])
+def test_a_row_of_nothing_but_nan_stays_nan_where_nan_is_skipped(device, combiner):
+    text = mapped(f"%y = arith.{combiner} %x, %total : f32", "f32", "8", "i", "reduction")
+    a, b = np.rint(random(8, 8, dtype=f32)), np.rint(random(8, 8, dtype=f32))
+    a[2, 0] = b[0, 5] = np.nan
+    e = run(text.replace("dense<1.0>", "dense<0x7FC00000>"), device, a, b)
+    np.testing.assert_array_equal(e, (np.fmax if combiner == "maxnumf" else np.fmin).reduce(a @ b, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "combiners"),
+    [
+        (np.int32, {"muli": np.multiply, "maxsi": np.maximum, "minsi": np.minimum, "xori": np.bitwise_xor}),
+        (np.uint32, {"maxui": np.maximum, "minui": np.minimum, "andi": np.bitwise_and, "ori": np.bitwise_or}),
+    ],
+)
+def test_rows_reduced_by_each_integer_combiner(device, kind, combiners):
+    row, whole = "tensor<12xi32>", "tensor<12x3xi32>"
+    types = ", ".join([row] * len(combiners))
+    reductions = (
+        f"%{x} = linalg.reduce {{ arith.{x} }} ins(%c : {whole}) outs(%start : {row}) dimensions = [1]\n"
+        for x in combiners
+    )
+    text = f"""
+    func.func @f(%a: tensor<12x16xi8>, %b: tensor<16x3xi8>, %start: {row}) -> ({types}) {{
+      %zeros = arith.constant dense<0> : {whole}
+      %c = linalg.matmul ins(%a, %b : tensor<12x16xi8>, tensor<16x3xi8>) outs(%zeros : {whole}) -> {whole}
+      {"".join(reductions)}
+      return {", ".join(f"%{x}" for x in combiners)} : {types}
+    }}"""
+    a, b, start = random(12, 16, dtype=i8), random(16, 3, dtype=i8), random(12, dtype=np.int32)
+    terms = np.column_stack([a.astype(np.int32) @ b, start])
+    for (name, combine), e in zip(combiners.items(), run(text, device, a, b, start), strict=True):
+        np.testing.assert_array_equal(e.view(kind), combine.reduce(terms.view(kind), axis=1, dtype=kind), name)
+
+
+def test_a_row_result_that_ignores_its_sum_is_added_once(device):
+    row, each = "tensor<8xf32>", "affine_map<(i) -> (i)>"
+    text = f"""
+    func.func @f(%a: {SQUARE}, %d: {row}, %e: {SQUARE} {{ck.role = "output"}}, %old: {row} {{ck.role = "accumulate"}})
+        -> ({SQUARE}, {row}) {{
+      %c = linalg.matmul ins(%a, %a : {SQUARE}, {SQUARE}) outs(%a : {SQUARE}) -> {SQUARE}
+      %sums = linalg.reduce {{ arith.addf }} ins(%c : {SQUARE}) outs(%d : {row}) dimensions = [1]
+      %r = linalg.generic {{indexing_maps = [{each}, {each}, {each}], iterator_types = ["parallel"]}}
+          ins(%sums, %d : {row}, {row}) outs(%old : {row}) {{
+      ^bb0(%ignored: f32, %x: f32, %before: f32):
+        %after = arith.addf %before, %x : f32
+        linalg.yield %after : f32
+      }} -> {row}
+      return %c, %r : {SQUARE}, {row}
+    }}"""
+    a, d, out = np.rint(random(8, 8, dtype=f32)), random(8, dtype=f32), (np.zeros((8, 8), f32), np.ones(8, f32))
+    c, r = ck.compile(text, target_of(device), "pipeline=tiled")(a, d, out=out, device=device)
+    np.testing.assert_array_equal(c, a + a @ a)
+    np.testing.assert_array_equal(r, 1 + d)
+
+
+def test_a_product_of_joined_operands_with_a_slice_and_an_element_replaced(device):
+    chain = Chain(reseed(0))
+    a = chain.concat(1, chain.argument(20, 5), chain.roll(chain.argument(20, 12), 0, 3))
+    c = chain.matmul(a, chain.insert(9, chain.argument(17, 24), [16, 2]))
+    e = chain.insert(7, chain.insert_slice(chain.argument(3, 4), c, slice(1, 6, 2), slice(8, 12)), [3, 3])
+    np.testing.assert_array_equal(run(chain.text(e), device, *(x.data for x in chain.arguments)), e.data)
+
+
+def test_a_quotient_of_integers_beside_padding(device):
+    text = """
+    func.func @f(%x: tensor<5xi32>, %y: tensor<5xi32>) -> tensor<9xi32> {
+      %q = arith.divsi %x, %y : tensor<5xi32>
+      %seven = arith.constant 7 : i32
+      %r = tensor.pad %q low[3] high[1] { ^bb0(%i: index): tensor.yield %seven : i32 } : tensor<5xi32> to tensor<9xi32>
+      return %r : tensor<9xi32>
+    }"""
+    x, y = np.array([[9, -9, 9, 0, 2**31 - 1], [2, 2, -4, 1, -1]], np.int32)
+    np.testing.assert_array_equal(run(text, device, x.copy(), y.copy()), [7, 7, 7, 4, -4, -2, 0, 1 - 2**31, 7])
 
 
 def test_the_later_of_two_overlapping_slices_wins(device):

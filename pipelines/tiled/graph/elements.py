@@ -266,7 +266,8 @@ class Elements:
         while stack:
             value = stack.pop()
             if isinstance(scope.get(value), tuple):
-                scope[value] = yield from self._operand(*scope[value], guard)
+                operand, at = scope[value]
+                scope[value] = yield from self._operand(operand, at, guard)
             elif value in scope:
                 continue
             elif value in self._scalars:

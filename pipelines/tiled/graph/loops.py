@@ -104,11 +104,14 @@ def _digits(x: Index, value: Index, loops: Loops) -> list[tuple[Atom, Index]]:
 
 def _joined(known: Mapping[Atom, Index], loops: Loops) -> Iterator[tuple[Index, Index]]:
     """Each number whose quotient and remainder are both known, and its value."""
-    for atom, remainder in known.items():
-        if atom.function != "%" or not atom.arguments[1].variables.isdisjoint(loops):
-            continue
-        whole, divisor = atom.arguments
-        terms = (whole // divisor).terms
-        if all(x in known or not _moves(x, loops) for monomial in terms for x in monomial):
-            products = (symbolic.product(known.get(x, x.alone) for x in key) * c for key, c in terms.items())
-            yield whole, (sum(products, index(0)) * divisor + remainder).recombined()
+
+    def is_known(x: Index) -> bool:
+        return all(atom in known or not _moves(atom, loops) for monomial in x.terms for atom in monomial)
+
+    def value(x: Index) -> Index:
+        terms = (symbolic.product(known.get(atom, atom.alone) for atom in key) * c for key, c in x.terms.items())
+        return sum(terms, index(0))
+
+    for whole, divisor in (atom.arguments for atom in known if atom.function in ("//", "%")):
+        if divisor.variables.isdisjoint(loops) and is_known(whole // divisor) and is_known(whole % divisor):
+            yield whole, (value(whole // divisor) * divisor + value(whole % divisor)).recombined()

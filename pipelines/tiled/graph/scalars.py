@@ -24,6 +24,9 @@ Element = Node | Index
 # Each reshape after a transpose can double an index's length. Those of a 3-D convolution have about 200 characters.
 _LONGEST_TEXT, _MOST_DIVISIONS = 2000, 64
 _FP8_OPS = ("arith.extf", "arith.truncf", "arith.select", "arith.bitcast")
+_INTEGER_DIVISIONS = [
+    f"arith.{x}" for x in ["divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui"]
+]
 _CASTS = {"arith.index_cast": "arith.extsi", "arith.index_castui": "arith.extui"}  # and how each one extends
 
 
@@ -104,9 +107,7 @@ def node_type(value_type: Type) -> Type:
     with suppress(OperandError):
         if isinstance(scalar, ir.FloatType) and mlir.dtype_of(scalar):
             return scalar
-    raise Unsupported(
-        f"it computes in {scalar}, and not in integers of up to 64 bits or a float of a tensor"
-    )
+    raise Unsupported(f"it computes in {scalar}, and not in integers of up to 64 bits or a float of a tensor")
 
 
 def as_node(x: Element) -> Node:
@@ -176,7 +177,7 @@ def _on_indices(op: Operation, x: Index, y: Index) -> Element | None:
     """None where a kernel's 32-bit indices would not give the op's result."""
     if op.name == "arith.cmpi":
         mask = _compared(arith.CmpIPredicate(op.attributes["predicate"].value).name, x, y)
-        return mask and Test(mlir.integer(1), mask)
+        return Test(mlir.integer(1), mask) if mask else None
     function = _INDEX_OPS.get(op.name) or (_NATURAL_OPS.get(op.name) if _is_natural(x) and _is_natural(y) else None)
     with suppress(Unsupported):
         if function and is_simple(result := function(x, y)):
@@ -207,4 +208,11 @@ def _on_nodes(op: Operation, operands: list[Node]) -> Node:
         return Test(result, left & right)
     if op.name == "arith.select" and (mask := as_mask(operands[0])):
         return choose(mask, *operands[1:])
+    if op.name in _INTEGER_DIVISIONS and not isinstance(operands[1], Constant):
+        operands = [operands[0], _never_zero(operands[1])]
     return Apply(result, op.name, {name: op.attributes[name] for name in op.attributes}, operands=tuple(operands))
+
+
+def _never_zero(divisor: Node) -> Node:
+    """A masked load gives zero. If that could be a divisor, LLVM would be free to conclude that the mask holds."""
+    return Apply(divisor.type, "arith.maxui", operands=(divisor, Constant(divisor.type, 1)))

@@ -60,8 +60,8 @@ def match(graph: Graph) -> Attention | None:
     score, subtracted = _operands(_operands(weight, "math.exp")[0], "arith.subf")
     (largest,) = _reduces_in(subtracted, "arith.maximumf")
     _require(keys == _length(total) == _length(largest), "its reductions run over different keys")
-    is_own = subtracted is largest and _along(largest, N, largest.reduction.term) is score
-    _require(is_own, "it does not subtract the scores' own maximum")
+    _require(subtracted is largest and N not in largest.variables, "it does not subtract one maximum from each row")
+    _require(_along(largest, N, largest.reduction.term) is score, "it does not subtract the scores' own maximum")
     rounded, v = sorted(
         (_along(average, N, x) for x in matrix_operands(average.reduction)), key=lambda x: not reduces(x)
     )
