@@ -15,9 +15,9 @@ import warnings
 from pathlib import Path
 
 import ck_mlir as ck
-from ck_mlir.cli.instance_problem import op_of
-from ck_mlir.pipelines import ck_instances
-from ck_mlir.pipelines.ck_instances import DEFAULT_TARGET, Instance
+from ck_mlir import ck_instances
+from ck_mlir.ck_instances import DEFAULT_TARGET, Instance
+from ck_mlir.cli.problems.instance_problem import op_of
 
 
 def ragged_sizes(instance: Instance) -> dict[str, int]:
@@ -41,7 +41,8 @@ def main() -> int:
         try:
             for instance in row.variants():
                 op = op_of(instance, DEFAULT_TARGET, ragged_sizes(instance)) if arguments.layouts else None
-                cases.setdefault((ck_instances.schedule_of(instance), instance.device_class.is_conv, op), instance)
+                schedule = ck.Schedule.parse(ck_instances.printed_schedule(instance))
+                cases.setdefault((schedule, instance.device_class.is_conv, op), instance)
         except ck.Error as error:
             refused += 1
             print(f"REFUSED {row.place}: {error}")

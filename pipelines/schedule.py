@@ -78,9 +78,9 @@ class Schedule:
 
         It is held to CK's rules for gfx942. `ck-mlir check` says which parameters are honoured and which are moot.
         """
-        from ck_mlir.pipelines import ck_instances  # which imports this module
+        from ck_mlir import ck_instances  # only here, so that `import ck_mlir` does not wait for it
 
-        return ck_instances.schedule_of(ck_instances.read_one(instance))
+        return cls.parse(ck_instances.printed_schedule(ck_instances.read_one(instance)))
 
     def _given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

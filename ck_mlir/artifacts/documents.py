@@ -13,6 +13,8 @@ from typing import Any
 from ck_mlir.errors import Error
 from ck_mlir.files import replace_file
 
+_LARGEST = 2**24  # bytes
+
 
 @dataclass(frozen=True)
 class Format:
@@ -29,7 +31,11 @@ class Format:
     def reading(self, path: Path) -> Iterator[dict[str, Any]]:
         """The file's contents. Whatever the block finds missing or mistyped in them is reported as damage."""
         try:
-            document = json.loads(path.read_bytes())
+            with path.open("rb") as file:
+                content = file.read(_LARGEST + 1)
+            if len(content) > _LARGEST:
+                raise self.refusal(path, f"is longer than the limit of {_LARGEST} bytes")
+            document = json.loads(content)
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}. {self.remedy}") from None
         except (ValueError, RecursionError):
@@ -46,7 +52,7 @@ class Format:
             raise self.refusal(path, "is damaged: its checksum does not match")
         try:
             yield document
-        except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
             raise self.refusal(path, f"is damaged ({type(error).__name__}: {error})") from None
 
     def refusal(self, path: Path, problem: str) -> Error:

@@ -1,0 +1,120 @@
+"""A problem as CK states it: an op, its named tensors, and the work that its rates are quoted for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ck_mlir as ck
+from ck_mlir import dtypes
+from ck_mlir.dtypes import DType
+from ck_mlir.ops.base import Op
+from ck_mlir.signature import TensorType, packed_strides
+from ck_mlir.targets import Target
+
+_TYPES = {
+    "f64": dtypes.f64,
+    "f32": dtypes.f32,
+    "f16": dtypes.f16,
+    "bf16": dtypes.bf16,
+    "int8": dtypes.i8,
+    "int32": dtypes.i32,
+}
+_FNUZ = {"f8": dtypes.fp8_fnuz, "bf8": dtypes.bf8_fnuz}
+_OCP = {"f8": dtypes.fp8_ocp, "bf8": dtypes.bf8_ocp}
+
+
+def element_type(name: str, target: Target) -> DType:
+    """The type that CK's name stands for. Its 8-bit floats are FNUZ up to gfx942, and OCP everywhere else."""
+    is_fnuz = target.family == "cdna" and dtypes.fp8_ocp not in target.fp8
+    return (_TYPES | (_FNUZ if is_fnuz else _OCP))[name]
+
+
+@dataclass(frozen=True)
+class Types:
+    """What one of CK's dtype codes stands for."""
+
+    a: str
+    b: str
+    out: str
+    compute: tuple[str, str] | None = None  # what A and B are rounded to before they are multiplied
+
+    @classmethod
+    def all(cls, name: str) -> Types:
+        return cls(name, name, name)
+
+    def on(self, target: Target) -> tuple[DType, DType, DType]:
+        return element_type(self.a, target), element_type(self.b, target), element_type(self.out, target)
+
+    def operands(self, a: NamedTensor, b: NamedTensor, target: Target) -> list[Any]:
+        """A and B as an op's `like` takes them."""
+        computed = (element_type(name, target) for name in self.compute or (self.a, self.b))
+        return [
+            x.type if dtype is x.type.dtype else ck.elementwise(lambda value: value, x.type, dtype=dtype)
+            for x, dtype in zip((a, b), computed, strict=True)
+        ]
+
+    def __str__(self) -> str:
+        stored = self.a if self.a == self.b == self.out else f"{self.a} x {self.b} -> {self.out}"
+        return f"{stored} computed in {' x '.join(dict.fromkeys(self.compute))}" if self.compute else stored
+
+
+@dataclass(frozen=True)
+class NamedTensor:
+    name: str
+    type: TensorType
+    shown: Sequence[int] | None = None  # its axes in the order that CK prints, if that is another
+
+    @property
+    def lengths(self) -> list[int]:
+        return self._as_shown(self.type.shape_at({}))
+
+    @property
+    def strides(self) -> list[int]:
+        return self._as_shown(self.type.strides_at({}))
+
+    @property
+    def nbytes(self) -> int:
+        """Of its distinct elements."""
+        sizes = (size for size, stride in zip(self.lengths, self.strides, strict=True) if stride or not size)
+        return math.prod(sizes) * self.type.dtype.size
+
+    def _as_shown(self, values: Sequence[int]) -> list[int]:
+        return [values[axis] for axis in self.shown or range(len(values))]
+
+    def __str__(self) -> str:
+        return f"{self.name}: dim {len(self.lengths)}, lengths {braced(self.lengths)}, strides {braced(self.strides)}"
+
+
+def packed(dtype: DType, sizes: Mapping[str, int], axes: str, memory: str) -> TensorType:
+    """A tensor with a letter for each axis and no gaps. `memory` has the same letters, slowest first."""
+    shape = tuple(sizes[axis] for axis in axes)
+    return TensorType(dtype, shape, packed_strides(shape, [axes.index(axis) for axis in memory]))
+
+
+def braced(values: Sequence[int]) -> str:
+    return "{" + ", ".join(map(str, values)) + "}"
+
+
+Input = NamedTensor | list[NamedTensor] | float  # a list has one tensor per group
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: Op
+    arguments: tuple[Input, ...]  # A, B, and then the epilogue's
+    out: NamedTensor | list[NamedTensor]
+    flop: int
+    nbytes: int
+    typical_sizes: Mapping[str, int] = field(default_factory=dict)  # of those that the op leaves to run time
+
+    @property
+    def tensors(self) -> list[NamedTensor]:
+        return tensors_among([*self.arguments, self.out])
+
+
+def tensors_among(arguments: Sequence[Any]) -> list[Any]:
+    """Without the scalars, and with the tensors of groups in a row."""
+    return [tensor for x in arguments if not isinstance(x, float) for tensor in (x if isinstance(x, list) else [x])]

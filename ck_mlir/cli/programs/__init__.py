@@ -1,0 +1,1 @@
+"""CK's examples and ckProfiler's operations, a row each."""

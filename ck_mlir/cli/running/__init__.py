@@ -1,0 +1,1 @@
+"""Choosing the schedules for a problem, running them, and printing what came of it."""

@@ -1,0 +1,83 @@
+"""ckProfiler's Perf and Best Perf lines. Its log parser reads them by position, so every word has its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ck_mlir as ck
+from ck_mlir.cli.parsing.positionals import Values
+from ck_mlir.cli.problems.problem import Problem, braced
+from ck_mlir.cli.running.harness import KernelRun
+from ck_mlir.cli.running.report import performance, rates
+
+
+@dataclass(frozen=True)
+class Suffixes:
+    """How an operation prints its division of K. Each is a template of {pieces}, {grid} and {select}."""
+
+    perf: str = ""
+    best: str = ""
+
+
+K_BATCH = Suffixes(", KBatch {pieces}", " KBatch = {pieces}")
+GROUPED_K_BATCH = Suffixes(", KBatch {pieces}", ", KBatch = {pieces}")
+SPLIT_K = Suffixes(", SplitK {pieces}", ", SplitK {pieces}")
+STREAM_K = Suffixes(
+    ", Grid_size {grid}, streamk selection strategy{select}",
+    " Grid_size = {grid} Stream-K selection strategy = {select}",
+)
+
+Best = Callable[[Values, Problem, KernelRun, str], str]
+
+
+def suffix(template: str, schedule: ck.Schedule) -> str:
+    stream = schedule.stream_k or ck.StreamK(select=0)
+    return template.format(pieces=schedule.split_k or 1, grid=stream.grid or -1, select=stream.select)
+
+
+def perf(problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Perf: {performance(problem, trial, width=10)}, {trial.kernel.schedule}{ending}"
+
+
+def long_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    (a, b, c), layout = problem.tensors, values["layout"]
+    majors = [" RowMajor" if by_rows else " ColumnMajor" for by_rows in (layout.a_rows, layout.b_rows)]
+    settings = {
+        "datatype": values["dtype"].out,
+        "ALayout": majors[0],
+        "BLayout": majors[1],
+        **{size: values[size] for size in "MNK"},
+        "StrideA": a.strides[not layout.a_rows],
+        "StrideB": b.strides[not layout.b_rows],
+        "StrideC": c.strides[0],
+    }
+    return _best_for(settings, problem, trial, ending)
+
+
+def contraction_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    a, b, _, e = problem.tensors
+    lists = {size: values[size] for size in "MNK"} | {
+        "StridesA": a.strides,
+        "StridesB": b.strides,
+        "StridesE": e.strides,
+    }
+    settings = {"datatype": values["dtype"].out} | {name: braced(x) for name, x in lists.items()}
+    return _best_for(settings, problem, trial, ending)
+
+
+def _best_for(settings: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    listed = " ".join(f"{name} = {value}" for name, value in settings.items())
+    return f"Best Perf for {listed}{ending} : {performance(problem, trial)}, {trial.kernel.schedule}"
+
+
+def short_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Best Perf: {performance(problem, trial)}, {trial.kernel.schedule}{ending}"
+
+
+def conv_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    taken, tflops, gbps = rates(problem, trial)
+    return (
+        f"Best configuration parameters:\nname: {trial.kernel.schedule}\n"
+        f"avg_time: {taken:g}\ntflops: {tflops:g}\nGB/s: {gbps:g}{ending}"
+    )

@@ -1,0 +1,156 @@
+"""`ck-mlir example`: CK's programs, their arguments and their output."""
+
+import math
+import re
+
+import pytest
+
+from ck_mlir.cli.programs.examples import EXAMPLES, NAMES
+from ck_mlir.cli.running import harness
+
+EMULATOR = "--device emulator:gfx942"
+BILINEAR = "example gemm_bilinear 1 2 0 40 48 64 64 64 48 56 0.5 -0.5"
+CONV_2D = "2 16 8  3 2  7 6  2 1  1 2  1 0  0 1"  # gives 3 x 5
+
+# The arguments after `1 2 0`, the number of results, and a line that describes a tensor.
+CASES = {
+    "gemm": ("40 48 64 -1 -1 -1", 1920, "b_k_n: dim 2, lengths {64, 48}, strides {48, 1}"),
+    "gemm_bias_relu": ("40 48 64 64 72 48", 1920, "b_k_n: dim 2, lengths {64, 48}, strides {1, 72}"),
+    "gemm_bias_relu_add": ("40 48 64 64 64 48 56", 1920, "c1_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
+    "gemm_alpha_beta": ("40 48 64 64 64 56 2 -1e-1", 1920, "c0_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
+    "gemm_bilinear": ("40 48 64 64 64 48 56 0.5 -0.5", 1920, "e_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
+    "gemm_add_add_fastgelu": ("40 48 64 64 64 0 48 48", 1920, "d0_m_n: dim 2, lengths {40, 48}, strides {0, 1}"),
+    "gemm_streamk": ("40 48 192 -1 -1 -1 1 2", 1920, "a_m_k: dim 2, lengths {40, 192}, strides {192, 1}"),
+    "gemm_reduce": ("40 48 64 -1 -1 -1", 2000, "c_m_n: dim 2, lengths {40, 48}, strides {48, 1}"),
+    "batched_gemm_e_permute": ("2 3 8 16 32", 768, "lengths {2, 3, 8, 16}, strides {384, 16, 48, 1}"),
+    "contraction_bilinear": (
+        "3 4 2 8 2 4  32 8 4 1  64 8 4 1  64 16 8 1  128 32 16 1  2 -1",
+        192,
+        "e_ms_ns: dim 4, lengths {3, 4, 2, 8}, strides {128, 32, 16, 1}",
+    ),
+    "gemm_bias_softmax_gemm_permute": ("8 40 32 48 2 3 0.5", 2304, "lengths {2, 3, 8, 48}, strides {1152, 48, 144, 1}"),
+    "conv2d_fwd": (CONV_2D, 480, "output: dim 5, lengths {1, 2, 16, 3, 5}, strides {16, 240, 1, 80, 16}"),
+    "conv2d_fwd_bias_relu": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
+    "conv2d_fwd_bias_relu_add": (CONV_2D, 480, "residual: dim 5, lengths {1, 2, 16, 3, 5}"),
+    "conv2d_fwd_bias_relu_atomic_add": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
+    "conv2d_fwd_int8": (CONV_2D, 480, "weight: dim 5, lengths {1, 16, 8, 3, 2}"),
+    "convnd_fwd": ("1 2 2 8 4  3 9 2 1 1 1", 160, "input: dim 4, lengths {2, 2, 4, 9}, strides {72, 36, 1, 4}"),
+    "grouped_conv_fwd": (f"2 3 {CONV_2D}", 1440, "lengths {3, 2, 8, 7, 6}, strides {8, 1008, 1, 144, 24}"),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_example_verifies_on_the_emulator(cli, name):
+    arguments, elements, tensor = CASES[name]
+    run = cli(f"example {name} 1 2 0 {arguments} {EMULATOR}")
+    assert run.passed_on_emulator(elements)
+    assert tensor in run.out
+    perf = run.words("Perf:")
+    assert perf[2::2] == ["ms,", "TFlops,", "GB/s"]
+    assert all(math.isnan(float(word)) for word in perf[1::2])
+    assert re.search(r" [1-9][0-9,]* matrix instructions", run.lines("launch:")[0])
+
+
+def test_bilinear_at_full_size_has_cks_tile_and_its_counts_of_work(cli):
+    line = "example example_gemm_bilinear_xdl_fp16 1 1 1 3840 4096 4096 4096 4096 4096 4096 0.5 0.5"
+    (record,) = cli(f"{line} --target mi300x --compile-only --json").records
+    assert "block=256x128x32,waves=2x2,mma=32x32x8" in record["best"]["schedule"]
+    assert (record["device"], record["verified"], record["best"]["ms"]) == (None, None, None)
+    published_ms = 0.936965
+    assert record["flop"] / 1e9 / published_ms == pytest.approx(137.517, rel=1e-5)
+    assert record["bytes"] / 1e6 / published_ms == pytest.approx(102.959, rel=1e-5)
+
+
+def test_rates_are_the_work_over_the_time(cli, monkeypatch):
+    monkeypatch.setattr(harness, "time_kernel", lambda *_, repeats, **__: repeats / 1000)
+    perf = cli("example gemm_bilinear 0 1 2 40 48 64 64 64 48 56 0.5 0.5 --device cpu").words("Perf:")
+    assert [float(word) for word in perf[1::2]] == pytest.approx([0.002, 2 * 40 * 48 * 64 / 2e6, 15104 / 2e3])
+
+
+def test_a_binary_name_may_change_the_type_or_layout():
+    assert str(NAMES["example_gemm_xdl_bf16"][1]["dtype"]) == "bf16"
+    assert str(NAMES["gemm_xdl"][1]["layout"]) == "MK_NK_MN"
+    assert NAMES["conv2d_fwd_xdl_int8"][0] == "conv2d_fwd_int8"
+
+
+def test_stream_k_takes_its_grid_from_the_arguments(cli):
+    (record,) = cli(f"example gemm_streamk 1 2 0 {CASES['gemm_streamk'][0]} {EMULATOR} --json").records
+    assert "block=224x256x64" in record["best"]["schedule"]
+    assert record["best"]["launches"][0]["grid"] == [2, 1, 1]
+
+
+def test_stream_k_on_the_cpu_says_that_k_is_not_divided(cli):
+    run = cli("example gemm_streamk 1 2 0 8 8 8 -1 -1 -1 --device cpu")
+    assert run.status == 0 and "does not divide K" in run.out
+
+
+def test_gemm_reduce_without_sizes_runs_all_four_layouts(cli, monkeypatch):
+    monkeypatch.setitem(EXAMPLES["gemm_reduce"].own_defaults, "M", 40)
+    monkeypatch.setitem(EXAMPLES["gemm_reduce"].own_defaults, "N", 48)
+    monkeypatch.setitem(EXAMPLES["gemm_reduce"].own_defaults, "K", 64)
+    run = cli(f"example test_gemm_reduce_fp16 {EMULATOR}")
+    assert len(set(zip(run.lines("a_m_k"), run.lines("b_k_n"), strict=True))) == 4
+    assert run.out.endswith("test GEMM+Reduce fp16: Pass\n")
+
+
+@pytest.mark.usefixtures("wrong_results")
+@pytest.mark.parametrize("name", ["gemm_bilinear", "gemm_reduce"])
+def test_wrong_numbers_exit_with_1(cli, name):
+    run = cli(f"example {name} 1 2 0 {CASES[name][0]} {EMULATOR}")
+    assert run.status == 1 and "Pass" not in run.out and "Fail" in run.out.splitlines()[-1]
+    assert run.err.startswith("Error: Incorrect results! 1 of 1920 elements")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"example gemm_reduce 0 2 0 40 48 64 -1 -1 -1 {EMULATOR}",
+        f"example gemm 1 2 0 0 48 64 -1 -1 -1 {EMULATOR}",
+        f"{BILINEAR} --target gfx942 --compile-only",
+    ],
+)
+def test_a_run_that_verified_nothing_reports_no_pass(cli, line):
+    run = cli(line)
+    assert run.status == 0 and "Pass" not in run.out and run.lines("Not verified")
+
+
+@pytest.mark.usefixtures("wrong_results")
+def test_init_0_does_not_verify_on_zeros(cli):
+    run = cli(f"{BILINEAR.replace('1 2 0', '1 0 0')} {EMULATOR}")
+    assert "init 0 takes the data of init 1" in run.out and run.status == 1
+
+
+def test_a_target_without_its_gpu_is_emulated_and_never_timed(cli):
+    run = cli(f"{BILINEAR.replace('1 2 0', '1 2 1')} --target gfx942")
+    if run.lines("device: hip"):
+        pytest.skip("this machine has a gfx942")
+    assert run.passed_on_emulator(1920) and "no gfx942 GPU" in run.out
+    assert run.words("Perf:")[1] == "nan" and "has no time" in run.out
+
+
+def test_dump_leaves_every_stage(cli, tmp_path):
+    assert cli(f"{BILINEAR} --target gfx942 --compile-only --dump {tmp_path}").status == 0
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names[0] == "00-linalg.mlir" and any(name.endswith(".hsaco") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("line", "phrases"),
+    [
+        ("example gemm_bilinear 1 2", ["got 2 arguments", "0 or 3 or 5 or 12", "StrideD StrideE alpha beta"]),
+        ("example gemm 1 2 0 4x 8 8 8 8 8", ["M is '4x'", "an integer"]),
+        ("example gemm 1 2 0 -8 8 8 8 8 8", ["M is '-8'", "from 0"]),
+        ("example gemm_bilinear 1 2 0 half 1", ["alpha is 'half'"]),
+        ("example gemm 1 2 0 8 8 8 8 8 4", ["StrideC is 4", "at least 8"]),
+        ("example convnd_fwd 1 2 0 1 1 1 1 1 9 4 1 1 0 0", ["the filter reaches over 9"]),
+        (f"example gemm 1 2 0 2000000000 1 2000000000 -1 -1 -1 {EMULATOR}", ["8e+09 GB", "--compile-only"]),
+        ("example gemm_fast", ["gemm_fast", "ck-mlir example --help"]),
+        (f"{BILINEAR} --device emulator:gfx1", ["no device 'emulator:gfx1'"]),
+        (f"{BILINEAR} --target gfx1", ["not a supported target"]),
+        (f"{BILINEAR} --target gfx90a {EMULATOR}", ["--target is gfx90a"]),
+        (f"{BILINEAR} --schedule block=256x256x128 {EMULATOR}", ["LDS"]),
+        (f"{BILINEAR} --schedule large", ["cannot read 'large'"]),
+    ],
+)
+def test_refusals(cli, line, phrases):
+    assert cli(line).refused(*phrases)
