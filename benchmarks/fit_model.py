@@ -16,12 +16,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import ck_mlir as ck
-from ck_mlir import dialects
-from ck_mlir.inspect.problems import problems_of
-from ck_mlir.pipelines.program import GROUPS
-from ck_mlir.pipelines.tiled.kernels.contraction.choice import make_loop
+from ck_mlir import dialects, mlir
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost, Model, model_of
-from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.pipelines.tiled.kernels.plan import Request
+from ck_mlir.pipelines.tiled.lowering import Source
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import Target, as_target
 from ck_mlir.tuning import Tuning
@@ -47,10 +45,10 @@ Timings = Sequence[tuple[ck.Schedule, Cost, float]]
 
 
 def timings(tuning: Tuning, op: ck.Gemm, target: Target) -> Timings:
-    with problems_of(dialects.build(op), target) as (problem,):
-        timed = [trial for trial in tuning.trials if trial.milliseconds]
-        loops = [make_loop(Tiling(problem, x.schedule.block, False), target, x.schedule) for x in timed]
-        costs = [Cost(problem, loop, target, {GROUPS: 1}) for loop in loops]
+    timed = [trial for trial in tuning.trials if trial.milliseconds]
+    with mlir.context():
+        source = Source(dialects.build(op), target)
+        costs = [source.plans(Request(source.signature, target, x.schedule), {})[0].costs[0] for x in timed]
     return [(trial.schedule, cost, trial.milliseconds) for trial, cost in zip(timed, costs, strict=True)]
 
 

@@ -58,6 +58,8 @@ class Schedule:
     @classmethod
     def parse(cls, text: str) -> Schedule:
         """Read what `str(schedule)` prints, such as "block=256x128x32,waves=2x2,split_k=4"."""
+        if not isinstance(text, str):
+            raise ScheduleError(f"Schedule.parse takes text, such as 'block=256x128x32', not {text!r}.")
         known = [field.name for field in fields(cls)]
         settings: dict[str, Any] = {}
         for item in text.lower().replace(",", " ").split():
@@ -105,7 +107,7 @@ def _from_text(name: str, text: str) -> Any:
 
 def _checked(name: str, value: Any) -> Any:
     if name in _CHOICES:
-        if value not in _CHOICES[name]:
+        if not isinstance(value, str) or value not in _CHOICES[name]:
             raise ScheduleError(f"{name}={value!r} is not known. Use {' or '.join(map(repr, _CHOICES[name]))}.")
         return value
     if name == "stream_k":

@@ -8,12 +8,8 @@ from collections.abc import Iterator
 from ck_mlir.artifacts.parts import Parts
 from ck_mlir.errors import DeviceError
 from ck_mlir.inspect.main_loop_mix import main_loop, mix
-from ck_mlir.inspect.problems import problems_of
 from ck_mlir.inspect.resources import Resources, workgroup_limits
-from ck_mlir.pipelines.program import Dispatch, Program
-from ck_mlir.pipelines.tiled import standalone_schedules
-from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.symbolic import Index
+from ck_mlir.pipelines.program import Dispatch, Program, Workload
 from ck_mlir.targets import Target
 
 Row = tuple[str, str]  # a label and its text
@@ -24,8 +20,6 @@ def explain(parts: Parts, resources: Resources) -> str:
     rows = [("target", program.target.name), ("schedule", str(program.schedule)), ("note", program.note)]
     lines = [parts.title, *_table(rows)]
     dispatches = {x.symbol: x for entry in program.entries for x in entry.dispatches}
-    multiplying = [x.symbol for entry in program.entries for x in entry.dispatches if x.mma]
-    tilings = _tilings(parts) if multiplying else []
     for symbol in dispatches or resources.kernels:
         own = resources.kernels[symbol]
         limits = workgroup_limits(own, program.target, _register_cap(parts, symbol))
@@ -35,9 +29,8 @@ def explain(parts: Parts, resources: Resources) -> str:
             rows.append(("main loop", _main_loop(parts, symbol)))
         if dispatch is None:
             rows.append(("grid", "chosen by IREE"))
-        elif dispatch.mma and tilings:  # each entry multiplies the same problems in the same order
-            tiles, steps = tilings[multiplying.index(symbol) % len(tilings)]
-            rows.append(("grid", _fullness(program, dispatch, tiles, steps, min(limits.values()))))
+        elif dispatch.workload:
+            rows.append(("grid", _fullness(dispatch, dispatch.workload, program.target, min(limits.values()))))
         else:
             rows.append(("grid", f"{dispatch.grid} workgroups"))
         lines += [f"kernel {symbol}", *_table(rows)]
@@ -91,29 +84,11 @@ def _main_loop(parts: Parts, symbol: str) -> str:
     return f"{len(loop)} instructions: {', '.join(counts)}"
 
 
-def _tilings(parts: Parts) -> list[tuple[Index, Index]]:
-    """The tiles, and the steps of each, of every problem that multiplies. Attention has none."""
-    program = parts.program
-    if standalone_schedules(parts.linalg, program.target):
-        return []
-    assert program.schedule.block
-    with problems_of(parts.linalg, program.target) as problems:
-        tilings = [Tiling(x, program.schedule.block, program.signature.grouped) for x in problems if x.multiplies]
-        return [(x.tiles, x.steps) for x in tilings]
-
-
-def _fullness(program: Program, dispatch: Dispatch, tiles: Index, steps: Index, resident: int) -> str:
-    units, schedule = program.target.compute_units, program.schedule
-    if not (tiles.is_constant and dispatch.grid.is_constant and steps.is_constant):
+def _fullness(dispatch: Dispatch, workload: Workload, target: Target, resident: int) -> str:
+    units = target.compute_units
+    if not all(x.is_constant for x in (dispatch.grid, *workload)):
         return f"{dispatch.grid} workgroups; the chip holds {units * resident} at once"
-    grid, count, length = int(dispatch.grid), int(tiles), int(steps)
-    if schedule.stream_k:
-        select = schedule.stream_k.select
-        shared = min(count, (select - 1) * grid + count % grid) if select else 0
-        longest = (-(-shared * length // grid) + -(-(count - shared) // grid) * length) * -(-grid // units)
-    else:
-        pieces = min(schedule.split_k or 1, length)
-        longest = -(-count * pieces // units) * -(-length // pieces)
+    grid, count, length, longest = map(int, (dispatch.grid, *workload))
     return (
         f"{_count(grid, 'workgroup')} for {_count(count, 'tile')} of {_count(length, 'step')}: "
         f"the {units} compute units are {count * length / (longest * units):.0%} full"

@@ -10,16 +10,13 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from ck_mlir import cache, compiler
+from ck_mlir import cache, compiler, pipelines
 from ck_mlir.api.kernel import Kernel, as_schedule, lower_and_compile
 from ck_mlir.errors import CompileError, ScheduleError
-from ck_mlir.inspect.problems import problems_of
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled import standalone_schedules
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
-from ck_mlir.pipelines.tiled.kernels.contraction import choice
 from ck_mlir.targets import Target, as_target
 
 if TYPE_CHECKING:
@@ -38,9 +35,7 @@ def propose(
     if given:
         return list(dict.fromkeys(map(as_schedule, given)))
     try:
-        if not (ranked := standalone_schedules(linalg, target)):
-            with problems_of(linalg, target) as problems:
-                ranked = choice.ranked(problems, target, Schedule(), grouped, sizes)
+        ranked = [x.schedule for x in pipelines.ranked(linalg, target, Schedule(), sizes)]
     except Unsupported as reason:
         raise ScheduleError(
             f"ck.tune proposes schedules for the tiled pipeline, which cannot lower this: {reason}. "

@@ -1,5 +1,5 @@
 """The `tiled` pipeline: our own lowering of linalg to per-thread kernels."""
 
-from ck_mlir.pipelines.tiled.lowering import Source, default_schedule, lower, standalone_schedules
+from ck_mlir.pipelines.tiled.lowering import Ranked, lower, ranked
 
-__all__ = ["Source", "default_schedule", "lower", "standalone_schedules"]
+__all__ = ["Ranked", "lower", "ranked"]

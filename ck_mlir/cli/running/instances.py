@@ -9,9 +9,6 @@ import ck_mlir as ck
 from ck_mlir import dialects, pipelines
 from ck_mlir.cli.parsing.positionals import Values
 from ck_mlir.cli.problems.problem import Problem
-from ck_mlir.inspect.problems import problems_of
-from ck_mlir.pipelines.tiled import standalone_schedules
-from ck_mlir.pipelines.tiled.kernels.contraction import choice
 from ck_mlir.targets import Target
 
 _UNDECIDED = ck.Schedule()
@@ -73,8 +70,5 @@ def find(problem: Problem, target: Target, given: ck.Schedule | None, partitions
 
 def _named_tiles(linalg: str, problem: Problem, target: Target) -> list[ck.Schedule]:
     """Those that fit the problem, the most promising first."""
-    if own := standalone_schedules(linalg, target):
-        return own
-    with problems_of(linalg, target) as parts:
-        ranked = choice.ranked(parts, target, _UNDECIDED, isinstance(problem.out, list), problem.typical_sizes)
-    return list(dict.fromkeys(replace(schedule, split_k=None, stream_k=None) for schedule in ranked))
+    ranked = pipelines.ranked(linalg, target, _UNDECIDED, problem.typical_sizes)
+    return list(dict.fromkeys(replace(x.schedule, split_k=None, stream_k=None) for x in ranked))

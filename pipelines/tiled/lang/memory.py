@@ -52,10 +52,15 @@ class GlobalMemory:
     """Through plain pointers. Offsets count elements, and `count` elements are contiguous and aligned."""
 
     def __init__(self, builder: Builder, regions: Mapping[str, Region], scope: str) -> None:
-        self._builder, self.regions, self._scope = builder, regions, scope
+        self._builder, self.regions, self._scope = builder, dict(regions), scope
 
     def set_address(self, name: str, address: Value) -> None:
         self._builder.define(("address", name), llvm.inttoptr(_pointer_type(_GLOBAL), address))
+
+    def add_part(self, name: str, region: Region, whole: str, start: Index) -> None:
+        """Let `name` stand for the part of a workspace that begins at the byte `start`."""
+        self.regions[name] = region
+        self.set_address(name, llvm.ptrtoint(mlir.integer(64), self.pointer(whole, start)))
 
     def pointer(self, name: str, offset: Index) -> Value:
         """Parts that vary differently are added one by one, so that each can be hoisted or folded."""
@@ -88,7 +93,7 @@ class GlobalMemory:
         """An atomic add. Where the chip has no such instruction, LLVM makes a compare-and-swap loop."""
         dtype, count = self.regions[name].dtype, vectors.length(value)
         with self._builder.when(mask):
-            op = llvm.AtomicRMWOp(
+            llvm.AtomicRMWOp(
                 llvm.AtomicBinOp.fadd if dtype.is_float else llvm.AtomicBinOp.add,
                 self.pointer(name, offset),
                 value if count > 1 else vectors.item(value, 0),
@@ -96,8 +101,6 @@ class GlobalMemory:
                 syncscope=self._scope,
                 alignment=count * dtype.size,
             )
-            if self._scope == "agent":
-                op.attributes["rocdl.no_fine_grained_memory"] = ir.UnitAttr.get()
 
 
 class PredicatedMemory(GlobalMemory):

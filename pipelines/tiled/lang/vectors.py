@@ -40,6 +40,10 @@ def apply(name: str, result: Type, *operands: Value, **attributes: Any) -> Value
     return mlir.create(name, result, *operands, **attributes)
 
 
+def combine(name: str, x: Value, y: Value) -> Value:
+    return apply(name, x.type, x, y)
+
+
 def repeat(scalar: Value, count: int) -> Value:
     return vector.broadcast(of(count, scalar.type), scalar)
 

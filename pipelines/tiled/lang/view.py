@@ -10,6 +10,7 @@ from iree.compiler.dialects import arith
 from ck_mlir import mlir
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, Scalar, Test, loads, walk
 from ck_mlir.pipelines.tiled.lang import small_floats, vectors
@@ -18,6 +19,7 @@ from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, Mask, variable
 
 Point = Mapping[str, Index]  # a value for each coordinate
+_WIDEST_ATOMIC = 4  # bytes
 
 
 def run_length(offset: Index | None, mask: Mask, axis: str, limit: int) -> int:
@@ -54,6 +56,20 @@ def runs(at: Point, axis: str, count: int, length: int) -> Iterator[Point]:
         yield {**at, axis: at[axis] + start}
 
 
+def store_length(store: Store, inside: Mask, axis: str, limit: int) -> int:
+    """How many elements along `axis` one store or atomic add serves."""
+    widest = max((_WIDEST_ATOMIC if store.atomic else WIDEST) // mlir.dtype_of(store.value.type).size, 1)
+    return run_length(store.offset, store.mask & inside, axis, min(widest, limit))
+
+
+def write_run(kernel: Kernel, store: Store, at: Point, axis: str, inside: Mask, value: Value) -> None:
+    """Write consecutive elements along `axis`, by the widest accesses that are right."""
+    access, count = kernel.memory.add if store.atomic else kernel.memory.store, vectors.length(value)
+    length = store_length(store, inside, axis, count)
+    for start, part in zip(runs(at, axis, count, length), vectors.split(value, length), strict=True):
+        access(store.tensor, store.offset.substitute(start), (store.mask & inside).substitute(start), part)
+
+
 class View:
     """Expressions, evaluated for `count` consecutive positions along `axis` at a time.
 
@@ -82,7 +98,7 @@ class View:
             values[load] = vectors.join([self._unpack(load, mask, next(words)) for _, mask in self.accesses(load, at)])
         for node in walk(self._roots):
             if node not in values:
-                values[node] = self._compute(node, at, [values[operand] for operand in node.operands])
+                values[node] = self.compute(node, at, [values[operand] for operand in node.operands])
         return [values[root] for root in self._roots]
 
     def _unpack(self, load: Load, mask: Mask, word: Value) -> Value:
@@ -96,7 +112,8 @@ class View:
         tests = [self._kernel.builder.test(mask.substitute(x)) for x in runs(at, self.axis, self.count, length)]
         return vectors.pack([test for test in tests for _ in range(length)])
 
-    def _compute(self, node: Node, at: Point, operands: list[Value]) -> Value:
+    def compute(self, node: Node, at: Point, operands: list[Value]) -> Value:
+        """One run of a node that is not a load, from its operands' runs."""
         builder, result = self._kernel.builder, vectors.of(self.count, node.type)
         if isinstance(node, Constant):
             is_fp8 = result.element_type != node.type

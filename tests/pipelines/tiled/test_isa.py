@@ -1,4 +1,4 @@
-"""The machine code of CK's own problems, against CK's loops at the same tiles (clang 22, gfx942)."""
+"""The machine code of CK's own problems, held to the counts in docs/performance.md, which are under CK's."""
 
 import itertools
 from collections import Counter
@@ -13,6 +13,7 @@ from support import bf16, f16, matrix, shaped
 
 CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950")
 CK_TILE = "block=256x128x32,waves=2x2,mma=32x32x8"
+BILINEAR_LOOPS = {"gfx908": 76, "gfx90a": 72, "gfx942": 72, "gfx950": 84}
 LARGE_TILE = "block=224x256x64,waves=2x2,mma=16x16x16"
 
 
@@ -41,7 +42,7 @@ def test_the_bilinear_gemm_is_one_kernel_of_480_workgroups(chip):
     (dispatch,) = kernel._program.entries[0].dispatches
     assert list(kernel.resources.kernels) == ["gemm"]
     assert (dispatch.grid, dispatch.threads) == (480, 256)
-    assert_loop(kernel, "gemm", 32, 87, waves=2)
+    assert_loop(kernel, "gemm", 32, BILINEAR_LOOPS[chip], waves=2)
     accesses = {
         x.mnemonic for x in emulator.disassemble(kernel.hsaco)["gemm"] if x.mnemonic.startswith(("buffer", "global"))
     }
@@ -62,7 +63,7 @@ def test_mfmas_run_while_loads_are_in_flight():
 
 def test_interwave_multiplies_in_one_burst():
     kernel = ck.compile(bilinear(), "gfx942", f"{CK_TILE},scheduler=interwave")
-    texts = [x.text for x in assert_loop(kernel, "gemm", 32, 87, waves=2)]
+    texts = [x.text for x in assert_loop(kernel, "gemm", 32, 79, waves=2)]
     burst = texts[texts.index("s_setprio 1") : texts.index("s_setprio 0")]
     assert sum("mfma" in text for text in burst) == 32
     assert not any("buffer_load" in text or "s_barrier" in text for text in burst)
@@ -70,23 +71,23 @@ def test_interwave_multiplies_in_one_burst():
 
 def test_run_time_sizes():
     kernel = ck.compile(bilinear(dynamic="mnk"), "gfx942", CK_TILE)
-    assert_loop(kernel, "gemm_whole", 32, 87, waves=2)
-    assert_loop(kernel, "gemm_aligned", 32, 117, waves=2)
+    assert_loop(kernel, "gemm_whole", 32, 77, waves=2)
+    assert_loop(kernel, "gemm_aligned", 32, 91, waves=2)
     assert kernel.resources.scratch_bytes == 0
 
 
 def test_ragged_sizes():
-    assert_loop(ck.compile(bilinear(3841, 4088, 4072), "gfx942", CK_TILE), "gemm", 32, 117, waves=2)
+    assert_loop(ck.compile(bilinear(3841, 4088, 4072), "gfx942", CK_TILE), "gemm", 32, 85, waves=2)
 
 
 def test_the_large_tile():
     kernel = ck.compile(ck.Gemm.like(shaped(3584, 4096), shaped(4096, 4096).T), "gfx942", LARGE_TILE)
-    assert_loop(kernel, "gemm", 224, 352, waves=1)
+    assert_loop(kernel, "gemm", 224, 315, waves=1)
 
 
 def test_cks_stream_k_instance():
     kernel = ck.compile(ck.Gemm.like(shaped(3840, 4096), shaped(4096, 4096)), "gfx942", f"{LARGE_TILE},stream_k=304")
-    moves = Counter(x.mnemonic for x in assert_loop(kernel, "gemm", 224, 576, waves=1))
+    moves = Counter(x.mnemonic for x in assert_loop(kernel, "gemm", 224, 455, waves=1))
     assert (moves["buffer_load_dwordx4"], moves["ds_write_b128"], moves["ds_read_b128"]) == (15, 15, 30)
     assert kernel.resources.scratch_bytes == 0
 
@@ -99,7 +100,7 @@ def test_cks_conv_is_one_kernel(chip):
 
 
 def test_cks_conv_loop():
-    assert_loop(ck.compile(cks_conv(), "gfx942", "block=128x256x32,mma=32x32x8"), "conv", 32, 162, waves=2)
+    assert_loop(ck.compile(cks_conv(), "gfx942", "block=128x256x32,mma=32x32x8"), "conv", 32, 104, waves=2)
 
 
 def test_gfx950_uses_its_own_instructions():

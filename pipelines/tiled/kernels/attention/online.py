@@ -17,12 +17,11 @@ from ck_mlir.pipelines.tiled.arch.amd.staged import Tile, TileLayout
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention
 from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, Rows, Wave
-from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import write_run
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.pipelines.tiled.lang.view import Point, View
+from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import Index, ceil_div, index, maximum, minimum, variable
 

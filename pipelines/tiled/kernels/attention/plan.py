@@ -10,14 +10,14 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.amd.staged import TileLayout
-from ck_mlir.pipelines.tiled.graph.function import Unsupported
+from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import loads
-from ck_mlir.pipelines.tiled.kernels.attention.match import Attention
+from ck_mlir.pipelines.tiled.kernels.attention.match import Attention, match
 from ck_mlir.pipelines.tiled.kernels.attention.online import OnlineSoftmax
 from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, instructions
-from ck_mlir.pipelines.tiled.kernels.standalone import Standalone, refuse_fields
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, rank
+from ck_mlir.pipelines.tiled.lang.executable import Launcher
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import access_length
 from ck_mlir.targets import Mma, Target
@@ -30,13 +30,11 @@ _COMFORTABLE = {"cdna": 152, "rdna": 152, "hopper": 160}
 _BLOCKS = ((128, 64, 4), (128, 32, 4), (64, 64, 4), (128, 64, 8), (64, 32, 4), (128, 32, 8), (64, 16, 4))
 
 
-class AttentionKernel(Standalone):
+class AttentionPlan(Plan):
     """`block` is the queries of a workgroup, the keys of a step, and the head size. Waves divide the queries."""
 
-    dispatch: Dispatch
-
     def __init__(self, problem: Attention, target: Target, schedule: Schedule) -> None:
-        """`schedule` has a block, which `ranked` derives."""
+        """`schedule` has a block, which `plans` derives."""
         assert schedule.block
         self._problem, self._target = problem, target
         queries, keys, depth = block = schedule.block
@@ -64,6 +62,8 @@ class AttentionKernel(Standalone):
                 raise ScheduleError(
                     f"block={block} on waves={waves} needs {need} {what}; the limit is {limit}. {self._remedy}"
                 )
+        # First come those that leave registers to spare, then those that fill the chip, then long steps.
+        self.cost = max(self.registers, _COMFORTABLE[target.family]), self.slack, -queries * keys / waves[0]
 
     @property
     def _remedy(self) -> str:
@@ -111,24 +111,19 @@ class AttentionKernel(Standalone):
         is_idle = int(self.dispatch.grid) < self._target.compute_units
         return height if is_idle or 2 * int(self._problem.scoring.extents[M]) <= height else 0
 
-    def emit(self, kernel: Kernel) -> None:
-        OnlineSoftmax(kernel, self._problem, self._tilings, self._tiles, self._layout).emit()
+    def emit(self, launcher: Launcher, name: str) -> None:
+        with launcher.kernel(replace(self.dispatch, symbol=name)) as kernel:
+            OnlineSoftmax(kernel, self._problem, self._tilings, self._tiles, self._layout).emit()
 
 
-def ranked(problem: Attention, target: Target, given: Schedule) -> list[AttentionKernel]:
-    """The kernels that agree with `given`. First come those that leave registers to spare and fill the chip."""
-    refuse_fields(given, "attention", "block", "waves", "mma")
+def plans(graph: Graph, request: Request) -> list[AttentionPlan]:
+    if (problem := match(graph)) is None:
+        return []
+    request.refuse_fields("attention", "block", "waves", "mma")
     if (size := max(int(problem.scoring.extents[K]), int(problem.averaging.extents[N]))) > _LARGEST_HEAD:
         raise Unsupported(f"its head size is {size}, and the fused kernel's limit is {_LARGEST_HEAD}")
-    kernels, refusals = [], []
-    for candidate in _candidates(given, _depth(problem)):
-        try:
-            kernels.append(AttentionKernel(problem, target, candidate))
-        except ScheduleError as refusal:
-            refusals.append(refusal)
-    if not kernels:
-        raise refusals[0]
-    return sorted(kernels, key=lambda x: (max(x.registers, _COMFORTABLE[target.family]), x.slack))
+    candidates = _candidates(request.schedule, _depth(problem))
+    return rank(candidates, lambda schedule: [AttentionPlan(problem, request.target, schedule)])
 
 
 def _candidates(given: Schedule, depth: int) -> Iterator[Schedule]:

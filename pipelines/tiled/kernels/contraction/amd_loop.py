@@ -50,9 +50,8 @@ class AmdLoop(MainLoop):
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
                 f"Try block={self._shallower(tile_bytes)}."
             )
-        self._lds_per_unit = target.lds_pools * target.lds_bytes
         by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
-        self.resident = max(min(by_registers, self._lds_per_unit // tile_bytes), 1)
+        self.resident = max(min(by_registers, target.workgroups_by_lds(tile_bytes)), 1)
         self.load_effort = max(sum(layout.operand.accesses for layout in self.layouts) / 4, 1)
         at_worst = self.registers + sum(layout.offsets for layout in self.layouts) + _TEMPORARY_REGISTERS
         self.is_cramped = self.registers > _VGPRS or at_worst > target.simd.registers_per_wave
@@ -61,7 +60,7 @@ class AmdLoop(MainLoop):
             self.attributes = {"amdgpu-waves-per-eu": 2}
         self.patch = self._choose_patch(output_axis(tiling.problem))
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
-        self.resident = min(self.resident, self._lds_per_unit // self.lds_bytes)
+        self.resident = min(self.resident, target.workgroups_by_lds(self.lds_bytes))
         if self.lds_bytes > target.lds_bytes:
             raise ScheduleError(
                 f"waves={waves} need {self.lds_bytes} bytes of LDS to store the result; {target} has "
@@ -149,7 +148,7 @@ class AmdLoop(MainLoop):
 
     def _choose_patch(self, axis: str) -> PatchShape:
         """The longest runs that cost no occupancy."""
-        size, per_workgroup = self.mma.m, min(self._lds_per_unit // self.resident, self._target.lds_bytes)
+        size, per_workgroup = self.mma.m, self._target.lds_for_each_of(self.resident)
         room = per_workgroup * self._target.wave_size // self.threads
         shapes = [
             PatchShape(axis, run, size, self._accumulator)

@@ -17,12 +17,11 @@ from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.pipelines.tiled.lang.view import Point, View, contiguous_axis, run_length, runs
+from ck_mlir.pipelines.tiled.lang.view import Point, View, contiguous_axis, run_length, runs, store_length, write_run
 from ck_mlir.symbolic import Index, Mask, ceil_div, within
 from ck_mlir.targets import Target
 
 PARTIAL_SUMS, PARTIAL_ROWS = "_sums", "_rows"  # the workspaces' names
-_WIDEST_ATOMIC = 4
 
 
 class Sink(Protocol):
@@ -50,8 +49,7 @@ def per_lane(tiling: Tiling, run: int, most: int, target: Target) -> int:
 
 
 def _store_length(tiling: Tiling, store: Store, most: int) -> int:
-    widest = max((_WIDEST_ATOMIC if store.atomic else WIDEST) // mlir.dtype_of(store.value.type).size, 1)
-    return run_length(store.offset, store.mask & tiling.inside(M, N), output_axis(tiling.problem), min(widest, most))
+    return store_length(store, tiling.inside(M, N), output_axis(tiling.problem), most)
 
 
 class Epilogue:
@@ -60,7 +58,6 @@ class Epilogue:
     def __init__(self, kernel: Kernel, tiling: Tiling, run: int, most: int) -> None:
         self._kernel, self._tiling, self._problem = kernel, tiling, tiling.problem
         self.axis, self._run = output_axis(tiling.problem), run
-        self._lengths = [_store_length(tiling, store, most) for store in self._problem.stores]
         self.count = per_lane(tiling, run, most, kernel.target)
         roots = [*(x.value for x in self._problem.stores), *(x.value for x in self._problem.reductions)]
         self._view = View(kernel, tiling.guarded(roots), self.axis, self.count)
@@ -70,11 +67,8 @@ class Epilogue:
 
     def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None:
         values = iter(self._view.finish(at, fetched, {self._problem.sum: sums}))
-        for store, length in zip(self._problem.stores, self._lengths, strict=True):
-            for start, part in zip(
-                runs(at, self.axis, self.count, length), vectors.split(next(values), length), strict=True
-            ):
-                write(self._kernel, store, start, self._tiling.inside(M, N), part)
+        for store in self._problem.stores:
+            write_run(self._kernel, store, at, self.axis, self._tiling.inside(M, N), next(values))
         for number, reduction in enumerate(self._problem.reductions):
             self._reduce(number, reduction, at, next(values))
 
@@ -121,19 +115,6 @@ class Slot:
             self._memory.load(PARTIAL_SUMS, *self._place(x), self.count) for x in runs(at, self.axis, count, self.count)
         ]
         return vectors.join([vectors.bitcast(word, piece) for word in words])
-
-
-def write(kernel: Kernel, store: Store, at: Point, inside: Mask, value: Value) -> None:
-    access = kernel.memory.add if store.atomic else kernel.memory.store
-    access(store.tensor, store.offset.substitute(at), (store.mask & inside).substitute(at), value)
-
-
-def write_run(kernel: Kernel, store: Store, at: Point, axis: str, inside: Mask, value: Value) -> None:
-    """Write consecutive elements along `axis`, by the widest stores that are right."""
-    count, widest = vectors.length(value), WIDEST // mlir.dtype_of(store.value.type).size
-    length = run_length(store.offset, store.mask & inside, axis, min(count, widest))
-    for start, part in zip(runs(at, axis, count, length), vectors.split(value, length), strict=True):
-        write(kernel, store, start, inside, part)
 
 
 def runs_per_row(problem: GemmView, run: int) -> Index:

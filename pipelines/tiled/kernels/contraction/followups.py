@@ -15,7 +15,7 @@ from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.executable import Launcher
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.pipelines.tiled.lang.view import Point, View
+from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
 from ck_mlir.symbolic import ALWAYS, Index, ceil_div, index, maximum, minimum, within
 
 _THREADS = 256
@@ -78,7 +78,7 @@ def finish_rows(launcher: Launcher, symbol: str, problem: GemmView, run: int) ->
         view = View(kernel, [store.value for store in problem.row_stores], M, 1)
         with builder.when(within(wanted, rows) & within(lane, 1)):
             for store, value in zip(problem.row_stores, view.finish(at, view.fetch(at), totals), strict=True):
-                epilogue.write(kernel, store, at, ALWAYS, value)
+                write_run(kernel, store, at, M, ALWAYS, value)
 
 
 def _partial(kernel: Kernel, number: int, offset: Index, value_type: mlir.Type) -> Value:

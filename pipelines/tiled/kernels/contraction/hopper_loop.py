@@ -26,7 +26,6 @@ _REGISTER_FILE, _MOST_SUMS, _BESIDE_SUMS = 65536, 128, 48
 # Two consumers take the registers that the producer can spare: few if it keeps many addresses and masks.
 _LIGHT_PRODUCER, _HEAVY_PRODUCER, _FEW_CHUNKS = (56, 224), (88, 208), 8
 _BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
-_RESERVED_BYTES = 1024  # of shared memory, for each workgroup after the first
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
 
 
@@ -97,7 +96,7 @@ class HopperLoop(MainLoop):
         stage = sum(tile.bytes for tile in self._tiles) + BARRIER_BYTES
 
         def fitting(resident: int) -> int:
-            return ((target.lds_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES - fixed) // stage
+            return (target.lds_for_each_of(resident) - fixed) // stage
 
         two_fit = 2 * self.threads * (self._sums + _BESIDE_SUMS) <= _REGISTER_FILE
         self.resident = 2 if two_fit and fitting(2) >= (schedule.stages or _ENOUGH_STAGES) else 1

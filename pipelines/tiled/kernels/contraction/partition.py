@@ -51,6 +51,10 @@ class Partition(ABC):
     def work(self, kernel: Kernel) -> AbstractContextManager[Work]:
         """The body runs once for each piece of this workgroup's work."""
 
+    @abstractmethod
+    def busiest(self, units: int) -> Index:
+        """The steps of the compute unit that has the most, of so many."""
+
     def shares(self, kernel: Kernel, tile: Index) -> Shares:
         raise AssertionError("no tile is shared")
 
@@ -67,9 +71,12 @@ class DataParallel(Partition):
 
     def __init__(self, tiling: Tiling, resident: int | None, pieces: int = 1) -> None:
         super().__init__(tiling)
-        self._items = tiling.tiles * pieces
+        self._pieces, self._items = pieces, tiling.tiles * pieces
         self.grid = self._items if resident is None else minimum(self._items, resident)
         self.repeats = self.grid != self._items
+
+    def busiest(self, units: int) -> Index:
+        return ceil_div(self._items, units) * ceil_div(self.tiling.steps, self._pieces)
 
     @contextmanager
     def _item(self, kernel: Kernel) -> Iterator[Index]:
@@ -90,7 +97,7 @@ class SplitK(DataParallel):
 
     def __init__(self, tiling: Tiling, resident: int | None, pieces: int) -> None:
         super().__init__(tiling, resident, pieces)
-        self._pieces, self.slots, self.shared_tiles = pieces, self._items, tiling.tiles
+        self.slots, self.shared_tiles = self._items, tiling.tiles
 
     @contextmanager
     def work(self, kernel: Kernel) -> Iterator[Work]:
@@ -119,6 +126,10 @@ class StreamK(Partition):
         self._line = self.shared_tiles * tiling.steps
         # Only the first and the last piece of a workgroup's stretch can be part of a tile.
         self.slots = minimum(self._line, grid) * 2
+
+    def busiest(self, units: int) -> Index:
+        whole = ceil_div(self.tiling.tiles - self.shared_tiles, self.grid) * self.tiling.steps
+        return (ceil_div(self._line, self.grid) + whole) * ceil_div(self.grid, units)
 
     @contextmanager
     def work(self, kernel: Kernel) -> Iterator[Work]:

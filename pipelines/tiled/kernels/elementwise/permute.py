@@ -11,14 +11,15 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.graph.function import Graph
 from ck_mlir.pipelines.tiled.graph.nodes import loads, rewrite
-from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import write_run
-from ck_mlir.pipelines.tiled.kernels.elementwise.match import Elementwise
-from ck_mlir.pipelines.tiled.kernels.standalone import Standalone, refuse_fields
+from ck_mlir.pipelines.tiled.kernels.elementwise.match import Elementwise, match
+from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, rank
 from ck_mlir.pipelines.tiled.lang import vectors
+from ck_mlir.pipelines.tiled.lang.executable import Launcher
 from ck_mlir.pipelines.tiled.lang.kernel import Kernel
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
-from ck_mlir.pipelines.tiled.lang.view import View, access_length, run_length
+from ck_mlir.pipelines.tiled.lang.view import View, access_length, run_length, write_run
 from ck_mlir.symbolic import ALWAYS, Index, Mask, delinearize, index, minimum, variable, within
 from ck_mlir.targets import BANK_BYTES, CACHE_LINE, MAX_THREADS, Target
 
@@ -59,7 +60,7 @@ class _Side:
             yield place, within(place, self.volume)
 
 
-class PermuteKernel(Standalone):
+class PermutePlan(Plan):
     """A tile is a box of the loops. `block` gives the least that it spans of the input's and the output's memory."""
 
     def __init__(self, problem: Elementwise, target: Target, schedule: Schedule) -> None:
@@ -69,6 +70,9 @@ class PermuteKernel(Standalone):
         self.schedule = replace(schedule, pipeline="tiled", waves=waves)
         threads = math.prod(waves) * target.wave_size
         _check(block, waves, threads)
+        # How many doublings or halvings it is from the usual tile and threads.
+        usual = (*_RUNS[self._dtype.size], _THREADS)
+        self.cost = (sum(abs(math.log2(x / y)) for x, y in zip((*block[:2], threads), usual, strict=True)),)
         if 0 in problem.extents.values():
             self.dispatch = None
             return
@@ -108,7 +112,12 @@ class PermuteKernel(Standalone):
         lines = math.lcm(line * self._stored, self._loaded, CACHE_LINE // size)
         return place * size + place // lines * max(min(self._loaded * size, WIDEST), BANK_BYTES)
 
-    def emit(self, kernel: Kernel) -> None:
+    def emit(self, launcher: Launcher, name: str) -> None:
+        if self.dispatch:
+            with launcher.kernel(replace(self.dispatch, symbol=name)) as kernel:
+                self._move(kernel)
+
+    def _move(self, kernel: Kernel) -> None:
         numbers = delinearize(kernel.workgroup, self._tiles)
         tile = {
             _tile_number(loop): kernel.builder.settle(number, int(count) - 1) if count != 1 else index(0)
@@ -152,12 +161,14 @@ class PermuteKernel(Standalone):
         return [gather(place) for place, _ in writing.places(kernel, self._stored)]
 
 
-def ranked(problem: Elementwise, target: Target, given: Schedule) -> Iterator[PermuteKernel]:
-    """The kernels that agree with `given`, the default first."""
-    refuse_fields(given, "a permute", "block", "waves")
-    m, n = _RUNS[mlir.dtype_of(problem.store.value.type).size]
-    for block in [given.block] if given.block else [(m, n, 1), (2 * m, n, 1), (m, 2 * n, 1), (m // 2, n // 2, 1)]:
-        yield PermuteKernel(problem, target, replace(given, block=block))
+def plans(graph: Graph, request: Request) -> list[PermutePlan]:
+    if (problem := match(graph)) is None:
+        return []
+    request.refuse_fields("a permute", "block", "waves")
+    given, (m, n) = request.schedule, _RUNS[mlir.dtype_of(problem.store.value.type).size]
+    blocks = [given.block] if given.block else [(m, n, 1), (2 * m, n, 1), (m, 2 * n, 1), (m // 2, n // 2, 1)]
+    candidates = (replace(given, block=block) for block in blocks)
+    return rank(candidates, lambda schedule: [PermutePlan(problem, request.target, schedule)])
 
 
 def _tile_number(loop: str) -> str:

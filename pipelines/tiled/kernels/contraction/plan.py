@@ -1,0 +1,163 @@
+"""A contraction's plans: a partition, a main loop over the operand views, and an epilogue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ck_mlir import mlir
+from ck_mlir.errors import ScheduleError
+from ck_mlir.pipelines.program import Dispatch, Workload
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
+from ck_mlir.pipelines.tiled.kernels.contraction import choice, followups
+from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
+from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import (
+    PARTIAL_ROWS,
+    PARTIAL_SUMS,
+    Epilogue,
+    Slot,
+    runs_per_row,
+)
+from ck_mlir.pipelines.tiled.kernels.contraction.match import match
+from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Sums
+from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
+from ck_mlir.pipelines.tiled.lang.executable import Launcher
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.symbolic import Index, maximum
+from ck_mlir.targets import Target
+
+_FILL_BLOCK, _FILL_RUN = (32, 64, 1), 64  # for a problem with nothing to multiply
+
+
+class _Launches:
+    """The launches for one problem, and the workspaces that they need, in elements."""
+
+    def __init__(self, problem: GemmView, target: Target, schedule: Schedule, grouped: bool) -> None:
+        assert schedule.block
+        self.problem, self.run = problem, _FILL_RUN
+        self.tiling = Tiling(problem, schedule.block if problem.multiplies else _FILL_BLOCK, grouped)
+        self.counters = [*problem.extents.values(), self.tiling.tiles]
+        self.workspaces: dict[str, Workspace] = {}
+        if problem.multiplies:
+            self.loop = choice.make_loop(self.tiling, target, schedule)
+            resident = target.compute_units * self.loop.resident if self.loop.is_persistent else None
+            self.partition, self.run = choose_partition(self.tiling, schedule, resident), self.loop.patch.run
+            if schedule.stream_k:
+                self.counters.append((self.partition.shared_tiles + 1) * self.tiling.steps)
+            if self.partition.slots != 0:
+                area = self.tiling.block[M] * self.tiling.block[N]
+                self._need(PARTIAL_SUMS, problem.sum.type, self.partition.slots * area)
+        partial_rows = problem.extents[BATCH] * problem.extents[M] * runs_per_row(problem, self.run)
+        for number, reduction in enumerate(problem.reductions):
+            self._need(f"{PARTIAL_ROWS}{number}", reduction.result.type, partial_rows)
+
+    def _need(self, name: str, element: mlir.Type, count: Index) -> None:
+        self.workspaces[name] = Workspace(mlir.dtype_of(element), count)
+
+    def emit(self, launcher: Launcher, symbol: str) -> None:
+        if self.problem.multiplies:
+            loop, partition = self.loop, self.partition
+            workload = Workload(self.tiling.tiles, self.tiling.steps, partition.busiest(launcher.target.compute_units))
+            dispatch = Dispatch(symbol, partition.grid, loop.threads, loop.lds_bytes, loop.mma, workload)
+            with launcher.kernel(dispatch, loop.attributes) as kernel:
+                loop.emit(kernel, partition, functools.partial(self._finish, kernel))
+            if partition.slots != 0:
+                followups.finish_tiles(launcher, f"{symbol}_add_up", self.tiling, self.run, partition)
+        elif not self.problem.is_empty:
+            followups.finish_tiles(launcher, f"{symbol}_fill", self.tiling, self.run, None)
+        if self.problem.row_stores and self.problem.extents[BATCH] * self.problem.extents[M] != 0:
+            followups.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
+
+    def _finish(self, kernel: Kernel, work: Work, sums: Sums) -> None:
+        most = sums.shape.per_lane(kernel.target.wave_size)
+
+        def whole() -> None:
+            sums.drain(kernel, work.origin, Epilogue(kernel, self.tiling, self.run, most))
+
+        def partial() -> None:
+            assert work.slot is not None
+            sums.drain(kernel, work.origin, Slot(kernel, self.tiling, work.origin, work.slot, most))
+
+        if work.is_whole is None:
+            partial()
+        elif work.is_whole.is_always:
+            whole()
+        else:
+            sums.multiply()
+            sums = replace(sums, multiply=lambda: None)
+            kernel.builder.branch(work.is_whole, whole, partial)
+
+
+class ContractionPlan(Plan):
+    """The problems run one after another, under one schedule."""
+
+    def __init__(
+        self,
+        problems: Sequence[GemmView],
+        request: Request,
+        schedule: Schedule,
+        costs: Sequence[Cost],
+        is_cramped: bool,
+    ) -> None:
+        self._problems, self._request, self.costs = problems, request, costs
+        self.schedule = replace(schedule, pipeline="tiled")
+        self.cost = is_cramped, sum(cost(schedule) for cost in costs)
+
+    @functools.cached_property
+    def _launches(self) -> list[_Launches]:
+        target, grouped = self._request.target, self._request.signature.grouped
+        return [_Launches(problem, target, self.schedule, grouped) for problem in self._problems]
+
+    @property
+    def workspaces(self) -> dict[str, Workspace]:
+        shared: dict[str, Workspace] = {}
+        for name, own in (item for launches in self._launches for item in launches.workspaces.items()):
+            earlier = shared.get(name, own)
+            if earlier.dtype.size != own.dtype.size:
+                raise Unsupported("two contractions keep partial results in types of different sizes")
+            shared[name] = Workspace(own.dtype, maximum(earlier.elements, own.elements))
+        return shared
+
+    @property
+    def counters(self) -> list[Index]:
+        return [counter for launches in self._launches for counter in launches.counters]
+
+    @property
+    def group_tiles(self) -> Index | None:
+        return self._launches[0].tiling.own_tiles if self._request.signature.grouped else None
+
+    @property
+    def tile_sizes(self) -> list[tuple[Index, int]]:
+        assert self.schedule.block
+        block = dict(zip((M, N, K), self.schedule.block, strict=True))
+        return [(problem.extents[axis], size) for problem in self._problems for axis, size in block.items()]
+
+    def emit(self, launcher: Launcher, name: str) -> None:
+        for number, launches in enumerate(self._launches):
+            launches.emit(launcher, name if len(self._launches) == 1 else f"{name}_{number}")
+
+
+def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
+    if (problems := match(graph)) is None:
+        return []
+    given, target, grouped = request.schedule, request.target, request.signature.grouped
+    if given.stream_k and grouped:
+        raise ScheduleError("stream_k needs one K for all tiles, and each group has its own. Use split_k.")
+    busy = [problem for problem in problems if problem.multiplies] or [x for x in problems if x.operands][:1]
+    if not busy:
+        raise Unsupported("no result depends on a contraction")
+
+    def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
+        assert candidate.block
+        loops = [choice.make_loop(Tiling(problem, candidate.block, grouped), target, candidate) for problem in busy]
+        costs = [Cost(problem, loop, target, request.sizes) for problem, loop in zip(busy, loops, strict=True)]
+        is_cramped = any(loop.is_cramped for loop in loops)
+        for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
+            yield ContractionPlan(problems, request, schedule, costs, is_cramped)
+
+    return rank(choice.candidates(given, target, busy[0]), plans_for)

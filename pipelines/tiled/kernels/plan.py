@@ -1,0 +1,113 @@
+"""How every family answers: with plans, best first."""
+
+from __future__ import annotations
+
+import collections
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from ck_mlir.dtypes import DType
+from ck_mlir.errors import ScheduleError
+from ck_mlir.pipelines.program import GROUPS, Entry
+from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.lang.executable import Executable, Launcher
+from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, Region, regions_of
+from ck_mlir.signature import Signature
+from ck_mlir.symbolic import Index
+from ck_mlir.targets import Target
+
+_TYPICAL_SIZE, _TYPICAL_GROUPS = 4096, 8  # stand in for what is left to run time
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a family plans for, beside the graph."""
+
+    signature: Signature
+    target: Target
+    schedule: Schedule  # the fields that the user gave
+    typical: Mapping[str, int] = field(default_factory=dict)  # values of the run-time sizes, where any are known
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """A value for any run-time size, to estimate costs with."""
+        groups = _TYPICAL_GROUPS if self.signature.grouped else 1
+        return collections.defaultdict(lambda: _TYPICAL_SIZE, {GROUPS: groups, **self.typical})
+
+    def refuse_fields(self, what: str, *used: str) -> None:
+        for name, value in vars(self.schedule).items():
+            if value is not None and name not in ("pipeline", *used):
+                raise ScheduleError(
+                    f"{name}={value!r} has no meaning for {what}, which takes {', '.join(used)}. Leave it out."
+                )
+
+
+class Workspace(NamedTuple):
+    dtype: DType
+    elements: Index
+
+    @property
+    def bytes(self) -> Index:
+        return self.elements * self.dtype.size
+
+    @property
+    def region(self) -> Region:
+        return Region(self.dtype, self.bytes.high > NEAR_BYTES)
+
+
+class Plan(ABC):
+    """One way to run a graph. Making one raises a `ScheduleError` if its schedule does not fit, and builds no IR."""
+
+    schedule: Schedule  # with every field that applies filled in
+    cost: tuple[float, ...]  # orders the plans of one graph, lowest first; it is never a time
+
+    @property
+    def workspaces(self) -> Mapping[str, Workspace]:
+        return {}
+
+    @property
+    def counters(self) -> Sequence[Index]:
+        """What its kernels count in 32 bits, beside their grids."""
+        return ()
+
+    @property
+    def group_tiles(self) -> Index | None:
+        """In a grouped function, the tiles of one group."""
+        return None
+
+    @property
+    def tile_sizes(self) -> Sequence[tuple[Index, int]]:
+        """Extents with their tiles' sizes, where it pays to have a variant for whole tiles."""
+        return ()
+
+    @abstractmethod
+    def emit(self, launcher: Launcher, name: str) -> None:
+        """Add its kernels, in the order of their launches."""
+
+    def generate(self, executable: Executable, name: str, request: Request, multiples: Mapping[str, int]) -> Entry:
+        """Add its kernels, and an entry function called `name` for the sizes that `multiples` divide."""
+        workspaces = self.workspaces
+        scratch = {key: x.region for key, x in workspaces.items()}
+        launcher = Launcher(executable, request.target, request.signature, regions_of(request.signature) | scratch)
+        self.emit(launcher, name)
+        sizes = {key: x.bytes for key, x in workspaces.items()}
+        return launcher.finish(name, multiples, sizes, self.group_tiles, self.counters)
+
+
+P = TypeVar("P", bound=Plan)
+
+
+def rank(candidates: Iterable[Schedule], plans_for: Callable[[Schedule], Iterable[P]]) -> list[P]:
+    """The plans of all candidates that fit, cheapest first. If none fits, the first one's refusal is raised."""
+    plans: list[P] = []
+    refusals = []
+    for candidate in candidates:
+        try:
+            plans += plans_for(candidate)
+        except ScheduleError as refusal:
+            refusals.append(refusal)
+    if not plans:
+        raise refusals[0]
+    return sorted(plans, key=lambda plan: plan.cost)

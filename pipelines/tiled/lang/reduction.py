@@ -1,0 +1,131 @@
+"""Combining values across the threads that share an axis. The order is fixed, and all of them get the same bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import DType
+from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.lang import vectors
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.layout import Layout, place_values
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.symbolic import Index, within
+
+_FEW_WAVES = 4  # each lane reads so many waves' parts sooner than lanes can share them out
+
+
+class Sharers:
+    """The threads of a layout that differ only along one axis, as lanes and as waves."""
+
+    def __init__(self, layout: Layout, axis: str, wave_size: int) -> None:
+        self.distances: list[int] = []  # between lanes that exchange, nearest first
+        self.waves = 1
+        self._lane, self._wave, self._others = Layout(), Layout(), Layout()
+        for digit, place in place_values(layout.threads):
+            lanes = min(max(wave_size // place, 1), digit.size)
+            for size, is_lane in ((lanes, True), (digit.size // lanes, False)):
+                shares = digit.axis == axis
+                self._lane = self._lane.across_threads("number" if shares and is_lane else None, size)
+                self._wave = self._wave.across_threads("number" if shares and not is_lane else None, size)
+                self._others = self._others.across_threads(None if shares else "number", size)
+            if digit.axis == axis:
+                assert lanes.bit_count() == 1 and digit.size % lanes == 0, f"{layout} splits a wave unevenly"
+                self.distances += [place << bit for bit in range(lanes.bit_length() - 1)]
+                self.waves *= digit.size // lanes
+        self.groups = self._others.extent("number")
+
+    def numbers(self, thread: Index) -> tuple[Index, Index, Index]:
+        """Which group of sharers a thread is in, and which of their waves and lanes it is."""
+        return self._others.at(thread)["number"], self._wave.at(thread)["number"], self._lane.at(thread)["number"]
+
+
+class Cluster(Protocol):
+    """Workgroups that run at the same time, and can write to each other's LDS."""
+
+    size: int
+    rank: Index  # this workgroup's number among them
+
+    def write(self, rank: Index, address: Index, value: Value) -> None: ...
+
+    def barrier(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """A part of LDS through which waves pass their parts of one reduction. A barrier must precede its reuse."""
+
+    lds: Lds
+    start: Index
+    cluster: Cluster | None = None  # whose workgroups' tiles follow each other along the axis
+
+    @property
+    def workgroups(self) -> int:
+        return self.cluster.size if self.cluster else 1
+
+    @staticmethod
+    def bytes(layout: Layout, axis: str, dtype: DType, wave_size: int, workgroups: int = 1) -> int:
+        sharers = Sharers(layout, axis, wave_size)
+        parts = sharers.waves * workgroups
+        size = layout.without(axis).register_count * sharers.groups * parts * dtype.size
+        return -(-size // WIDEST) * WIDEST if parts > 1 else 0
+
+
+def pairwise(combiner: str, values: Sequence[Value]) -> Value:
+    """As a tree, whose steps overlap, and which rounds less than a chain."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return vectors.combine(combiner, pairwise(combiner, values[:half]), pairwise(combiner, values[half:]))
+
+
+def across_threads(
+    kernel: Kernel, layout: Layout, axis: str, combiner: str, values: Sequence[Value], mailbox: Mailbox | None = None
+) -> list[Value]:
+    sharers = Sharers(layout, axis, kernel.target.wave_size)
+    values = [_across_lanes(kernel, combiner, value, sharers.distances) for value in values]
+    if sharers.waves * (mailbox.workgroups if mailbox else 1) == 1:
+        return values
+    assert mailbox, "waves can only exchange through LDS"
+    return _across_waves(kernel, combiner, values, sharers, mailbox)
+
+
+def _across_lanes(kernel: Kernel, combiner: str, value: Value, distances: Sequence[int]) -> Value:
+    for distance in distances:
+        value = vectors.combine(combiner, value, kernel.exchange(value, distance))
+    return value
+
+
+def _across_waves(
+    kernel: Kernel, combiner: str, values: Sequence[Value], sharers: Sharers, mailbox: Mailbox
+) -> list[Value]:
+    group, wave, lane = sharers.numbers(kernel.thread)
+    dtype, parts, lanes = mlir.dtype_of(values[0].type), sharers.waves * mailbox.workgroups, 2 ** len(sharers.distances)
+
+    def address(register: int, part: Index) -> Index:
+        return mailbox.start + ((register * parts + part) * sharers.groups + group) * dtype.size
+
+    if (cluster := mailbox.cluster) is None:
+        with kernel.builder.when(within(lane, 1)):
+            for register, value in enumerate(values):
+                mailbox.lds.write(address(register, wave), vectors.pack([value]))
+        kernel.barrier()
+    else:
+        own = cluster.rank * sharers.waves + wave
+        for first in range(0, cluster.size, lanes):  # each lane writes to one workgroup of the cluster
+            with kernel.builder.when(within(first + lane, cluster.size)):
+                for register, value in enumerate(values):
+                    cluster.write(first + lane, mailbox.lds.start + address(register, own), value)
+        cluster.barrier()
+
+    readers = math.gcd(parts, lanes) if parts > _FEW_WAVES else 1
+    totals = []
+    for register in range(len(values)):
+        read = [mailbox.lds.read(address(register, lane % readers + i), 1, dtype) for i in range(0, parts, readers)]
+        total = pairwise(combiner, [vectors.item(part, 0) for part in read])
+        totals.append(_across_lanes(kernel, combiner, total, sharers.distances[: readers.bit_length() - 1]))
+    return totals

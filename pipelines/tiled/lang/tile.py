@@ -1,0 +1,137 @@
+"""Tiles: values that a workgroup holds in its registers, with a layout that says where.
+
+Operators work element by element, and broadcast by axis name. So a formula is written as it would be in numpy:
+
+    weights = exp2(scores - scores.reduce(MAXIMUM, KEYS))
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from ck_mlir import mlir
+from ck_mlir.mlir import Type, Value
+from ck_mlir.pipelines.tiled.lang import reduction, vectors
+from ck_mlir.pipelines.tiled.lang.builder import Builder
+from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.layout import Layout
+from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
+from ck_mlir.symbolic import Index, Varies, index
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    kernel: Kernel
+    layout: Layout
+    runs: Sequence[Value]  # this thread's registers in order, as vectors of one length
+
+    @classmethod
+    def full(cls, kernel: Kernel, layout: Layout, number: float, element: Type, width: int = 1) -> Tile:
+        run = mlir.constant(number, vectors.of(width, element))
+        return cls(kernel, layout, [run] * (layout.register_count // width))
+
+    @property
+    def width(self) -> int:
+        return vectors.length(self.runs[0])
+
+    @property
+    def element_type(self) -> Type:
+        return self.runs[0].type.element_type
+
+    def holding(self, runs: Sequence[Value]) -> Tile:
+        """A tile of the same layout with other values, such as those that a loop carries."""
+        return replace(self, runs=runs)
+
+    def renamed(self, **names: str) -> Tile:
+        return replace(self, layout=self.layout.renamed(names))
+
+    def broadcast(self, layout: Layout, width: int) -> Tile:
+        """In a layout that has further axes, or its registers in another order. No element changes thread."""
+        if (layout, width) == (self.layout, self.width):
+            return self
+        sources, gather = self.layout.registers_for(layout), functools.cache(self._gather)
+        return Tile(self.kernel, layout, [gather(sources[i : i + width]) for i in range(0, len(sources), width)])
+
+    def _gather(self, registers: Sequence[int]) -> Value:
+        runs, positions = zip(*(divmod(register, self.width) for register in registers), strict=True)
+        if len(set(runs)) == 1:
+            return vectors.take(self.runs[runs[0]], positions)
+        return vectors.pack([vectors.item(self.runs[run], i) for run, i in zip(runs, positions, strict=True)])
+
+    def map(self, function: Callable[..., Value], *others: Tile | float) -> Tile:
+        """`function` on each run of this tile and the others. The one with most axes gives the layout."""
+        tiles = [self, *(x if isinstance(x, Tile) else self._like(x) for x in others)]
+        widest = max(tiles, key=lambda tile: len(tile.layout.axes))
+        operands = [tile.broadcast(widest.layout, widest.width).runs for tile in tiles]
+        return widest.holding(list(map(function, *operands)))
+
+    def _like(self, number: float) -> Tile:
+        return Tile.full(self.kernel, self.layout, number, self.element_type, self.width)
+
+    def combine(self, name: str, other: Tile | float) -> Tile:
+        """By the binary op of that name."""
+        return self.map(functools.partial(vectors.combine, name), other)
+
+    def __add__(self, other: Tile | float) -> Tile:
+        return self.combine("arith.addf", other)
+
+    def __sub__(self, other: Tile | float) -> Tile:
+        return self.combine("arith.subf", other)
+
+    def __mul__(self, other: Tile | float) -> Tile:
+        return self.combine("arith.mulf", other)
+
+    def reduce_registers(self, combiner: str, axis: str) -> Tile:
+        """Each thread's own part of a reduction. `reduce` finishes it, so a loop need not exchange anything."""
+        kept = replace(self.layout, registers=self.layout.without(axis).registers)
+        targets = Layout(kept.registers).registers_for(Layout(self.layout.registers))
+        terms: list[list[Value]] = [[] for _ in range(kept.register_count)]
+        for register, target in enumerate(targets):
+            terms[target].append(vectors.item(self.runs[register // self.width], register % self.width))
+        return Tile(self.kernel, kept, [vectors.pack([reduction.pairwise(combiner, x)]) for x in terms])
+
+    def reduce(self, combiner: str, axis: str, mailbox: Mailbox | None = None) -> Tile:
+        """Along `axis`, in a fixed order: registers, then lanes, then waves. Only waves need a mailbox."""
+        own = [vectors.item(run, 0) for run in self.reduce_registers(combiner, axis).runs]
+        totals = reduction.across_threads(self.kernel, self.layout, axis, combiner, own, mailbox)
+        return Tile(self.kernel, self.layout.without(axis), [vectors.pack([total]) for total in totals])
+
+
+@dataclass
+class TileLoop:
+    """Inside the loop, `tiles` and `values` are carried in and may be replaced. After it, they are its results."""
+
+    index: Index
+    tiles: list[Tile]
+    values: list[Value]
+
+    def _flat(self) -> list[Value]:
+        return [*(run for tile in self.tiles for run in tile.runs), *self.values]
+
+    def _hold(self, flat: Sequence[Value]) -> None:
+        remaining = iter(flat)
+        self.tiles = [tile.holding(list(itertools.islice(remaining, len(tile.runs)))) for tile in self.tiles]
+        self.values = list(remaining)
+
+
+@contextmanager
+def carrying(
+    builder: Builder,
+    start: Index | int,
+    stop: Index | int,
+    tiles: Sequence[Tile],
+    values: Sequence[Value] = (),
+    varies: Varies = Varies.STEP,
+) -> Iterator[TileLoop]:
+    """A loop that carries tiles, and plain values such as loads in flight."""
+    carried = TileLoop(index(start), list(tiles), list(values))
+    with builder.loop(start, stop, carry=carried._flat(), varies=varies) as loop:
+        carried.index = loop.index
+        carried._hold(loop.values)
+        yield carried
+        loop.values = carried._flat()
+    carried._hold(loop.values)
