@@ -189,6 +189,18 @@ def test_a_row_result_that_ignores_its_sum_is_added_once(device):
     np.testing.assert_array_equal(r, 1 + d)
 
 
+def test_a_gemm_that_ignores_its_product_keeps_a_gemms_schedule(device):
+    a, d, target = random(20, 16), random(20, dtype=f32), target_of(device)
+    count = ck.RowReduction("sum", lambda x: 1.0)
+    op = ck.GemmReduce.like(a, a.T, d, epilogue=lambda c, d: d, reductions=[count], out_dtype=f32)
+    e, counts = ck.compile(op, target, "pipeline=tiled,split_k=1")(a, a.T, d, device=device)
+    np.testing.assert_array_equal(e, np.tile(d, (20, 1)))
+    np.testing.assert_array_equal(counts, np.full(20, 20))
+    op = ck.Gemm.like(a, a.T, d, epilogue=lambda c, d: d, out=e, accumulate=True)
+    ck.compile(op, target, "pipeline=tiled,split_k=1")(a, a.T, d, out=e, device=device)
+    np.testing.assert_array_equal(e, np.tile(2 * d, (20, 1)))
+
+
 def test_a_product_of_joined_operands_with_a_slice_and_an_element_replaced(device):
     chain = Chain(reseed(0))
     a = chain.concat(1, chain.argument(20, 5), chain.roll(chain.argument(20, 12), 0, 3))

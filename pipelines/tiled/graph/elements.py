@@ -28,16 +28,29 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     Reduction,
     Scalar,
     choose,
+    reduces,
+    tied,
+)
+from ck_mlir.pipelines.tiled.graph.operations import (
+    after_reductions,
+    body,
+    destination,
+    factors_of,
+    is_elementwise,
+    is_undefined,
+    maps,
+    producer,
+    reduction_loops,
+    yielded,
 )
 from ck_mlir.pipelines.tiled.graph.scalars import Element, affine, as_index, as_node, node_type
-from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES, Shapes, destination, is_elementwise, maps, reduction_loops
+from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES, Shapes
 from ck_mlir.signature import Signature, TensorType
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
 
 # A computed tensor is computed anew for each place at which it is read, and each op of a chain can double those.
 _MOST_PLACES = 256
 _MOST_TESTS = 64  # in one mask
-_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
 
 class _Request(NamedTuple):
@@ -52,25 +65,13 @@ _T = TypeVar("_T")
 _Reading = Generator[_Request, Element, _T]
 
 
-def producer(value: Value) -> Operation | None:
-    return None if isinstance(value.owner, ir.Block) else value.owner.operation
-
-
-def body(op: Operation) -> Any:
-    return op.regions[0].blocks[0]
-
-
-def yielded(op: Operation) -> list[Value]:
-    operations = body(op).operations
-    return list(operations[len(operations) - 1].operands)
-
-
 class Elements:
     """Evaluates the tensors and scalars of one function."""
 
     def __init__(self, function: Operation, signature: Signature, sizes: Mapping[str, Index]) -> None:
         self.shapes = Shapes(sizes, lambda value: as_index(self._scalar(value)))
         self._arguments = dict(zip(body(function).arguments, signature, strict=False))
+        self._after_products = after_reductions(function, lambda generic: len(generic.operands) == 3)
         self._scalars: dict[Value, Element | Unsupported] = {}  # those outside of all regions
         self._elements: dict[_Request, Element] = {}
         self._places: collections.Counter[Value] = collections.Counter()
@@ -173,7 +174,17 @@ class Elements:
     def _mapped(self, generic: Operation, result: Value, at: Coordinates, guard: Mask) -> _Reading[Element]:
         loops = self.shapes.parallel_loops(generic, result, at)
         scope = self._scope(generic, [loops[i] for i in range(len(loops))], len(generic.operands))
-        return (yield from self._evaluate([yielded(generic)[result.result_number]], scope, guard))[0]
+        return (yield from self._in_body(generic, yielded(generic)[result.result_number], scope, guard))
+
+    def _in_body(self, generic: Operation, value: Value, scope: dict[Any, Any], guard: Mask) -> _Reading[Element]:
+        (element,) = yield from self._evaluate([value], scope, guard)
+        # A GEMM whose epilogue ignores the product is still a GEMM: it takes a GEMM's schedule, and may be grouped.
+        inputs = list(generic.operands)[: len(generic.operands) - len(generic.results)]
+        for argument, operand in zip(body(generic).arguments, inputs, strict=False):
+            if operand in self._after_products and not list(argument.uses):
+                for use in reduces(*map(as_node, (yield from self._evaluate([argument], scope, guard)))):
+                    element = tied(as_node(element), use) if use.reduction.is_contraction else element
+        return element
 
     def _reduced(self, generic: Operation, result: Value, at: Coordinates, guard: Mask) -> _Reading[Element]:
         loops = self.shapes.parallel_loops(generic, result, at)
@@ -196,11 +207,11 @@ class Elements:
         # The running values are not in scope, so a term that uses one is refused.
         scope = self._scope(generic, point, inputs)
         added = combiner.operands[combiner.operands[0] == arguments[own]]
-        (term,) = yield from self._evaluate([added], scope, ALWAYS)
+        term = yield from self._in_body(generic, added, scope, ALWAYS)
         start = yield _Request(generic.operands[own], tuple(affine(x, point) for x in maps(generic)[own]), ALWAYS)
         over = {name: extent for i, (name, extent) in enumerate(loops.items()) if i in reduced}
         kept = {name: extent for name, extent in loops.items() if name not in over}
-        factors = tuple(as_node(scope[x]) for x in _factors(combiner, added, arguments[:inputs]))
+        factors = tuple(as_node(scope[x]) for x in factors_of(combiner, added, arguments[:inputs]))
         return Reduction(combiner.name, kept, over, as_node(term), as_node(start), factors)
 
     def _pieced(self, op: Operation, at: Coordinates, guard: Mask) -> _Reading[Node]:
@@ -295,22 +306,3 @@ class Elements:
             at = tuple(map(as_index, operands))
             return (yield _Request(op.operands[0], at, guard & self._inside(at, self.shapes.of(op.operands[0]))))
         return scalars.compute(op, operands)
-
-
-def _factors(combiner: Operation, term: Value, inputs: Sequence[Value]) -> list[Value]:
-    """Two different inputs, if a generic's body is `total + extend(a) * extend(b)`. Otherwise none."""
-    product = producer(term)
-    if product is None or product.name != _PRODUCTS.get(combiner.name):
-        return []
-    factors = []
-    for factor in product.operands:
-        while (extension := producer(factor)) and extension.name in ("arith.extf", "arith.extsi"):
-            factor = extension.operands[0]
-        factors.append(factor)
-    found = [x for x in inputs if x in factors]
-    return found if len(found) == 2 else []
-
-
-def is_undefined(tensor: Value) -> bool:
-    op = producer(tensor)
-    return op is not None and op.name == "tensor.empty"

@@ -231,6 +231,15 @@ def choose(mask: Mask, inside: Node, outside: Node) -> Node:
     return Apply(inside.type, "arith.select", operands=(Test(mlir.integer(1), mask), inside, outside))
 
 
+def tied(value: Node, other: Node) -> Node:
+    """`value`, in a form that depends on `other`. MLIR folds it back, as a choice between a value and itself."""
+    compare = "arith.cmpf" if isinstance(other.type, ir.FloatType) else "arith.cmpi"
+    test = Apply(
+        mlir.integer(1), compare, {"predicate": ir.IntegerAttr.get(mlir.integer(64), 1)}, operands=(other,) * 2
+    )
+    return Apply(value.type, "arith.select", operands=(test, value, value))
+
+
 def widened(node: Node, dtype: DType) -> Node:
     """A float converted to a type that holds it exactly."""
     if mlir.dtype_of(node.type) is dtype:

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.tiled.graph.combiners import SUMS
-from ck_mlir.pipelines.tiled.graph.elements import Elements, body, is_undefined, producer, yielded
+from ck_mlir.pipelines.tiled.graph.elements import Elements
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
 from ck_mlir.pipelines.tiled.graph.loops import counters
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Coordinates, Load, Node, Reduce, substituted
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Coordinates, Load, Node, Reduce, replaced, substituted
+from ck_mlir.pipelines.tiled.graph.operations import after_reductions, body, is_undefined, producer, yielded
 from ck_mlir.pipelines.tiled.graph.scalars import as_index, as_mask, is_simple
-from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES, reduction_loops
+from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES
 from ck_mlir.signature import Parameter, Role, Signature
 from ck_mlir.symbolic import ALWAYS, Index, Mask
 
@@ -43,11 +44,7 @@ class _Reader:
         self._elements = Elements(function, signature, sizes)
         self._shapes = self._elements.shapes
         self._memory = {p.name: argument for p, argument in zip(signature, body(function).arguments, strict=False)}
-        self._from_reductions: set[Value] = set()
-        for op in (op.operation for op in body(function).operations):
-            is_reduction = op.name == "linalg.generic" and reduction_loops(op)
-            if is_reduction or (op.name != "tensor.dim" and not self._from_reductions.isdisjoint(op.operands)):
-                self._from_reductions.update(op.results)
+        self._from_reductions = after_reductions(function)
 
     def stores(self, output: Parameter, result: Value) -> list[Store]:
         stores = list(self._parts(output, result))
@@ -122,15 +119,22 @@ def _is_old(node: Node, store: Store) -> bool:
     return isinstance(node, Load) and (node.tensor, node.offset, node.mask) == (store.tensor, store.offset, ALWAYS)
 
 
-def _as_addition(store: Store, output: Parameter) -> Store:
-    value, terms = store.value, []
+def _added_to_old(value: Node, store: Store) -> Node | None:
     if isinstance(value, Apply) and value.name in SUMS:
         terms = [x for x in value.operands if not _is_old(x, store)]
-    elif isinstance(value, Reduce) and value.reduction.combiner in SUMS:
-        is_onto_old = value.mask.is_always and _is_old(substituted(value.reduction.start, value.at), store)
-        terms = [replace(value, reduction=replace(value.reduction, start=Constant(value.type, 0)))] * is_onto_old
-    if len(terms) != 1:
+        return terms[0] if len(terms) == 1 else None
+    if not (isinstance(value, Reduce) and value.reduction.combiner in SUMS and value.mask.is_always):
+        return None
+    from_zero = replace(value, reduction=replace(value.reduction, start=Constant(value.type, 0)))
+    return from_zero if _is_old(substituted(value.reduction.start, value.at), store) else None
+
+
+def _as_addition(store: Store, output: Parameter) -> Store:
+    value = store.value
+    while isinstance(value, Apply) and value.name == "arith.select" and value.operands[1] is value.operands[2]:
+        value = value.operands[1]  # see `tied`
+    if (term := _added_to_old(value, store)) is None:
         raise Unsupported(f"{output.name} is accumulated into, but its new value is not its old one plus a term")
     if output.dtype.size == 1:
         raise Unsupported(f"{output.name} is accumulated into, but there is no atomic add of {output.dtype}")
-    return replace(store, value=terms[0], atomic=True)
+    return replace(store, value=replaced(store.value, {value: term}), atomic=True)

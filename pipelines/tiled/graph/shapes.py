@@ -11,6 +11,7 @@ from ck_mlir import mlir, symbolic
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.nodes import Coordinates
+from ck_mlir.pipelines.tiled.graph.operations import destination, is_elementwise, maps, reduction_loops
 from ck_mlir.signature import MAX_EXTENT, Extent, Parameter
 from ck_mlir.symbolic import Index, index
 
@@ -23,23 +24,6 @@ _SHAPED_LIKE = {
     "tensor.insert_slice": 1,
     "iree_linalg_ext.map_store": 1,
 }
-
-
-def is_elementwise(op: Operation) -> bool:
-    return op.name.partition(".")[0] in ("arith", "math")
-
-
-def maps(generic: Operation) -> list[list[Any]]:
-    return [list(x.value.results) for x in generic.attributes["indexing_maps"]]
-
-
-def reduction_loops(generic: Operation) -> list[int]:
-    return [i for i, kind in enumerate(generic.attributes["iterator_types"]) if "reduction" in str(kind)]
-
-
-def destination(generic: Operation, result: Value) -> int:
-    """The number of the operand that a result starts from."""
-    return int(len(generic.operands) - len(generic.results) + result.result_number)
 
 
 class Shapes:
