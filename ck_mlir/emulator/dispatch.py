@@ -20,6 +20,8 @@ from ck_mlir.errors import EmulatorFault
 _LANES_PER_BATCH = 8192
 # With preloaded arguments, the hardware skips a prologue that loads them for older firmware.
 _PRELOAD_PROLOGUE_BYTES = 256
+_MOST_WORK_ITEMS = 2**32 - 1  # The dispatch packet counts each axis in threads, in 32 bits.
+_MOST_PACKED_IDS = 2**16  # Where a workgroup's y and z share one register.
 _SWIZZLED = 1 << 31  # In the second word of a buffer descriptor. Only scratch is swizzled.
 
 
@@ -110,6 +112,17 @@ class Dispatch:
             raise EmulatorFault(
                 f"{kernel.name} needs {self._lds_bytes} bytes of LDS; {chip.name} has {chip.lds_bytes}."
             )
+        for axis, count, size in zip("xyz", self._grid, self._block, strict=True):
+            if count == 0 or count * size > _MOST_WORK_ITEMS:
+                raise EmulatorFault(
+                    f"{kernel.name} is launched with {count} workgroups of {size} threads along {axis}; "
+                    f"HIP takes 1 to {_MOST_WORK_ITEMS} threads along each axis."
+                )
+        if chip.ids_in_ttmp and max(self._grid[1:]) > _MOST_PACKED_IDS:
+            raise EmulatorFault(
+                f"{kernel.name} is launched with a grid of {self._grid}; "
+                f"{chip.name} numbers up to {_MOST_PACKED_IDS} workgroups along y and z."
+            )
         fits = 0 < math.prod(self._block) <= math.prod(kernel.workgroup_size)
         if not fits or (kernel.fixed_workgroup_size and self._block != kernel.workgroup_size):
             raise EmulatorFault(
@@ -131,7 +144,7 @@ class Dispatch:
 
     def _dispatch_packet(self) -> np.ndarray:
         """An hsa_kernel_dispatch_packet_t, in which a kernel can look up the launch's shape."""
-        work_items = (count * size % 2**32 for count, size in zip(self._grid, self._block, strict=True))
+        work_items = (count * size for count, size in zip(self._grid, self._block, strict=True))
         fields = (3, *self._block, *work_items, self._kernel.scratch_bytes, self._lds_bytes)
         return np.frombuffer(bytearray(struct.pack("<2x4H2x5I32x", *fields)), np.uint8)
 

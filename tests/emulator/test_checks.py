@@ -181,6 +181,9 @@ def test_everything_unknown_is_listed_at_once_even_if_never_reached() -> None:
         ([0, 2**64], {}, "needs 9"),
         ([0, np.zeros(8)[::2]], {}, "contiguous"),
         ([0, 0], {"block": (2048,)}, "compiled for workgroups of"),
+        ([0, 0], {"grid": (2**26,), "block": (64,)}, "67108864 workgroups of 64 threads along x; HIP takes 1 to"),
+        ([0, 0], {"grid": (1, 1, 2**31), "block": (1, 1, 2)}, "threads along z"),
+        ([0, 0], {"grid": (4, 0)}, "0 workgroups of 1 threads along y"),
         ([0, 0], {"kernel": "other"}, "Choose from test"),
         ([0, 0], {"dynamic_lds_bytes": 65537}, "needs 65537 bytes of LDS; gfx942 has 65536"),
     ],
@@ -196,3 +199,10 @@ def test_other_chips_and_other_files_are_refused() -> None:
     for junk in (b"", b"not an ELF file", assemble("")[:600]):
         with pytest.raises(DeviceError, match="not an AMD GPU code object"):
             read_code_object(junk)
+
+
+def test_gfx12_has_sixteen_bits_for_a_workgroups_y() -> None:
+    hsaco, last = assemble("", "gfx1201"), emulator.Options(workgroups=(2**16 - 1,))
+    assert emulator.launch(hsaco, [0, 0], grid=(1, 2**16), block=(32,), options=last).instructions
+    with pytest.raises(EmulatorFault, match="up to 65536 workgroups along y and z"):
+        emulator.launch(hsaco, [0, 0], grid=(1, 2**16 + 1), block=(32,), options=last)
