@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
+from ck_mlir.arguments import as_flag, as_integer, refuse
+from ck_mlir.errors import OperandError
 from ck_mlir.runtime import hal
 from ck_mlir.runtime.device import Device, DeviceInfo
 from ck_mlir.runtime.memory import GpuLibrary, GpuMemory
@@ -19,11 +21,26 @@ _options: ContextVar[Mapping[str, Any]] = ContextVar("emulator_options", default
 @contextmanager
 def emulator_options(**options: Any) -> Iterator[None]:
     """Set fields of the emulator's `Options` for the calls in this block. Inner blocks add to outer ones."""
-    token = _options.set({**_options.get(), **options})
+    token = _options.set({**_options.get(), **{name: _checked(name, x) for name, x in options.items()}})
     try:
         yield
     finally:
         _options.reset(token)
+
+
+def _checked(name: str, value: Any) -> Any:
+    match name:
+        case "checks":
+            return as_flag(value, name)
+        case "max_instructions":
+            return as_integer(value, name)
+        case "shuffle_seed":
+            return None if value is None else as_integer(value, name)
+        case "workgroups":
+            if isinstance(value, str | bytes) or not isinstance(value, Iterable | None):
+                refuse(value, name, "a list of workgroups' numbers, or None for all")
+            return None if value is None else tuple(as_integer(x, "a workgroup's number") for x in value)
+    raise OperandError(f"the emulator has no option {name}. Use checks, shuffle_seed, workgroups or max_instructions.")
 
 
 def emulated_chips() -> list[DeviceInfo]:

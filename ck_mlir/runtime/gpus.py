@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,7 +36,9 @@ class Gpus:
 def find_nvidia() -> Gpus:
     try:
         library = GpuLibrary("libcuda.so.1", "cu")
-    except OSError:
+    except OSError as error:
+        if not _is_absent("libcuda.so.1", error):
+            raise DeviceError(f"libcuda.so.1 does not load: {error}. Mend NVIDIA's driver.") from None
         raise DeviceError("libcuda.so.1 was not found. Install NVIDIA's driver.") from None
     _start(library)
     driver = hal.create_driver("cuda")
@@ -76,18 +80,28 @@ def _start(library: GpuLibrary) -> None:
 
 
 def _load_hip() -> GpuLibrary:
-    chosen = settings.hip_libraries()
+    chosen, failures = settings.hip_libraries(), []
     for path in chosen or _usual_hip_libraries():
-        with suppress(OSError):
+        try:
             library = GpuLibrary(path, "hip")
-            # IREE loads a library without this function, and then calls it without looking.
-            if hasattr(library.symbols, "hipGetDeviceProperties") and not _is_stand_in(library):
-                return library
+        except OSError as error:
+            failures += [f"{path} does not load: {error}"] * (not _is_absent(path, error))
+            continue
+        # IREE loads a library without this function, and then calls it without looking.
+        if hasattr(library.symbols, "hipGetDeviceProperties") and not _is_stand_in(library):
+            return library
+        failures.append(f"{path} loads, but is not a HIP runtime with hipGetDeviceProperties")
     if chosen:
-        raise DeviceError(
-            f"IREE_HIP_DYLIB_PATH names no HIP runtime that loads: {', '.join(chosen)}. Mend or unset it."
-        )
+        found = "; ".join(failures) or f"{', '.join(chosen)} was not found"
+        raise DeviceError(f"IREE_HIP_DYLIB_PATH names no HIP runtime that loads: {found}. Mend or unset it.")
+    if failures:
+        raise DeviceError(f"{failures[0]}. Mend that installation of ROCm, or set ROCM_PATH to another.")
     raise DeviceError("libamdhip64.so was not found. Install ROCm, or set ROCM_PATH to where it is.")
+
+
+def _is_absent(path: str, error: OSError) -> bool:
+    """The loader words a missing dependency in the same way, but under the dependency's name."""
+    return str(error) == f"{path}: cannot open shared object file: {os.strerror(errno.ENOENT)}"
 
 
 def _is_stand_in(library: GpuLibrary) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 from ck_mlir import emulator
 from ck_mlir.errors import DeviceError
-from ck_mlir.runtime import list_devices, open_device
+from ck_mlir.runtime import gpus, list_devices, open_device
 
 # The stand-in, describing its GPUs as ROCm does. The offsets are those of hipDeviceProp_tR0000.
 MOCK_ROCM = """
@@ -97,3 +97,23 @@ def test_amd_gpus_of_a_mock_rocm_beside_the_emulator(tmp_path, vmfb_for):
             assert result.tolist() == [7, 14]
     """
     run(script, vmfb_for(open_device("emulator:gfx942")))
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_library_that_is_found_but_does_not_load_gets_the_loaders_error(tmp_path, monkeypatch):
+    library, dependency = tmp_path / "libamdhip64.so", tmp_path / "libgone.so"
+    monkeypatch.delenv("IREE_HIP_DYLIB_PATH", raising=False)
+    monkeypatch.setattr(gpus, "_usual_hip_libraries", lambda: [str(tmp_path / "absent.so"), str(library)])
+    with pytest.raises(DeviceError, match=r"libamdhip64\.so was not found"):
+        gpus.find_amd()
+    library.write_bytes(b"damaged" * 100)
+    with pytest.raises(DeviceError, match=r"libamdhip64\.so does not load: .*invalid ELF header"):
+        gpus.find_amd()
+    for output, inputs in ((dependency, []), (library, ["-Wl,--no-as-needed", dependency])):
+        subprocess.run(["cc", "-shared", "-o", output, *inputs, "-xc", os.devnull], check=True)
+    dependency.unlink()
+    with pytest.raises(DeviceError, match=r"does not load: .*libgone\.so: cannot open"):
+        gpus.find_amd()
+    monkeypatch.setenv("IREE_HIP_DYLIB_PATH", str(tmp_path))
+    with pytest.raises(DeviceError, match=r"IREE_HIP_DYLIB_PATH .*libgone\.so: cannot open"):
+        gpus.find_amd()
