@@ -135,7 +135,7 @@ TARGETS = {
         Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2, mma_flushes=(f16, bf16)),
         Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
         Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, **_CDNA4_LDS),
-        Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, sums_exactly=False, **_RADEON),
+        Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, mma_flushes=(bf16,), sums_exactly=False, **_RADEON),
         Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, **_RADEON),
         Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA, lds_granule=128, lds_reserved=1024),
         Target("cpu", "cpu"),

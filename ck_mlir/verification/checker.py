@@ -57,7 +57,7 @@ class Checker:
         self._signature, self._inputs, self._copies, self._data = signature, inputs, copies, data
         self._oracle = oracle_for(truth) if isinstance(truth, Op) else truth
         extents = extents or [samples.sizes_of(signature, group) for group in inputs]
-        self._outs = [samples.outputs(signature, group, random) for group in extents]
+        self._outs = [samples.outputs(signature, group, random, self._oracle.reads_outputs) for group in extents]
         self._kept: dict[int, list[Piece]] = {}
 
     def call(self) -> tuple[Sequence[Any], Any]:
@@ -91,7 +91,7 @@ class Checker:
         if group in self._kept:
             return self._kept[group]
         outs = zip(self._signature.outputs, self._outs[group], strict=True)
-        olds = [x if p.role is Role.ACCUMULATE else None for p, x in outs]
+        olds = [x if p.role is Role.ACCUMULATE or self._oracle.reads_outputs else None for p, x in outs]
         bounds = self._oracle.bounds(Run(self._inputs[group], olds, [x.shape for x in results], self._data, target))
         return self._kept.setdefault(group, list(bounds)) if keep else bounds
 
@@ -108,13 +108,15 @@ class _Comparison:
     _examples: list[str] = field(default_factory=list)
 
     def hold_to(self, piece: Piece) -> None:
-        dtype, value = as_dtype(self.result.dtype), self.result[(*piece.where, ...)].astype(np.float64)
+        part = self.result[(*piece.where, ...)]
+        dtype, value = as_dtype(part.dtype), part.astype(np.float64)
         low, high = (np.broadcast_to(end, value.shape) for end in piece.bounds)
         if not dtype.is_float:  # integers wrap
             period = 2.0 ** (8 * dtype.size)
             value = value - period * np.floor((value - low) / period)
         must_be_nan, unbounded = np.isnan(low) & np.isnan(high), np.isnan(low) != np.isnan(high)
-        wrong = ~(((low <= value) & (value <= high)) | (must_be_nan & np.isnan(value)) | unbounded)
+        is_inside = ((low <= value) & (value <= high)) | (must_be_nan & np.isnan(value)) | unbounded
+        wrong = ~(piece.allows(part) if piece.allows else is_inside)
         distance = np.abs(value - (low + high) / 2)
         self._max_error = max(self._max_error, float(np.max(distance, initial=0, where=np.isfinite(distance))))
         self._checked, self._wrong = self._checked + value.size, self._wrong + int(wrong.sum())

@@ -13,12 +13,10 @@ from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import is_scalar
 from ck_mlir.signature import Signature
 from ck_mlir.verification import pieces
-from ck_mlir.verification.intervals import Interval, convert, roundoff, summation_error
+from ck_mlir.verification.intervals import Interval, convert, roundoff
 from ck_mlir.verification.oracle import Data, Inputs, Oracle, Piece, Recipe, Run
-from ck_mlir.verification.samples import small_integers
-from ck_mlir.verification.sums import stray
-
-_LONG_SUM = 4096  # beyond this many terms, the tolerance on random data nears the size of one
+from ck_mlir.verification.samples import longest_axis, small_integers
+from ck_mlir.verification.sums import LONG_SUM, random_order_error, stray
 
 
 class FunctionOracle(Oracle[Callable[..., Any]]):
@@ -29,7 +27,7 @@ class FunctionOracle(Oracle[Callable[..., Any]]):
         self._dtypes = [p.dtype for p in signature.outputs]
 
     def recipes(self, inputs: Inputs) -> Iterator[Recipe]:
-        if _longest_axis(inputs) > _LONG_SUM and all(x.is_float for x in self._dtypes):
+        if longest_axis(inputs) > LONG_SUM and all(x.is_float for x in self._dtypes):
             yield Recipe("small integers", Data.WHOLE, lambda inputs, _: list(map(small_integers, inputs)))
 
     def bounds(self, run: Run) -> Iterator[Piece]:
@@ -59,13 +57,8 @@ def _margin(parts: list[np.ndarray], dtype: DType, run: Run) -> Callable[[np.nda
         finite = np.asarray(part, np.float64)[np.isfinite(part)]
         squares, count = squares + float(finite @ finite), count + finite.size
         is_whole = is_whole and bool((finite % 1 == 0).all() and (np.abs(finite) < 2**20).all())
-    swing, terms = 4 * math.sqrt(squares / max(count, 1)), _longest_axis(run.inputs)
+    swing, terms = 4 * math.sqrt(squares / max(count, 1)), longest_axis(run.inputs)
     accumulator = f64 if dtype is f64 else f32
     if is_whole:  # its sums were exact, and only a few operations can have rounded
         return lambda value: 16 * roundoff(accumulator) * (np.abs(value) + swing) + stray(terms, 9, run.target)
-    swaying = roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 8) * swing
-    return lambda value: summation_error(terms, accumulator) * np.abs(value) + swaying
-
-
-def _longest_axis(inputs: Inputs) -> int:
-    return max((size for x in inputs for size in np.shape(x)), default=1)
+    return lambda value: random_order_error(terms, np.abs(value), swing, accumulator)

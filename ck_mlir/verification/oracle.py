@@ -30,7 +30,7 @@ class Run:
     """One call of a kernel, or one group of it."""
 
     inputs: Inputs
-    olds: Sequence[np.ndarray | None]  # for each result, what it is added to
+    olds: Sequence[np.ndarray | None]  # for each result, what its tensor held, where that matters
     shapes: Sequence[tuple[int, ...]]  # of the results
     data: Data
     target: Target
@@ -46,6 +46,7 @@ class Piece(NamedTuple):
     result: int
     where: Region
     bounds: Interval
+    allows: Callable[..., np.ndarray] | None = None  # decides in their place, where it knows more than they can hold
 
 
 class Recipe(NamedTuple):
@@ -58,6 +59,8 @@ class Recipe(NamedTuple):
 
 class Oracle(Generic[Subject]):
     """Knows one kind of op. `registry.py` says which."""
+
+    reads_outputs = False  # whether any result may depend on what its tensor held, and not just one that accumulates
 
     def __init__(self, op: Subject) -> None:
         self.op = op

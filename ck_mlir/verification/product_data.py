@@ -17,11 +17,11 @@ from ck_mlir.verification.intervals import Interval, convert, evaluate
 from ck_mlir.verification.oracle import Data, Inputs, Recipe
 from ck_mlir.verification.samples import refilled, small_integers
 from ck_mlir.verification.scales import Probe, Scale
+from ck_mlir.verification.sums import LONG_SUM
 
 _Operands = Callable[[np.ndarray, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 
 _TOTAL = 3  # of each sum that cancels
-_LONG_SUM = 4096  # beyond this many terms, the tolerance on random data nears the size of one
 _RANDOM_BYTE = 74  # the root mean square of one
 
 
@@ -51,7 +51,7 @@ class ProductData:
         yield self._recipe("small integers whose sums nearly cancel", Data.WHOLE, self._cancelling, chosen, room)
         if any(x.kind in ("max", "min") for x in row_reductions(op)):
             yield self._recipe("rows whose extremes are at their ends", Data.WHOLE, self._with_edges, chosen, room)
-        if terms > _LONG_SUM:
+        if terms > LONG_SUM:
             room = [scales.exponents(x, 3) for x in dtypes]
             chosen = scales.most_telling(self._results, self._probes(4.7 * walk, 4, room, extras, must_show=False))
             yield self._recipe("small integers", Data.WHOLE, _independent, chosen, room)

@@ -46,13 +46,15 @@ def random_argument(parameter: Parameter, extents: Extents, random: np.random.Ge
     return np.ndarray(shape, dtype.numpy, memory, 0, [x * dtype.size for x in strides])
 
 
-def outputs(signature: Signature, extents: Extents, random: np.random.Generator) -> list[np.ndarray | None]:
-    """What to pass as out=: something to add to, a tensor with the chosen strides, or None for a new one."""
+def outputs(
+    signature: Signature, extents: Extents, random: np.random.Generator, are_read: bool
+) -> list[np.ndarray | None]:
+    """What to pass as out=: something to start from, a tensor with the chosen strides, or None for a new one."""
 
     def is_passed(p: Parameter) -> bool:
         has_sizes = all(isinstance(x, int) or x in extents for x in p.tensor.shape)
         is_laid_out = not p.tensor.is_static and _has_strides(p.tensor, extents)
-        return has_sizes and (is_laid_out or p.role is Role.ACCUMULATE)
+        return has_sizes and (are_read or is_laid_out or p.role is Role.ACCUMULATE)
 
     return [random_argument(p, extents, random) if is_passed(p) else None for p in signature.outputs]
 
@@ -62,6 +64,10 @@ def sizes_of(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]:
     tensors = [(p.tensor, x) for p, x in zip(signature.inputs, inputs, strict=False) if p in signature.tensors]
     axes = (axis for tensor, x in tensors for axis in zip(tensor.shape, np.shape(x), strict=False))
     return {name: size for name, size in axes if isinstance(name, str)}
+
+
+def longest_axis(inputs: Sequence[Any]) -> int:
+    return max((size for x in inputs for size in np.shape(x)), default=1)
 
 
 def refilled(like: Any, values: Any) -> Any:

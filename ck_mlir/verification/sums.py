@@ -15,6 +15,7 @@ from ck_mlir.targets import Target
 from ck_mlir.verification.intervals import Interval, roundoff, summation_error, wrap
 from ck_mlir.verification.oracle import Data
 
+LONG_SUM = 4096  # beyond this many terms, the tolerance on random data nears the size of a small one
 _ALIGNED_PRODUCTS = 16  # a matrix instruction may cut each of this many products to the last bit of the largest
 
 
@@ -91,13 +92,18 @@ class SumOfProducts:
         return roundoff(self.accumulator) * rounding + (self._sizes > 0) * self.terms * _tiny(self.accumulator)
 
     def _in_random_order(self) -> Any:
-        size, swing, unit = np.abs(self._total), 4 * np.sqrt(self._sizes), roundoff(self.accumulator)
-        margin = summation_error(self.terms, self.accumulator) * size
-        margin = margin + unit * (4 * math.sqrt(self.terms) + self.terms / 8) * swing
+        size, swing = np.abs(self._total), 4 * np.sqrt(self._sizes)
+        margin = random_order_error(self.terms, size, swing, self.accumulator)
         if self.data is not Data.WHOLE:
             return margin
         is_exact = fits(size + 2 * swing, self._quantum, self.accumulator) & (self._slack == 0)
         return np.where(is_exact, np.minimum(margin, stray(self.terms, self._largest_term, self.target)), margin)
+
+
+def random_order_error(terms: int, size: Any, swing: Any, accumulator: DType) -> Any:
+    """Of a sum of this size, whose partial sums stay within `swing` of a straight line to it."""
+    swaying = roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 8)
+    return summation_error(terms, accumulator) * size + swaying * swing
 
 
 def stray(terms: int, largest_term: float, target: Target) -> float:

@@ -14,6 +14,7 @@ from ck_mlir.errors import OperandError, VerificationError
 from ck_mlir.runtime import list_devices, open_device
 from ck_mlir.verification import samples, variants
 from ck_mlir.verification.checker import Checker, Verification
+from ck_mlir.verification.linalg import LinalgOracle
 from ck_mlir.verification.opaque import FunctionOracle
 from ck_mlir.verification.oracle import Data, Inputs, Oracle
 from ck_mlir.verification.registry import oracle_for
@@ -51,11 +52,7 @@ def _oracle(kernel: Kernel, reference: Callable[..., Any] | None) -> Oracle[Any]
         if not callable(reference):
             refuse(reference, "reference", "a function of the inputs, such as lambda a, b: a @ b")
         return FunctionOracle(reference, kernel._program.signature)
-    if kernel._op is None:
-        raise OperandError(
-            "numpy cannot read MLIR. Pass reference=, a function of the inputs, such as lambda a, b: a @ b."
-        )
-    return oracle_for(kernel._op)
+    return oracle_for(kernel._op) if kernel._op else LinalgOracle(kernel.mlir, kernel._program.signature)
 
 
 def _device_for(kernel: Kernel, name: str) -> str:
