@@ -22,7 +22,7 @@ def numpy_kernels(monkeypatch):
     """The rules are under test here, and each of the many layouts that they make would compile a kernel."""
 
     def run(like, arguments, options, out, *_, wait):
-        a, b, *bias = (x.detach().numpy() for x in arguments)
+        a, b, *bias = (x.numpy() for x in arguments)
         op = like(a, b, *bias, **options)
         out.copy_(torch.tensor(op._product(a, b) + sum(map(op._against_output, bias))))
         return out

@@ -28,7 +28,9 @@ def _add(c: Any, bias: Any) -> Any:
 def _fill(
     out: Tensor, like: Callable[..., Op], a: Tensor, b: Tensor, bias: Tensor | None = None, **options: Any
 ) -> Tensor:
-    arguments, options = ((a, b), options) if bias is None else ((a, b, bias), {**options, "epilogue": _add})
+    # Autograd has seen these tensors already. An eager call would refuse one that carries a derivative.
+    arguments = tuple(x.detach() for x in (a, b, bias) if x is not None)
+    options = options if bias is None else {**options, "epilogue": _add}
     return run(like, arguments, options, out, "cpu" if out.is_cpu else "auto", None, wait=False)
 
 
