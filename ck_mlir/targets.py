@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ck_mlir.dtypes import DType, bf8_fnuz, bf8_ocp, bf16, f16, f32, f64, fp8_fnuz, fp8_ocp, i8
@@ -27,6 +27,7 @@ class Mma:
     cycles: int
     run: int = 4  # on AMD chips, how many consecutive rows of the result a lane holds
     copies: int = 1  # and how many lanes hold each element of an operand
+    waves: int = field(default=1, compare=False)  # how many issue it together, which follows from its shape
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -35,7 +36,7 @@ class Mma:
 
 @dataclass(frozen=True)
 class Simd:
-    """One of the four in an AMD compute unit. Registers are counted per lane."""
+    """One of the four in a compute unit. Registers are counted per lane."""
 
     registers: int = 512
     registers_per_wave: int = 512
@@ -53,6 +54,8 @@ class Target:
     mmas: tuple[Mma, ...] = ()
     fp8: tuple[DType, ...] = ()  # the formats that it converts in hardware
     l2_caches: int = 1  # consecutive workgroups go to them in turn
+    l2_bytes: int = 0  # of them all
+    cluster_size: int = 1  # the most workgroups that can run together and write to each other's LDS
     lds_banks: int = 32
     loads_into_lds: bool = False  # 16 bytes per lane, and it has transposing reads
     split_registers: bool = False  # accumulators have a register file of their own
@@ -117,7 +120,8 @@ _RDNA3 = tuple(Mma(16, 16, 16, t, t, 32, run=1, copies=2) for t in (f16, bf16, i
 _RDNA4 = tuple(
     Mma(16, 16, 16, a, b, 8 * a.size, run=8) for types in ([f16], [bf16], [i8], _OCP) for a in types for b in types
 )
-_WGMMA = tuple(Mma(64, n, 16, t, t, n // 2) for t in (f16, bf16) for n in range(16, 257, 16))
+_WGMMA = tuple(Mma(64, n, 16, t, t, n // 2, waves=4) for t in (f16, bf16) for n in range(16, 257, 16))
+_MMA_SYNC = tuple(Mma(16, 8, 16, t, t, 4, run=2) for t in (f16, bf16))
 
 # RDNA's descriptor has a reserved bit that must be set, and has to ask for the range check on byte offsets.
 _RADEON: dict[str, Any] = {
@@ -126,18 +130,56 @@ _RADEON: dict[str, Any] = {
     "lds_granule": 1024,
     "buffer_flags": 0x31027000,
 }
-_CDNA4_LDS: dict[str, Any] = {"lds_banks": 64, "lds_granule": 1280, "loads_into_lds": True}
+_MIB = 2**20
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx908", "cdna", 120, 65536, 64, _CDNA1, split_registers=True, barriers_back_off=False),
-        Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2, mma_flushes=(f16, bf16)),
-        Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8),
-        Target("gfx950", "cdna", 256, 163840, 64, _CDNA4, fp8=_OCP, l2_caches=8, **_CDNA4_LDS),
-        Target("gfx1100", "rdna", 48, 65536, 32, _RDNA3, mma_flushes=(bf16,), sums_exactly=False, **_RADEON),
-        Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, **_RADEON),
-        Target("sm_90a", "hopper", 132, 232448, 32, _WGMMA, lds_granule=128, lds_reserved=1024),
+        Target(
+            "gfx908", "cdna", 120, 65536, 64, _CDNA1, l2_bytes=8 * _MIB, split_registers=True, barriers_back_off=False
+        ),
+        Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2, l2_bytes=8 * _MIB, mma_flushes=(f16, bf16)),
+        Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8, l2_bytes=32 * _MIB),
+        Target(
+            "gfx950",
+            "cdna",
+            256,
+            163840,
+            64,
+            _CDNA4,
+            fp8=_OCP,
+            l2_caches=8,
+            l2_bytes=32 * _MIB,
+            lds_banks=64,
+            lds_granule=1280,
+            loads_into_lds=True,
+        ),
+        Target(
+            "gfx1100",
+            "rdna",
+            48,
+            65536,
+            32,
+            _RDNA3,
+            l2_bytes=6 * _MIB,
+            mma_flushes=(bf16,),
+            sums_exactly=False,
+            **_RADEON,
+        ),
+        Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, l2_bytes=8 * _MIB, **_RADEON),
+        Target(
+            "sm_90a",
+            "hopper",
+            132,
+            232448,
+            32,
+            _WGMMA + _MMA_SYNC,
+            l2_bytes=50 * _MIB,
+            cluster_size=8,
+            simd=Simd(512, 255, 8, 16),
+            lds_granule=128,
+            lds_reserved=1024,
+        ),
         Target("cpu", "cpu"),
     )
 }

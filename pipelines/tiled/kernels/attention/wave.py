@@ -28,7 +28,6 @@ Rows = list[list[Value]]  # for each of a lane's rows, its runs
 
 # The sums of wgmma are laid out alike, but it reads LDS by itself and leaves no choice of columns.
 _TYPES = INPUT_TYPES["attention"]
-_MMA_SYNC = tuple(Mma(16, 8, 16, dtype, dtype, 4, run=2) for dtype in _TYPES)
 
 
 def _mfma(mma: Mma, rows: Sequence[Value], columns: Value, sums: Value) -> Value:
@@ -65,7 +64,7 @@ _FAMILIES = {"cdna": _Family(_mfma, True), "rdna": _Family(_wmma, True), "hopper
 
 def instructions(target: Target, dtype: DType) -> list[Mma]:
     """Those that attention can use on operands of this type."""
-    return [x for x in (target.mmas if target.is_amd else _MMA_SYNC) if x.a is x.b is dtype and dtype in _TYPES]
+    return [x for x in target.mmas if x.waves == 1 and x.a is x.b is dtype and dtype in _TYPES]
 
 
 @dataclass(frozen=True)

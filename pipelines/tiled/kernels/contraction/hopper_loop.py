@@ -39,6 +39,7 @@ class HopperLoop(MainLoop):
             raise ScheduleError(f"scheduler={schedule.scheduler!r} is for AMD chips. Leave it out on {target}.")
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
         self._groups = groups = schedule.waves or ((2, 1) if block[0] % 128 == 0 else (1, 1))
+        mmas = [mma for mma in mmas if mma.waves == 4]
         self._check_shape(schedule, target, mmas)
         self.mma = next(mma for mma in mmas if mma.n == block[1] // groups[1])
         a, b = (tiling.operand(i, self.mma.a) for i in (0, 1))
