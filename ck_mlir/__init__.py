@@ -15,6 +15,23 @@ from ck_mlir.api.eager import (
     grouped_gemm,
     permute,
 )
+from ck_mlir.api.formulas import (
+    batch_norm,
+    batch_norm_backward,
+    fuse,
+    group_norm,
+    group_norm_backward,
+    layer_norm,
+    layer_norm_backward,
+    pool,
+    pool_backward,
+    reduce,
+    reduce_backward,
+    rms_norm,
+    rms_norm_backward,
+    softmax,
+    softmax_backward,
+)
 from ck_mlir.api.kernel import Kernel, compile, load
 from ck_mlir.cache import clear_cache
 from ck_mlir.epilogue import (
@@ -27,6 +44,7 @@ from ck_mlir.epilogue import (
     minimum,
     relu,
     rint,
+    rsqrt,
     sigmoid,
     silu,
     sqrt,
@@ -44,10 +62,17 @@ from ck_mlir.errors import (
 )
 from ck_mlir.launch.recording import record
 from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction
+from ck_mlir.ops.group_norm import GroupNorm, GroupNormBackward
+from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
 from ck_mlir.ops.operands import elementwise
 from ck_mlir.ops.permute import Permute
+from ck_mlir.ops.pool import Pool, PoolBackward
+from ck_mlir.ops.reduce import Reduce, ReduceBackward
+from ck_mlir.ops.rms_norm import RmsNorm, RmsNormBackward
+from ck_mlir.ops.softmax import Softmax, SoftmaxBackward
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.runtime import emulator_options
 from ck_mlir.tuning import tune
@@ -55,6 +80,8 @@ from ck_mlir.verification import verify
 
 __all__ = [
     "Attention",
+    "BatchNorm",
+    "BatchNormBackward",
     "CompileError",
     "Contraction",
     "Conv",
@@ -65,16 +92,30 @@ __all__ = [
     "Error",
     "Gemm",
     "GemmReduce",
+    "GroupNorm",
+    "GroupNormBackward",
     "GroupedGemm",
     "Kernel",
+    "LayerNorm",
+    "LayerNormBackward",
     "OperandError",
     "Permute",
+    "Pool",
+    "PoolBackward",
+    "Reduce",
+    "ReduceBackward",
+    "RmsNorm",
+    "RmsNormBackward",
     "RowReduction",
     "Schedule",
     "ScheduleError",
+    "Softmax",
+    "SoftmaxBackward",
     "StreamK",
     "VerificationError",
     "attention",
+    "batch_norm",
+    "batch_norm_backward",
     "clear_cache",
     "clip",
     "compile",
@@ -86,20 +127,34 @@ __all__ = [
     "emulator_options",
     "exp",
     "fast_gelu",
+    "fuse",
     "gelu",
     "gemm",
     "gemm_reduce",
+    "group_norm",
+    "group_norm_backward",
     "grouped_gemm",
+    "layer_norm",
+    "layer_norm_backward",
     "load",
     "log",
     "maximum",
     "minimum",
     "permute",
+    "pool",
+    "pool_backward",
     "record",
+    "reduce",
+    "reduce_backward",
     "relu",
     "rint",
+    "rms_norm",
+    "rms_norm_backward",
+    "rsqrt",
     "sigmoid",
     "silu",
+    "softmax",
+    "softmax_backward",
     "sqrt",
     "tanh",
     "tune",

@@ -49,6 +49,11 @@ class DType:
         info = np.iinfo(self.numpy)
         return int(info.min), int(info.max)
 
+    @property
+    def largest(self) -> float:
+        """A float type's greatest finite value."""
+        return float(ml_dtypes.finfo(self.numpy).max)
+
     def holds(self, other: DType) -> bool:
         """Whether every value of `other` is exactly a value of this type."""
         if self is other:
@@ -58,7 +63,7 @@ class DType:
         if not self.is_float:
             return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
         wide, narrow = ml_dtypes.finfo(self.numpy), ml_dtypes.finfo(other.numpy)
-        return self.bits > other.bits and wide.nmant >= narrow.nmant and float(wide.max) >= float(narrow.max)
+        return self.bits > other.bits and wide.nmant >= narrow.nmant and self.largest >= other.largest
 
     def __repr__(self) -> str:
         return self.name

@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith, linalg, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
-from ck_mlir.mlir import Value
+from ck_mlir.mlir import Type, Value
 
 # What indexes an axis: a loop, a sum of loops times constants, or "" for an axis of size 1.
 Subscript = str | Mapping[str, int]
@@ -63,6 +63,17 @@ def sizes(value: Value) -> list[int | Value]:
     ]
 
 
+def type_of(shape: Sequence[object], element: Type) -> Type:
+    """Every size that is not a number is left to run time."""
+    return mlir.tensor([size if isinstance(size, int) else "?" for size in shape], element)
+
+
+def mixed(shape: Sequence[int | Value]) -> tuple[list[int], list[Value]]:
+    """Sizes as MLIR's ops take them: the numbers, with a marker for each value, and those values."""
+    marker = ir.ShapedType.get_dynamic_size()
+    return [x if isinstance(x, int) else marker for x in shape], [x for x in shape if not isinstance(x, int)]
+
+
 def empty(shape: Sequence[int | Value], dtype: DType) -> Value:
     return tensor.empty(list(shape), mlir.element(dtype))
 
@@ -98,15 +109,26 @@ def window(value: Value, ranges: Mapping[int, tuple[int, int]]) -> Value:
     if kept != shape and 0 in kept:
         return filled(empty(whole, mlir.dtype_of(value.type)), 0)
     if kept != shape:
-        value = tensor.extract_slice(mlir.tensor(kept, element), value, [], [], [], starts, kept, [1] * len(shape))
+        value = part(value, starts, kept, [1] * len(shape))
     if whole == kept:
         return value
     low = [min(max(-start, 0), size) for (start, _), size in zip(wanted, whole, strict=True)]
-    high = [size - before - n for size, before, n in zip(whole, low, kept, strict=True)]
-    zero = mlir.constant(0, element)
-    op = tensor.PadOp(mlir.tensor(whole, element), value, [], [], low, high)
+    return pad(value, low, whole, mlir.constant(0, element))
+
+
+def part(value: Value, starts: Sequence[int], shape: Sequence[int | Value], strides: Sequence[int]) -> Value:
+    static, dynamic = mixed(shape)
+    result = type_of(shape, value.type.element_type)
+    return tensor.extract_slice(result, value, [], dynamic, [], starts, static, strides)
+
+
+def pad(value: Value, low: Sequence[int], shape: Sequence[int | Value], filler: Value) -> Value:
+    """Grow the fixed axes to `shape`, with `low` fillers before the elements and the rest after them."""
+    axes = zip(shape, low, value.type.shape, strict=True)
+    high = [size - before - n if isinstance(size, int) else 0 for size, before, n in axes]
+    op = tensor.PadOp(type_of(shape, filler.type), value, [], [], low, high)
     with ir.InsertionPoint(op.regions[0].blocks.append(*[mlir.index_type()] * len(shape))):
-        mlir.effect("tensor.yield", zero)
+        mlir.effect("tensor.yield", filler)
     return op.result
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from ck_mlir.dtypes import DType, f32
-from ck_mlir.epilogue import as_i32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import check_distinct_elements, is_scalar
 from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
+from ck_mlir.tracing import as_i32
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ck_mlir import dlpack, epilogue
+from ck_mlir import dlpack, epilogue, tracing
 from ck_mlir.ops.gemm import RowReduction
 from ck_mlir.ops.operands import Elementwise
 
@@ -27,7 +27,7 @@ _PURE = {
     id(function): function
     for function in (
         *(abs, round, min, max, float, int, np.float16, np.float32, np.float64, np.int32),
-        *(np.square, np.clip, np.round, *epilogue.PRIMITIVES.values()),
+        *(np.square, np.clip, np.round, *tracing.PRIMITIVES.values()),
         *(x for x in vars(epilogue).values() if isinstance(x, FunctionType) and x.__module__ == epilogue.__name__),
         *filter(callable, vars(math).values()),
     )

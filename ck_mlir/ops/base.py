@@ -10,10 +10,10 @@ import numpy as np
 
 from ck_mlir.arguments import as_flag
 from ck_mlir.dtypes import CK_TYPES, DType, accumulator_for, check_among, f32
-from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import Operand, argument_type, element_type, output_type
 from ck_mlir.signature import Parameter, Role, Signature, TensorType
+from ck_mlir.tracing import Function, trace
 
 Epilogue = Callable[..., Any] | None
 

@@ -118,10 +118,10 @@ def describe_geometry(
     if w["K"] % together:
         raise OperandError(f"axis K has {w['K']} filters, which groups={groups} does not divide.")
     axes = [axis for axis in layout if axis in _TAP_OF]
-    settings = (_per_axis(value, name, axes) for value, name in ((stride, "stride"), (dilation, "dilation")))
+    settings = (per_axis(value, name, axes) for value, name in ((stride, "stride"), (dilation, "dilation")))
     windows = tuple(
         _window(axis, x[axis], w[_TAP_OF[axis]], *values)
-        for axis, *values in zip(axes, *settings, _per_axis(padding, "padding", axes), strict=True)
+        for axis, *values in zip(axes, *settings, per_axis(padding, "padding", axes), strict=True)
     )
     return Geometry(layout, x["N"], groups, w["C"], w["K"] // together, windows)
 
@@ -153,7 +153,7 @@ def _sizes(shape: Any, layout: str, what: str) -> dict[str, int]:
     return {axis: _whole(size, f"axis {axis} of {what}", least=0) for axis, size in zip(layout, shape, strict=True)}
 
 
-def _per_axis(value: Any, name: str, axes: Sequence[str]) -> Sequence[Any]:
+def per_axis(value: Any, name: str, axes: Sequence[str]) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * len(axes)
     if len(value) != len(axes):

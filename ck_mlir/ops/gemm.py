@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from ck_mlir.dtypes import DType, f32
-from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue, Product, common_fields
 from ck_mlir.ops.operands import Operand, check_broadcast, describe_operand, is_scalar, output_type
 from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
+from ck_mlir.tracing import Function, trace
 
 Labels = tuple[str, ...]
 BROADCAST = ""  # the label of an axis of size 1 that is repeated

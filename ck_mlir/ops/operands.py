@@ -11,9 +11,9 @@ import numpy as np
 
 from ck_mlir import dlpack
 from ck_mlir.dtypes import CK_TYPES, DType, as_dtype, check_among, f32, f64, i32
-from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import ALIGNMENT, MAX_EXTENT, TensorType, packed_strides, span
+from ck_mlir.tracing import Function, trace
 
 Tensor = np.ndarray | dlpack.TensorView  # on the host, or on a GPU
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ck_mlir.dtypes import f32, f64, i32
-from ck_mlir.epilogue import Function, trace
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.operands import output_type, tensor_type
 from ck_mlir.signature import Parameter, Role, Signature, TensorType
+from ck_mlir.tracing import Function, trace
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,4 +1,4 @@
-"""Traced functions on intervals of float64: every value that a correct kernel may compute lies inside."""
+"""Element-wise functions on intervals of float64: every value that a correct kernel may compute lies inside."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ck_mlir.dtypes import DType, f32, f64
-from ck_mlir.epilogue import PRIMITIVES, Function, Step
+from ck_mlir.dtypes import DType, boolean, f32, f64, i32
+from ck_mlir.tracing.steps import BITWISE, INTEGRAL, PRIMITIVES, Function, Step
 
 # The error of each primitive, in units of roundoff. The rest are exact.
 _ROUNDINGS = {"add": 1, "subtract": 1, "multiply": 1, "divide": 5, "fast_divide": 8, "sqrt": 4, "power": 64}
-_ROUNDINGS |= dict.fromkeys(("exp", "fast_exp2", "log", "tanh", "erf"), 16)
-_NEAR_ZERO = ("log", "tanh", "erf")  # their approximations have an absolute error too
+_NEAR_ZERO = ("log", "log2", "tanh", "erf", "sin", "cos")  # their approximations have an absolute error too
+_ROUNDINGS |= {"rsqrt": 8} | dict.fromkeys(("exp", "exp2", "fast_exp2", "expm1", "log1p", *_NEAR_ZERO), 16)
 
 
 class Interval(NamedTuple):
@@ -59,11 +59,12 @@ def convert(x: Interval, source: DType | None, dtype: DType) -> Interval:
     def rounded(value: Any) -> Any:
         if not dtype.is_float:
             from_float = source is not None and source.is_float
-            return np.trunc(np.clip(np.nan_to_num(value, nan=0), -(2**31), 2**31 - 1)) if from_float else value
+            limits = (dtype if dtype.bits >= 32 else i32).limits
+            return np.trunc(np.clip(np.nan_to_num(value, nan=0), *limits)) if from_float else value
         if source not in (f32, f64) or dtype.is_fp8:
             value = value.astype(np.float64 if dtype is f64 else np.float32)
         if dtype.is_fp8:
-            value = np.clip(value, -(largest := float(ml_dtypes.finfo(dtype.numpy).max)), largest)
+            value = np.clip(value, -dtype.largest, dtype.largest)
         return value.astype(dtype.numpy).astype(np.float64)
 
     ends = [rounded(np.asarray(end, np.float64)) for end in x.ends]
@@ -71,8 +72,8 @@ def convert(x: Interval, source: DType | None, dtype: DType) -> Interval:
 
 
 def wrap(value: Any, dtype: DType) -> Any:
-    half = 2 ** (8 * dtype.size - 1)
-    return (value + half) % (2 * half) - half
+    least = dtype.limits[0]
+    return (value - least) % 2**dtype.bits + least
 
 
 def evaluate(function: Function, arguments: Sequence[Interval]) -> Interval:
@@ -89,20 +90,26 @@ def evaluate(function: Function, arguments: Sequence[Interval]) -> Interval:
 
 def _step(step: Step, operands: list[Interval], source: DType | None) -> Interval:
     name, dtype = step.operation, step.dtype
-    if name in ("constant", "convert"):
-        assert dtype is not None
-        return (
-            convert(operands[0], source, dtype)
-            if operands
-            else convert(Interval.exactly(float(step.literal)), f64, dtype)
-        )
-    if dtype and not dtype.is_float and all(x.low is x.high for x in operands):
+    if name == "constant":
+        return convert(Interval.exactly(float(step.detail)), f64, dtype)
+    if name == "convert" and dtype is boolean:
+        return _step(Step("not_equal", boolean), [operands[0], Interval.exactly(0)], source)
+    if name == "convert":
+        converted = convert(operands[0], source, dtype)
+        return converted if dtype.is_float else _wrapped(converted, dtype)
+    if name == "bitcast" or (name in (*BITWISE, *INTEGRAL) and dtype is not boolean):
+        assert source
+        return _on_bits(name, operands, source, dtype)
+    if name in BITWISE:
+        corners = itertools.product(*([np.asarray(end) != 0 for end in x.ends] for x in operands))
+        return _hull([PRIMITIVES[name](*corner) for corner in corners])
+    if not dtype.is_float and dtype is not boolean and all(x.low is x.high for x in operands):
         whole = PRIMITIVES[name](*(np.asarray(x.low).astype(np.int64) for x in operands))
         return Interval.exactly(wrap(whole, dtype))
     result = _hull([PRIMITIVES[name](*corner) for corner in itertools.product(*(x.ends for x in operands))])
     result = _between_corners(name, operands, result)
-    if dtype is None or not dtype.is_float or name not in _ROUNDINGS:
-        return result
+    if not dtype.is_float or name not in _ROUNDINGS:
+        return result if dtype.is_float or dtype in (boolean, i32) else _wrapped(result, dtype)
     units = _ROUNDINGS[name] + (2 * operands[0].magnitude if "exp" in name else 0)
     info = np.finfo(dtype.numpy)
     margin = units * roundoff(dtype) * (result.magnitude + (name in _NEAR_ZERO)) + float(info.tiny)
@@ -111,6 +118,24 @@ def _step(step: Step, operands: list[Interval], source: DType | None) -> Interva
         margin = np.where(is_held & ((result.low == 0) | (result.magnitude >= info.tiny)), 0, margin)
     result = result.widened(margin)
     return Interval(*(np.where(np.abs(end) > info.max, end * np.inf, end) for end in result))
+
+
+def _wrapped(x: Interval, dtype: DType) -> Interval:
+    """An integer whose ends wrap differently may be anything."""
+    if x.low is x.high:
+        return Interval.exactly(wrap(x.low, dtype))
+    low, high = (wrap(end, dtype) for end in x)
+    is_whole = high - low == x.high - x.low
+    return Interval(np.where(is_whole, low, dtype.limits[0]), np.where(is_whole, high, dtype.limits[1]))
+
+
+def _on_bits(name: str, operands: list[Interval], source: DType, dtype: DType) -> Interval:
+    """Nothing is monotonic here, so an operand that may be either of two values gives any result."""
+    values = [np.asarray(x.low if source.is_float else wrap(x.low, source)).astype(source.numpy) for x in operands]
+    exact = Interval.exactly(values[0].view(dtype.numpy) if name == "bitcast" else PRIMITIVES[name](*values))
+    is_open = functools.reduce(np.logical_or, (x.low != x.high for x in operands))  # NaN has many forms, too
+    anything = (np.nan, 0) if dtype.is_float else dtype.limits
+    return Interval(*(np.where(is_open, end, exact.low) for end in anything)) if np.any(is_open) else exact
 
 
 def _hull(corners: Sequence[Any]) -> Interval:
@@ -126,6 +151,11 @@ def _between_corners(name: str, operands: list[Interval], result: Interval) -> I
         return Interval(np.where(unsure, 0, result.low), np.where(unsure, 1, result.high))
     if name in ("absolute", "power"):
         return Interval(np.where(_straddles_zero(operands[0]), np.minimum(result.low, 0), result.low), result.high)
+    if name in ("sin", "cos"):
+        sag = np.square(operands[0].high - operands[0].low) / 8  # how far such a curve can leave its chord
+        return Interval(np.maximum(result.low - sag, -1), np.minimum(result.high + sag, 1))
+    if name == "copysign" and np.any(crosses := _straddles_zero(operands[0])):
+        return _hull([*result, np.where(crosses, 0, result.low)])
     if name == "fast_divide":  # the reciprocal of a huge number is subnormal, and may be flushed
         huge = operands[1].magnitude > 2.0**126
         result = _hull([*result, np.where(huge, 0, result.low)]) if np.any(huge) else result

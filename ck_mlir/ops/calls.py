@@ -1,0 +1,91 @@
+"""Which arguments of a formula its kernel takes, and which are compiled in."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ck_mlir.dlpack import TensorView
+from ck_mlir.errors import OperandError
+from ck_mlir.signature import TensorType
+
+Slot = int | str  # an argument's position, or its keyword
+Constants = tuple[tuple[Slot, Any], ...]
+
+_NUMBERS = (int, float, np.generic, list)  # numpy reads a list as a tensor
+_TRUTHS = (bool, np.bool_, np.flexible)
+_TAKEN = re.compile(r"(out|arg|size|workspace)\d*|.*_(stride\d+|offset)")  # the names of a kernel's other arguments
+
+
+def split_call(
+    function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], tuple[Slot, ...], Constants]:
+    """The operands, where they go, and the constants. Operands are the tensors, and the numbers given by position."""
+    operands: dict[Slot, Any] = {}
+    constants: dict[Slot, Any] = {}
+    for position, value in enumerate(arguments):
+        is_operand = _is_tensor(value) or (isinstance(value, _NUMBERS) and not isinstance(value, _TRUTHS))
+        (operands if is_operand else constants)[position] = value
+    named = [name for name, value in options.items() if _is_tensor(value)]
+    if len(named) > 1:  # a kernel takes them in the function's order, whatever the call's
+        order = list(_parameters(function))
+        named.sort(key=lambda name: order.index(name) if name in order else len(order))
+    operands.update((name, options[name]) for name in named)
+    constants.update((name, value) for name, value in options.items() if name not in operands)
+    return tuple(operands.values()), tuple(operands), tuple(constants.items())
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__") or isinstance(value, TensorType | TensorView)
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    signature = _signature(function)
+    return signature.parameters if signature else {}
+
+
+@functools.lru_cache(256)
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # some that are written in C have none
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call that lacks only its operands."""
+
+    function: Callable[..., Any]
+    slots: tuple[Slot, ...]
+    constants: Constants
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "the function")
+
+    def __call__(self, operands: Sequence[Any]) -> Any:
+        given = dict((*zip(self.slots, operands, strict=True), *self.constants))
+        arguments = [given[position] for position in range(sum(isinstance(slot, int) for slot in given))]
+        options = {slot: value for slot, value in given.items() if isinstance(slot, str)}
+        if signature := _signature(self.function):
+            try:
+                signature.bind(*arguments, **options)
+            except TypeError as error:
+                raise OperandError(f"{self.name}: {error}. It takes {', '.join(signature.parameters)}.") from None
+        return self.function(*arguments, **options)
+
+    def operand_names(self) -> list[str]:
+        """The function's own, where a kernel can use them."""
+        by_position = [name for name, p in _parameters(self.function).items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names = [dict(enumerate(by_position)).get(x, "") if isinstance(x, int) else x for x in self.slots]
+        return [
+            name if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and not _TAKEN.fullmatch(name) else f"arg{i}"
+            for i, name in enumerate(name if names.count(name) == 1 else "" for name in names)
+        ]

@@ -1,0 +1,40 @@
+"""The module that states an op."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from ck_mlir import mlir
+from ck_mlir.dialects import attention, conv, formula, gemm, permute
+from ck_mlir.dialects.body import Body
+from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.base import Op, Product
+from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
+from ck_mlir.ops.formula import Formula
+from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm
+from ck_mlir.ops.permute import Permute
+
+_BUILDERS = {
+    Gemm: ("gemm", gemm.contraction),
+    Contraction: ("contraction", gemm.contraction),
+    GroupedGemm: ("grouped_gemm", gemm.contraction),
+    GemmReduce: ("gemm_reduce", gemm.gemm_reduce),
+    Conv: ("conv", conv.forward),
+    ConvBackwardData: ("conv_backward_data", conv.backward_data),
+    ConvBackwardWeight: ("conv_backward_weight", conv.backward_weight),
+    Attention: ("attention", attention.attention),
+    Permute: ("permute", permute.permute),
+}
+
+
+def build(op: Op) -> str:
+    name, builder = (op._name, formula.formula) if isinstance(op, Formula) else _BUILDERS[type(op)]
+    with mlir.context():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function = mlir.declare(name, op._signature)
+        with ir.InsertionPoint(function.entry_block):
+            arguments = Body(op, function.arguments) if isinstance(op, Product) else function.arguments
+            mlir.effect("func.return", *builder(op, arguments))  # type: ignore[operator]
+        module.operation.verify()
+        return str(module)
