@@ -16,7 +16,8 @@ def reference(q, k, v, bias=0, scale=None, causal=False):
     q, k, v, bias = wide(q, k, v, bias)
     scores = (q.shape[-1] ** -0.5 if scale is None else scale) * q @ k.swapaxes(-1, -2) + bias
     if causal:
-        scores = np.where(np.arange(k.shape[-2]) > np.arange(q.shape[-2])[:, None], -np.inf, scores)
+        ahead = k.shape[-2] - q.shape[-2] if causal == "bottom_right" else 0
+        scores = np.where(np.tri(*scores.shape[-2:], ahead, dtype=bool), scores, -np.inf)
     with np.errstate(invalid="ignore"):
         weights = np.nan_to_num(np.exp(scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True)))
     return weights @ v, weights @ np.abs(v)
@@ -87,6 +88,20 @@ def test_any_strides_and_nothing_written_between_the_rows(device):
 def test_no_keys_give_zeros(device):
     result = ck.attention(*operands(5, 0), out=np.ones((1, 2, 5, 64), f16), device=device)
     assert not result.any()
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 150), (150, 70)])
+def test_a_mask_aligned_to_the_bottom_right(device, queries, keys):
+    """With more queries than keys, the first ones see none."""
+    q, k, v = operands(queries, keys, 32, 32, batch=())
+    result = check(device, q, k, v, causal="bottom_right", schedule="block=64x32x32")
+    assert not result[: max(queries - keys, 0)].any()
+
+
+def test_true_is_top_left():
+    q, k, v = operands(3, 9)
+    ops = [ck.Attention.like(q, k, v, causal=x) for x in (True, "top_left", "bottom_right", False)]
+    assert ops[0] == ops[1] and len(set(ops)) == 3
 
 
 def test_tiles_beyond_the_causal_edge_are_skipped():
