@@ -62,6 +62,9 @@ class Plan(ABC):
 
     schedule: Schedule  # with every field that applies filled in
     cost: tuple[float, ...]  # orders the plans of one graph, lowest first; it is never a time
+    # With run-time sizes one schedule serves all variants. It is chosen for the general one, which needs the most
+    # registers, unless the family would then choose badly for the aligned one.
+    prefers_aligned = False
 
     @property
     def workspaces(self) -> Mapping[str, Workspace]:
@@ -96,18 +99,24 @@ class Plan(ABC):
         return launcher.finish(name, multiples, sizes, self.group_tiles, self.counters)
 
 
+T = TypeVar("T")
 P = TypeVar("P", bound=Plan)
 
 
-def rank(candidates: Iterable[Schedule], plans_for: Callable[[Schedule], Iterable[P]]) -> list[P]:
-    """The plans of all candidates that fit, cheapest first. If none fits, the first one's refusal is raised."""
-    plans: list[P] = []
+def fitting(candidates: Iterable[Schedule], make: Callable[[Schedule], Iterable[T]]) -> list[T]:
+    """What `make` gives for the candidates that it does not refuse. If it refuses all, its first reason is raised."""
+    made: list[T] = []
     refusals = []
     for candidate in candidates:
         try:
-            plans += plans_for(candidate)
+            made += make(candidate)
         except ScheduleError as refusal:
             refusals.append(refusal)
-    if not plans:
+    if not made:
         raise refusals[0]
-    return sorted(plans, key=lambda plan: plan.cost)
+    return made
+
+
+def rank(candidates: Iterable[Schedule], plans_for: Callable[[Schedule], Iterable[P]]) -> list[P]:
+    """The plans of all candidates that fit, cheapest first."""
+    return sorted(fitting(candidates, plans_for), key=lambda plan: plan.cost)

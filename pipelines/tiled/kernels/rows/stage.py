@@ -1,0 +1,114 @@
+"""What one launch of this family computes: stores over rows and columns, and the totals that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+from ck_mlir import mlir
+from ck_mlir.pipelines.tiled.graph.function import Store
+from ck_mlir.pipelines.tiled.graph.nodes import Load, Loops, Node, loads, walk
+from ck_mlir.pipelines.tiled.kernels.plan import Workspace
+from ck_mlir.symbolic import ALWAYS, Index, Mask, index, maximum, variable, within
+
+ROW, COLUMN = "_row", "_column"  # a row is all that one total combines, wherever its elements lie in memory
+PART = "_part"  # which share of a total's terms this workgroup has, where the shares go to a workspace
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Node):
+    """`term`, combined along an axis. Totals that its term uses run along the columns."""
+
+    combiner: str
+    term: Node
+    extent: Index
+    axis: str = COLUMN
+
+    def _own_variables(self) -> frozenset[str]:
+        return frozenset({ROW, COLUMN} - {self.axis})
+
+
+def totals_in(*roots: Node) -> list[Total]:
+    return [node for node in walk(roots) if isinstance(node, Total)]
+
+
+def edges(loops: Loops) -> dict[str, Mask]:
+    """For each axis, the test that keeps a tile from overhanging it."""
+    return {axis: within(variable(axis), extent) for axis, extent in loops.items()}
+
+
+def inside(loops: Loops) -> Mask:
+    return reduce(Mask.__and__, edges(loops).values(), ALWAYS)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Each store runs over ROW, COLUMN or both. Loads and stores are masked against a tile's overhang."""
+
+    rows: Index
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def levels(self) -> list[list[Total]]:
+        """The totals along the columns. Each level takes a pass over the row, and uses only earlier levels."""
+        depths: dict[Total, int] = {}
+
+        def depth(total: Total) -> int:
+            if total not in depths:
+                depths[total] = 1 + max(map(depth, totals_in(total.term)), default=-1)
+            return depths[total]
+
+        for total in totals_in(*(store.value for store in self.stores)):
+            depth(total)
+        levels = ([x for x in depths if depths[x] == level and x.axis == COLUMN] for level in range(len(depths)))
+        return [level for level in levels if level]
+
+    @property
+    def totals(self) -> list[Total]:
+        return [total for level in self.levels for total in level]
+
+    @cached_property
+    def column_totals(self) -> list[Total]:
+        return [total for total in totals_in(*(store.value for store in self.stores)) if total.axis == ROW]
+
+    @property
+    def element_stores(self) -> list[Store]:
+        return [store for store in self.stores if len(store.loops) == 2]
+
+    @cached_property
+    def columns(self) -> Index:
+        extents = [*(total.extent for total in self.totals), *(x.loops[COLUMN] for x in self.element_stores)]
+        return reduce(maximum, extents) if extents else index(1)
+
+    @cached_property
+    def roots(self) -> list[Node]:
+        return [*(x.term for x in self.totals + self.column_totals), *(store.value for store in self.stores)]
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads(*self.roots)
+
+    @cached_property
+    def element_loads(self) -> list[Load]:
+        """Those that differ from each element to the next, and so make up the traffic."""
+        axes = {name for load in self.loads for name in load.offset.variables} & {ROW, COLUMN}
+        return [load for load in self.loads if axes and axes <= load.offset.variables]
+
+    def writes(self, tensors: Iterable[str]) -> bool:
+        return not {store.tensor for store in self.stores}.isdisjoint(tensors)
+
+
+class Scratch(dict[str, Workspace]):
+    """The tensors that stages hand on to later ones."""
+
+    def store(self, value: Node, loops: Loops, offset: Index, elements: Index, mask: Mask = ALWAYS) -> Store:
+        """A store of `value` to a new one."""
+        name = f"_scratch{len(self)}"
+        self[name] = Workspace(mlir.dtype_of(value.type), elements)
+        return Store(name, loops, (), offset, mask, value)
+
+
+def read_back(store: Store, values: Mapping[str, Index], mask: Mask) -> Load:
+    """What a store to scratch wrote, at these values of its loops."""
+    return Load(store.value.type, store.tensor, (), store.offset.substitute(values).recombined(), mask)
