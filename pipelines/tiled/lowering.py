@@ -22,9 +22,9 @@ from ck_mlir.pipelines.tiled.graph.reader import read
 from ck_mlir.pipelines.tiled.kernels.attention import plan as attention
 from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
 from ck_mlir.pipelines.tiled.kernels.elementwise import permute
+from ck_mlir.pipelines.tiled.kernels.launcher import Executable
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request
 from ck_mlir.pipelines.tiled.kernels.rows import plan as rows
-from ck_mlir.pipelines.tiled.lang.executable import Executable
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST
 from ck_mlir.signature import Signature
 from ck_mlir.symbolic import index

@@ -9,7 +9,7 @@ import pytest
 import ck_mlir as ck
 from ck_mlir import dialects
 from ck_mlir.api.kernel import lower_and_compile
-from ck_mlir.pipelines.tiled.lang import executable
+from ck_mlir.pipelines.tiled.kernels import launcher
 from ck_mlir.targets import as_target
 from support import assert_close, f64, random, shaped, wide
 
@@ -65,7 +65,7 @@ def test_the_list_of_arguments_decides(gpu, call):
 
 def narrowed(op, schedule, monkeypatch, target="gfx942"):
     """The op's kernel for a HIP that launched at most 4 workgroups along x."""
-    monkeypatch.setattr(executable, "widest_grid", lambda target, threads: 4)
+    monkeypatch.setattr(launcher, "widest_grid", lambda target, threads: 4)
     linalg = dialects.build(op)
     return ck.Kernel(op, linalg, *lower_and_compile(linalg, as_target(target), ck.Schedule.parse(schedule)))
 

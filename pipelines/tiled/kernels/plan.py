@@ -12,7 +12,7 @@ from ck_mlir.dtypes import DType
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import GROUPS, Entry
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.lang.executable import Executable, Launcher
+from ck_mlir.pipelines.tiled.kernels.launcher import Executable, Launcher
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, Region, regions_of
 from ck_mlir.signature import Signature
 from ck_mlir.symbolic import Index

@@ -8,7 +8,7 @@ from ck_mlir import mlir
 from ck_mlir.dtypes import f64
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import FIRST_TILE, GROUPS, Argument, Kind, columns_of
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Region
 from ck_mlir.symbolic import Index, Varies, index, minimum, within
 
@@ -16,7 +16,7 @@ TABLE_NAME = "_table"
 TABLE_REGION = Region(f64)  # for its element size
 
 
-def enter_group(kernel: Kernel, tile: Index) -> Index:
+def enter_group(kernel: KernelBuilder, tile: Index) -> Index:
     """Make the arguments those of the group that has `tile`, and return the tile's number within it."""
     builder, columns, groups = kernel.builder, columns_of(kernel.signature), index(GROUPS)
 
@@ -42,7 +42,7 @@ def enter_group(kernel: Kernel, tile: Index) -> Index:
     return builder.settle(tile - first_tile(group))
 
 
-def receive(kernel: Kernel, argument: Argument, bits: Value) -> None:
+def receive(kernel: KernelBuilder, argument: Argument, bits: Value) -> None:
     """Give a tensor, a scalar or a size its value, from an i64."""
     if argument.kind is Kind.TENSOR:
         kernel.memory.set_address(argument.name, bits)

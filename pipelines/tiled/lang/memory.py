@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm, memref, rocdl
+from iree.compiler.dialects import arith, llvm, memref
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
@@ -18,7 +18,7 @@ from ck_mlir.symbolic import Index, Mask, Varies, index
 
 NEAR_BYTES = 2**31  # a tensor up to this size is addressed with 32-bit offsets
 WIDEST = 16  # bytes in one access
-_GLOBAL, _LDS, _DESCRIPTOR = 1, 3, 8  # LLVM's address spaces
+_GLOBAL, _LDS = 1, 3  # LLVM's address spaces
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def regions_of(signature: Signature) -> dict[str, Region]:
     return regions
 
 
-def _pointer_type(space: int) -> Type:
+def pointer_type(space: int) -> Type:
     return ir.Type.parse(f"!llvm.ptr<{space}>")
 
 
@@ -55,7 +55,7 @@ class GlobalMemory:
         self._builder, self.regions, self._scope = builder, dict(regions), scope
 
     def set_address(self, name: str, address: Value) -> None:
-        self._builder.define(("address", name), llvm.inttoptr(_pointer_type(_GLOBAL), address))
+        self._builder.define(("address", name), llvm.inttoptr(pointer_type(_GLOBAL), address))
 
     def add_part(self, name: str, region: Region, whole: str, start: Index) -> None:
         """Let `name` stand for the part of a workspace that begins at the byte `start`."""
@@ -103,72 +103,6 @@ class GlobalMemory:
             )
 
 
-class PredicatedMemory(GlobalMemory):
-    """For NVIDIA. A masked store is one predicated instruction: a branch would keep an epilogue's passes apart."""
-
-    def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
-        if mask.is_always:
-            super().store(name, offset, mask, value)
-            return
-        size = vectors.length(value) * self.regions[name].dtype.size
-        words = vectors.bitcast(value, vectors.of(max(size // 4, 1), mlir.integer(8 * min(size, 4))))
-        data = [vectors.item(words, i) for i in range(vectors.length(words))]
-        if size < 4:
-            data = [arith.extui(mlir.integer(32), *data)]
-        kind = f"v{len(data)}.b32" if size > 4 else f"b{8 * size}"
-        text = f"@$0 st.global.{kind} [$1], {{{', '.join(f'${2 + i}' for i in range(len(data)))}}};"
-        operands = [self._builder.test(mask), self.pointer(name, offset), *data]
-        llvm.inline_asm(None, operands, text, f"b,l,{'r,' * len(data)}~{{memory}}", has_side_effects=True)
-
-
-class BufferMemory(GlobalMemory):
-    """Through AMD's buffer instructions, where an offset past the limit reads zeros and writes nothing."""
-
-    def __init__(self, builder: Builder, regions: Mapping[str, Region], flags: int) -> None:
-        super().__init__(builder, regions, "agent")
-        self._flags = flags
-
-    def set_address(self, name: str, address: Value) -> None:
-        super().set_address(name, address)
-        settings = (mlir.constant(x, mlir.integer(bits)) for x, bits in ((0, 16), (NEAR_BYTES, 64), (self._flags, 32)))
-        descriptor = rocdl.make_buffer_rsrc(_pointer_type(_DESCRIPTOR), self.pointer(name, index(0)), *settings)
-        self._builder.define(("descriptor", name), descriptor)
-
-    def fills_with_zeros(self, name: str) -> bool:
-        return not self.regions[name].is_far
-
-    def load(self, name: str, offset: Index, mask: Mask, count: int) -> Value:
-        if self.regions[name].is_far:
-            return super().load(name, offset, mask, count)
-        size = count * self.regions[name].dtype.size
-        return rocdl.raw_ptr_buffer_load(vectors.words(size), *self._locate(name, offset, mask))
-
-    def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
-        if self.regions[name].is_far:
-            super().store(name, offset, mask, value)
-            return
-        size = vectors.length(value) * self.regions[name].dtype.size
-        rocdl.raw_ptr_buffer_store(vectors.bitcast(value, vectors.words(size)), *self._locate(name, offset, mask))
-
-    def load_into(self, lds: Value, name: str, offset: Index, mask: Mask) -> None:
-        """Start a load of 16 bytes per lane to consecutive places in LDS. LLVM adds no wait for it."""
-        descriptor, own, shared = self._locate(name, offset, mask)
-        size, zero = self._builder.integer(WIDEST), self._builder.integer(0)
-        rocdl.raw_ptr_buffer_load_async_lds(descriptor, lds, size, own, shared, zero)
-
-    def _locate(self, name: str, offset: Index, mask: Mask) -> tuple[Value, Value, Value]:
-        """The descriptor, the lane's offset and the wave's. Only the wave's should change in the K loop."""
-        builder, offset = self._builder, offset * self.regions[name].dtype.size
-        shared = offset.part(lambda varies: Varies.STEP in varies and Varies.THREAD not in varies)
-        shared -= min(shared.low, 0) if shared.low > -NEAR_BYTES else 0
-        if min(shared.low, (offset - shared).low) < 0:  # the hardware takes both as unsigned
-            shared = index(0)
-        own = builder.integer(offset - shared)
-        if not mask.is_always:
-            own = arith.select(builder.test(mask), own, builder.integer(NEAR_BYTES))
-        return builder.once(("descriptor", name)), own, builder.integer(shared)
-
-
 class Lds:
     """A workgroup's shared memory. Addresses count bytes."""
 
@@ -181,7 +115,7 @@ class Lds:
         if alignment > WIDEST:
             start = arith.andi(arith.addi(start, builder.integer(alignment - 1)), builder.integer(-alignment))
         self.start = builder.bind(arith.shrui(start, builder.integer(4)), Varies.NEVER, 2**14) * WIDEST
-        self._base = llvm.inttoptr(_pointer_type(_LDS), start)
+        self._base = llvm.inttoptr(pointer_type(_LDS), start)
 
     def pointer(self, address: Index) -> Value:
         fixed = address.constant_term

@@ -11,7 +11,7 @@ from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout, place_values
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.symbolic import Index, within
@@ -84,7 +84,12 @@ def pairwise(combiner: str, values: Sequence[Value]) -> Value:
 
 
 def across_threads(
-    kernel: Kernel, layout: Layout, axis: str, combiner: str, values: Sequence[Value], mailbox: Mailbox | None = None
+    kernel: KernelBuilder,
+    layout: Layout,
+    axis: str,
+    combiner: str,
+    values: Sequence[Value],
+    mailbox: Mailbox | None = None,
 ) -> list[Value]:
     sharers = Sharers(layout, axis, kernel.target.wave_size)
     values = [_across_lanes(kernel, combiner, value, sharers.distances) for value in values]
@@ -94,14 +99,14 @@ def across_threads(
     return _across_waves(kernel, combiner, values, sharers, mailbox)
 
 
-def _across_lanes(kernel: Kernel, combiner: str, value: Value, distances: Sequence[int]) -> Value:
+def _across_lanes(kernel: KernelBuilder, combiner: str, value: Value, distances: Sequence[int]) -> Value:
     for distance in distances:
         value = vectors.combine(combiner, value, kernel.exchange(value, distance))
     return value
 
 
 def _across_waves(
-    kernel: Kernel, combiner: str, values: Sequence[Value], sharers: Sharers, mailbox: Mailbox
+    kernel: KernelBuilder, combiner: str, values: Sequence[Value], sharers: Sharers, mailbox: Mailbox
 ) -> list[Value]:
     group, wave, lane = sharers.numbers(kernel.thread)
     dtype, parts, lanes = mlir.dtype_of(values[0].type), sharers.waves * mailbox.workgroups, 2 ** len(sharers.distances)

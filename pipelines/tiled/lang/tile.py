@@ -17,7 +17,7 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled.lang import reduction, vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
 from ck_mlir.symbolic import Index, Varies, index
@@ -25,12 +25,12 @@ from ck_mlir.symbolic import Index, Varies, index
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    kernel: Kernel
+    kernel: KernelBuilder
     layout: Layout
     runs: Sequence[Value]  # this thread's registers in order, as vectors of one length
 
     @classmethod
-    def full(cls, kernel: Kernel, layout: Layout, number: float, element: Type, width: int = 1) -> Tile:
+    def full(cls, kernel: KernelBuilder, layout: Layout, number: float, element: Type, width: int = 1) -> Tile:
         run = mlir.constant(number, vectors.of(width, element))
         return cls(kernel, layout, [run] * (layout.register_count // width))
 

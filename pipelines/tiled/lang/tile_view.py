@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.nodes import Load, Node, walk
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
@@ -21,7 +21,13 @@ class TileView:
     """
 
     def __init__(
-        self, kernel: Kernel, layout: Layout, axis: str, width: int, origin: Point, known: Mapping[Node, Tile] = {}
+        self,
+        kernel: KernelBuilder,
+        layout: Layout,
+        axis: str,
+        width: int,
+        origin: Point,
+        known: Mapping[Node, Tile] = {},
     ) -> None:
         """Memory is accessed in runs of up to `width` along `axis`."""
         self._kernel, self._layout, self._axis, self._width, self._origin = kernel, layout, axis, width, origin

@@ -10,7 +10,7 @@ from ck_mlir.pipelines.program import TILES
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, widened
 from ck_mlir.pipelines.tiled.lang import groups
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.view import Point, access_length, contiguous_axis
 from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
@@ -67,7 +67,7 @@ class Tiling:
         node = choose(self.inside(K, axis) if isinstance(node, Load) else self.inside(K), node, Constant(node.type, 0))
         return TileOperand(widened(node, dtype), dtype, axis, self.block[axis], contiguous_in(self.problem, which))
 
-    def locate(self, kernel: Kernel, tile: Index) -> Point:
+    def locate(self, kernel: KernelBuilder, tile: Index) -> Point:
         """The first batch, row and column of a tile."""
         settle, rows, columns = kernel.builder.settle, self.counts[M], self.counts[N]
         if self._grouped:

@@ -14,7 +14,7 @@ from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, Scalar, Test, loads, walk
 from ck_mlir.pipelines.tiled.lang import small_floats, vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, Mask, variable
 
@@ -62,7 +62,7 @@ def store_length(store: Store, inside: Mask, axis: str, limit: int) -> int:
     return run_length(store.offset, store.mask & inside, axis, min(widest, limit))
 
 
-def write_run(kernel: Kernel, store: Store, at: Point, axis: str, inside: Mask, value: Value) -> None:
+def write_run(kernel: KernelBuilder, store: Store, at: Point, axis: str, inside: Mask, value: Value) -> None:
     """Write consecutive elements along `axis`, by the widest accesses that are right."""
     access, count = kernel.memory.add if store.atomic else kernel.memory.store, vectors.length(value)
     length = store_length(store, inside, axis, count)
@@ -76,7 +76,7 @@ class View:
     `fetch` starts the loads and `finish` uses them, so that other work can go in between.
     """
 
-    def __init__(self, kernel: Kernel, roots: Sequence[Node], axis: str, count: int) -> None:
+    def __init__(self, kernel: KernelBuilder, roots: Sequence[Node], axis: str, count: int) -> None:
         self._kernel, self._roots, self.axis, self.count = kernel, roots, axis, count
         self.lengths = {load: access_length(load, axis, count) for load in loads(*roots)}
 

@@ -9,12 +9,13 @@ from iree.compiler.dialects import rocdl
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd import swizzle
+from ck_mlir.pipelines.tiled.arch.amd.memory import BufferMemory
 from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, TileLayout
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
-from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST, BufferMemory, Lds
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, index
@@ -61,7 +62,7 @@ class DirectTile:
     """Has `Tile`'s methods. Even steps use one buffer, and odd steps another that lies `distance` after it."""
 
     def __init__(
-        self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, distance: int, fragment: FragmentLayout
+        self, kernel: KernelBuilder, layout: TileLayout, lds: Lds, start: int, distance: int, fragment: FragmentLayout
     ) -> None:
         self._kernel, self._layout, self._lds, self._start, self._distance = kernel, layout, lds, start, distance
         self._fragment, self._operand = fragment, layout.operand

@@ -11,7 +11,7 @@ from ck_mlir.pipelines.tiled.arch.amd import swizzle
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
 from ck_mlir.pipelines.tiled.lang.view import Point, View, access_length
@@ -139,7 +139,9 @@ class FragmentLayout:
 
 
 class Tile:
-    def __init__(self, kernel: Kernel, layout: TileLayout, lds: Lds, start: int, fragment: FragmentLayout) -> None:
+    def __init__(
+        self, kernel: KernelBuilder, layout: TileLayout, lds: Lds, start: int, fragment: FragmentLayout
+    ) -> None:
         self._kernel, self._layout, self._lds, self._start = kernel, layout, lds, start
         self._fragment, self._operand, self._read_bytes = fragment, layout.operand, min(fragment.bytes, WIDEST)
         self._view = View(kernel, [self._operand.node], self._operand.contiguous, layout.per_load)

@@ -6,14 +6,14 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.symbolic import Index
 
 
 class HopperCluster:
     """Make one at the kernel's start, and call `wait_for_start` before the first `write`."""
 
-    def __init__(self, kernel: Kernel, size: int, rank: Index) -> None:
+    def __init__(self, kernel: KernelBuilder, size: int, rank: Index) -> None:
         self._builder, self.size, self.rank = kernel.builder, size, rank
         ptx.instruction("barrier.cluster.arrive.relaxed;")
 

@@ -12,7 +12,7 @@ from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
 from ck_mlir.pipelines.tiled.lang.view import Point, View, access_length
@@ -71,7 +71,7 @@ class Tile:
         at = {**origin, self.operand.axis: origin[self.operand.axis] + row, K: step * self.depth + k}
         return at, self.start + line * LINE_BYTES + (chunk ^ thread // 8 % 8) * WIDEST
 
-    def fill(self, kernel: Kernel, lds: Lds, thread: Index, stage: Index, origin: Point, step: Index) -> None:
+    def fill(self, kernel: KernelBuilder, lds: Lds, thread: Index, stage: Index, origin: Point, step: Index) -> None:
         """Load a step's tile with all the threads that `thread` may stand for."""
         builder, rounds = kernel.builder, self.bytes // (WIDEST * (thread.high + 1))
         view = View(kernel, [self.operand.node], self.operand.contiguous, _CHUNK)
@@ -92,7 +92,7 @@ class Tile:
         with builder.loop(0, rounds // together, varies=Varies.STEP | Varies.THREAD) as loop:
             load([loop.index * together + i for i in range(together)])
 
-    def _copy(self, kernel: Kernel, view: View, at: Point, destination: Index) -> None:
+    def _copy(self, kernel: KernelBuilder, view: View, at: Point, destination: Index) -> None:
         builder, node, size = kernel.builder, self.operand.node, self.copy_bytes
         assert isinstance(node, Load)
         for i, (offset, mask) in enumerate(view.accesses(node, at)):
@@ -104,7 +104,7 @@ class Tile:
                 valid,
             )
 
-    def descriptor(self, kernel: Kernel, stage: Index, row: Index, k: int) -> Value:
+    def descriptor(self, kernel: KernelBuilder, stage: Index, row: Index, k: int) -> Value:
         """For the part of the tile that starts at `row` and `k`. `stage` is a shared-memory address."""
         slab = self.lines * LINE_BYTES
         along, across = (index(k), row) if self.is_k_major else (row, index(k))

@@ -18,7 +18,7 @@ from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention
 from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, Rows, Wave
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
@@ -48,7 +48,7 @@ class _State:
 class OnlineSoftmax:
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         problem: Attention,
         tilings: tuple[Tiling, Tiling],
         tiles: tuple[TileLayout, TileLayout],

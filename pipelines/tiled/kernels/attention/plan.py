@@ -16,8 +16,8 @@ from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention, match
 from ck_mlir.pipelines.tiled.kernels.attention.online import OnlineSoftmax
 from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, instructions
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, rank
-from ck_mlir.pipelines.tiled.lang.executable import Launcher
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import access_length
 from ck_mlir.targets import Mma, Target

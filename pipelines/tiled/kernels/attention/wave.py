@@ -19,7 +19,7 @@ from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, Tile
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.symbolic import Index, index, within
 from ck_mlir.targets import Mma, Target
 
@@ -113,7 +113,7 @@ class Layout(FragmentLayout):
 class Wave:
     """One wave's `height` rows of the workgroup's."""
 
-    def __init__(self, kernel: Kernel, layout: Layout, height: int) -> None:
+    def __init__(self, kernel: KernelBuilder, layout: Layout, height: int) -> None:
         self._kernel, self._layout, self._mma = kernel, layout, layout.mma
         line, self._sharer = layout.place(kernel.thread % layout.lanes)
         self.first_row = kernel.thread // layout.lanes * height

@@ -15,7 +15,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
 from ck_mlir.targets import MAX_THREADS, SIMDS, Mma, Target
@@ -157,7 +157,7 @@ class AmdLoop(MainLoop):
         ]
         return next((shape for shape in shapes if shape.bytes <= room), shapes[-1])
 
-    def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
+    def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes)
         pipeline = Pipeline(kernel, lds, self.layouts, self.fragment, self.waves, self.patch)
         with partition.work(kernel) as work:

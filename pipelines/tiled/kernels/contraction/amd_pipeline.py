@@ -27,7 +27,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (
     Timeline,
 )
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, index, minimum
@@ -42,7 +42,7 @@ _State = dict[Any, list[Value]]
 class Pipeline:
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         lds: Lds,
         layouts: Sequence[TileLayout],
         fragment: FragmentLayout,

@@ -14,7 +14,7 @@ from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N, RowReduction
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point, View, contiguous_axis, run_length, runs, store_length, write_run
@@ -55,7 +55,7 @@ def _store_length(tiling: Tiling, store: Store, most: int) -> int:
 class Epilogue:
     """`run` consecutive positions along the output's axis lie in consecutive lanes of one wave."""
 
-    def __init__(self, kernel: Kernel, tiling: Tiling, run: int, most: int) -> None:
+    def __init__(self, kernel: KernelBuilder, tiling: Tiling, run: int, most: int) -> None:
         self._kernel, self._tiling, self._problem = kernel, tiling, tiling.problem
         self.axis, self._run = output_axis(tiling.problem), run
         self.count = per_lane(tiling, run, most, kernel.target)
@@ -92,7 +92,7 @@ class Epilogue:
 class Slot:
     """A tile of partial sums in the workspace, laid out as the output is."""
 
-    def __init__(self, kernel: Kernel, tiling: Tiling, origin: Point, slot: Index, most: int) -> None:
+    def __init__(self, kernel: KernelBuilder, tiling: Tiling, origin: Point, slot: Index, most: int) -> None:
         self._memory, self._tiling, self._origin, self._slot = kernel.memory, tiling, origin, slot
         self.axis, self._dtype = output_axis(tiling.problem), tiling.problem.accumulator
         self.count = min(WIDEST // self._dtype.size, most)
@@ -133,7 +133,7 @@ def _combine_all(reduction: RowReduction, values: Sequence[Value]) -> Value:
     return functools.reduce(lambda x, y: combine(reduction, x, y), values)
 
 
-def across_lanes(kernel: Kernel, reduction: RowReduction, value: Value, lanes: int) -> Value:
+def across_lanes(kernel: KernelBuilder, reduction: RowReduction, value: Value, lanes: int) -> Value:
     """Every one of `lanes` consecutive lanes gets the combination of their values."""
     for bit in range(lanes.bit_length() - 1):
         value = combine(reduction, value, kernel.exchange(value, 1 << bit))

@@ -11,9 +11,9 @@ from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction import epilogue
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import PARTIAL_ROWS, Epilogue, Slot
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Shares
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.executable import Launcher
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
 from ck_mlir.symbolic import ALWAYS, Index, ceil_div, index, maximum, minimum, within
@@ -46,7 +46,9 @@ def finish_tiles(launcher: Launcher, symbol: str, tiling: Tiling, run: int, part
                 sink.finish(at, _add_up(kernel, tiling, origin, at, count, shares), fetched)
 
 
-def _add_up(kernel: Kernel, tiling: Tiling, origin: Point, at: Point, count: int, shares: Shares | None) -> Value:
+def _add_up(
+    kernel: KernelBuilder, tiling: Tiling, origin: Point, at: Point, count: int, shares: Shares | None
+) -> Value:
     zeros = mlir.constant(0, vectors.of(count, tiling.problem.sum.type))
     if shares is None:
         return zeros
@@ -81,5 +83,5 @@ def finish_rows(launcher: Launcher, symbol: str, problem: GemmView, run: int) ->
                 write_run(kernel, store, at, M, ALWAYS, value)
 
 
-def _partial(kernel: Kernel, number: int, offset: Index, value_type: mlir.Type) -> Value:
+def _partial(kernel: KernelBuilder, number: int, offset: Index, value_type: mlir.Type) -> Value:
     return vectors.bitcast(kernel.memory.load(f"{PARTIAL_ROWS}{number}", offset, ALWAYS, 1), value_type)

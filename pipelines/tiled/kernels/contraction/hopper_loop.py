@@ -16,7 +16,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.hopper_pipeline import BARRIER_
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.symbolic import within
@@ -112,7 +112,7 @@ class HopperLoop(MainLoop):
                 f"{target} has {target.lds_bytes}. Try {remedy}."
             )
 
-    def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
+    def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes, SWIZZLE_BYTES)
         pipeline = Pipeline(kernel, lds, self._tiles, self.mma, self._groups, self._stages, self.patch)
         rebalance = (self._consumers, self.threads, self.resident) == (2 * WARPGROUP, 3 * WARPGROUP, 1)

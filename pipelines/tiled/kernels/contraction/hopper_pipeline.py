@@ -16,7 +16,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Patch, PatchShape, Sums
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.builder import Cell, Loop
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, index, maximum, within
@@ -31,7 +31,7 @@ class Pipeline:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelBuilder,
         lds: Lds,
         tiles: Sequence[Tile],
         mma: Mma,

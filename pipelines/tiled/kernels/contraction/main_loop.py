@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape, Sums
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
@@ -34,5 +34,5 @@ class MainLoop(ABC):
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None: ...
 
     @abstractmethod
-    def emit(self, kernel: Kernel, partition: Partition, finish: Finish) -> None:
+    def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         """Multiply each piece of the workgroup's work, and hand its sums to `finish`."""

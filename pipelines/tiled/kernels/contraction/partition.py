@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import ALWAYS, Index, Mask, Varies, ceil_div, index, maximum, minimum, within
@@ -48,17 +48,17 @@ class Partition(ABC):
         self.tiling = tiling
 
     @abstractmethod
-    def work(self, kernel: Kernel) -> AbstractContextManager[Work]:
+    def work(self, kernel: KernelBuilder) -> AbstractContextManager[Work]:
         """The body runs once for each piece of this workgroup's work."""
 
     @abstractmethod
     def busiest(self, units: int) -> Index:
         """The steps of the compute unit that has the most, of so many."""
 
-    def shares(self, kernel: Kernel, tile: Index) -> Shares:
+    def shares(self, kernel: KernelBuilder, tile: Index) -> Shares:
         raise AssertionError("no tile is shared")
 
-    def _worker(self, kernel: Kernel) -> Index:
+    def _worker(self, kernel: KernelBuilder) -> Index:
         """The workgroup, renumbered so that those which share an L2 cache are consecutive."""
         caches, number = kernel.target.l2_caches, kernel.workgroup
         cache = number % caches
@@ -79,7 +79,7 @@ class DataParallel(Partition):
         return ceil_div(self._items, units) * ceil_div(self.tiling.steps, self._pieces)
 
     @contextmanager
-    def _item(self, kernel: Kernel) -> Iterator[Index]:
+    def _item(self, kernel: KernelBuilder) -> Iterator[Index]:
         if not self.repeats:
             yield self._worker(kernel)
             return
@@ -87,7 +87,7 @@ class DataParallel(Partition):
             yield items.index
 
     @contextmanager
-    def work(self, kernel: Kernel) -> Iterator[Work]:
+    def work(self, kernel: KernelBuilder) -> Iterator[Work]:
         with self._item(kernel) as tile:
             yield Work(self.tiling.locate(kernel, tile), index(0), self.tiling.steps)
 
@@ -100,7 +100,7 @@ class SplitK(DataParallel):
         self.slots, self.shared_tiles = self._items, tiling.tiles
 
     @contextmanager
-    def work(self, kernel: Kernel) -> Iterator[Work]:
+    def work(self, kernel: KernelBuilder) -> Iterator[Work]:
         builder, tiles, steps = kernel.builder, self.tiling.tiles, self.tiling.steps
         with self._item(kernel) as item:
             origin = self.tiling.locate(kernel, item % tiles)
@@ -109,7 +109,7 @@ class SplitK(DataParallel):
                 first, stop = (builder.settle(_share(steps, self._pieces, piece + i), steps.high) for i in (0, 1))
                 yield Work(origin, first, stop, None, item)
 
-    def shares(self, kernel: Kernel, tile: Index) -> Shares:
+    def shares(self, kernel: KernelBuilder, tile: Index) -> Shares:
         return Shares(minimum(self.tiling.steps, self._pieces), lambda piece: piece * self.tiling.tiles + tile)
 
 
@@ -132,7 +132,7 @@ class StreamK(Partition):
         return (ceil_div(self._line, self.grid) + whole) * ceil_div(self.grid, units)
 
     @contextmanager
-    def work(self, kernel: Kernel) -> Iterator[Work]:
+    def work(self, kernel: KernelBuilder) -> Iterator[Work]:
         builder, steps, worker = kernel.builder, self.tiling.steps, self._worker(kernel)
         start, end = (builder.settle(_share(self._line, self.grid, worker + i)) for i in (0, 1))
         first_tile = builder.settle(start // steps)
@@ -150,7 +150,7 @@ class StreamK(Partition):
             is_whole = ALWAYS if self.slots == 0 else within(steps - stop + first, 1)
             yield Work(origin, first, stop, is_whole, 2 * worker + minimum(piece, 1))
 
-    def shares(self, kernel: Kernel, tile: Index) -> Shares:
+    def shares(self, kernel: KernelBuilder, tile: Index) -> Shares:
         builder, steps = kernel.builder, self.tiling.steps
         short, longer = self._line // self.grid, self._line % self.grid
 

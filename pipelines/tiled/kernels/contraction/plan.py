@@ -24,9 +24,9 @@ from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import (
 from ck_mlir.pipelines.tiled.kernels.contraction.match import match
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Sums
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
-from ck_mlir.pipelines.tiled.lang.executable import Launcher
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.symbolic import Index, maximum
 from ck_mlir.targets import Target
@@ -73,7 +73,7 @@ class _Launches:
         if self.problem.row_stores and self.problem.extents[BATCH] * self.problem.extents[M] != 0:
             followups.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
 
-    def _finish(self, kernel: Kernel, work: Work, sums: Sums) -> None:
+    def _finish(self, kernel: KernelBuilder, work: Work, sums: Sums) -> None:
         most = sums.shape.per_lane(kernel.target.wave_size)
 
         def whole() -> None:

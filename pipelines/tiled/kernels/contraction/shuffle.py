@@ -13,7 +13,7 @@ from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, Varies, index
@@ -65,7 +65,7 @@ class Sums:
         chunk = chunk // 8 * 8 + (chunk % 8 ^ twist % (line_bytes // WIDEST) ^ chunk // 8 % 2)
         return self.start + line * line_bytes + chunk * WIDEST + byte % WIDEST
 
-    def drain(self, kernel: Kernel, origin: Point, sink: Sink) -> None:
+    def drain(self, kernel: KernelBuilder, origin: Point, sink: Sink) -> None:
         shape, lanes = self.shape, kernel.target.wave_size
         passes = shape.run * shape.lines // (lanes * sink.count)
         width = min(sink.count, WIDEST // shape.dtype.size)

@@ -14,10 +14,10 @@ from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph
 from ck_mlir.pipelines.tiled.graph.nodes import loads, rewrite
 from ck_mlir.pipelines.tiled.kernels.elementwise.match import Elementwise, match
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, rank
 from ck_mlir.pipelines.tiled.lang import vectors
-from ck_mlir.pipelines.tiled.lang.executable import Launcher
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.view import View, access_length, run_length, write_run
 from ck_mlir.symbolic import ALWAYS, Index, Mask, delinearize, index, minimum, variable, within
@@ -53,7 +53,7 @@ class _Side:
     def longest(self, count: int) -> int:
         return math.gcd(self.volume, count)
 
-    def places(self, kernel: Kernel, count: int) -> Iterator[tuple[Index, Mask]]:
+    def places(self, kernel: KernelBuilder, count: int) -> Iterator[tuple[Index, Mask]]:
         """Where this thread's runs of `count` start, and whether they are in the tile."""
         for first in range(0, self.volume, kernel.threads * count):
             place = first + kernel.thread * count
@@ -117,7 +117,7 @@ class PermutePlan(Plan):
             with launcher.kernel(replace(self.dispatch, symbol=name)) as kernel:
                 self._move(kernel)
 
-    def _move(self, kernel: Kernel) -> None:
+    def _move(self, kernel: KernelBuilder) -> None:
         numbers = delinearize(kernel.workgroup, self._tiles)
         tile = {
             _tile_number(loop): kernel.builder.settle(number, int(count) - 1) if count != 1 else index(0)
@@ -130,7 +130,7 @@ class PermutePlan(Plan):
             with kernel.builder.when(in_tile):
                 write_run(kernel, self._writing.store, {**tile, _PLACE: place}, _PLACE, self._writing.inside, run)
 
-    def _read(self, kernel: Kernel, tile: Mapping[str, Index]) -> list[Value]:
+    def _read(self, kernel: KernelBuilder, tile: Mapping[str, Index]) -> list[Value]:
         side, value = self._reading, self._reading.store.value
         inside = side.inside
         if side.volume % (kernel.threads * self._loaded):
@@ -141,7 +141,7 @@ class PermutePlan(Plan):
         fetched = [view.fetch(at) for at in points]
         return [view.finish(at, words)[0] for at, words in zip(points, fetched, strict=True)]
 
-    def _reorder(self, kernel: Kernel, runs: Sequence[Value]) -> list[Value]:
+    def _reorder(self, kernel: KernelBuilder, runs: Sequence[Value]) -> list[Value]:
         assert self.dispatch
         reading, writing, lds = self._reading, self._writing, Lds(kernel.builder, self.dispatch.lds_bytes)
         width = min(self._loaded, WIDEST // self._dtype.size)

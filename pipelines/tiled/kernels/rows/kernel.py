@@ -10,7 +10,7 @@ from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, choose
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, PART, ROW, Total, inside
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
 from ck_mlir.pipelines.tiled.lang.tile import Tile, carrying
@@ -19,7 +19,7 @@ from ck_mlir.symbolic import ALWAYS, Index, Varies, ceil_div, delinearize, index
 
 
 class RowKernel:
-    def __init__(self, kernel: Kernel, geometry: Geometry) -> None:
+    def __init__(self, kernel: KernelBuilder, geometry: Geometry) -> None:
         self._kernel, self._geometry, self._stage = kernel, geometry, geometry.stage
         self._lds = Lds(kernel.builder, geometry.lds_bytes) if geometry.lds_bytes else None
         takers, parts = index(geometry.workers) if geometry.workers else geometry.row_tiles, index(geometry.parts)

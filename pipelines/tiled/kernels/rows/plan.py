@@ -11,6 +11,7 @@ from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.hopper.cluster import HopperCluster
 from ck_mlir.pipelines.tiled.graph.function import Graph
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.kernels.rows import column_totals
 from ck_mlir.pipelines.tiled.kernels.rows.choice import Chooser
@@ -19,7 +20,6 @@ from ck_mlir.pipelines.tiled.kernels.rows.kernel import RowKernel
 from ck_mlir.pipelines.tiled.kernels.rows.match import match
 from ck_mlir.pipelines.tiled.kernels.rows.split import split
 from ck_mlir.pipelines.tiled.kernels.rows.stage import Scratch, Stage
-from ck_mlir.pipelines.tiled.lang.executable import Launcher
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, ceil_div, index
 

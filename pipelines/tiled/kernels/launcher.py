@@ -15,9 +15,10 @@ from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.program import TABLE, Dispatch, Entry, Kind, arguments_of, columns_of, widest_grid
+from ck_mlir.pipelines.tiled.arch.architectures import architecture
 from ck_mlir.pipelines.tiled.lang.builder import Builder
 from ck_mlir.pipelines.tiled.lang.groups import TABLE_NAME, TABLE_REGION, receive
-from ck_mlir.pipelines.tiled.lang.kernel import Kernel
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Region, address_of
 from ck_mlir.signature import MAX_EXTENT, Signature
 from ck_mlir.symbolic import Index, Varies, within
@@ -86,7 +87,7 @@ class Launcher:
         self._layout = mlir.attribute(f"#hal.pipeline.layout<constants = {words}, bindings = [{listed}]>")
 
     @contextmanager
-    def kernel(self, dispatch: Dispatch, attributes: Mapping[str, Any] | None = None) -> Iterator[Kernel]:
+    def kernel(self, dispatch: Dispatch, attributes: Mapping[str, Any] | None = None) -> Iterator[KernelBuilder]:
         """The body runs once for each `kernel.workgroup` below `dispatch.grid`."""
         width = widest_grid(self.target, dispatch.threads)
         if dispatch.grid.high > width and width < MAX_EXTENT:  # no call may count beyond that anyway
@@ -104,7 +105,9 @@ class Launcher:
             pairs = [ir.ArrayAttr.get([ir.StringAttr.get(str(x)) for x in pair]) for pair in attributes.items()]
             function.attributes["passthrough"] = ir.ArrayAttr.get(pairs)
         with ir.InsertionPoint(function.add_entry_block()):
-            kernel = Kernel(self.target, self._signature, self._regions, dispatch.threads)
+            kernel = architecture(self.target).kernel_builder(
+                self.target, self._signature, self._regions, dispatch.threads
+            )
             self._receive(kernel)
             with _numbered(kernel, dispatch):
                 yield kernel
@@ -120,7 +123,7 @@ class Launcher:
             one = mlir.constant(1, mlir.index_type())
             mlir.effect("hal.return", *[*list(block.arguments)[1:], one, one][:3])
 
-    def _receive(self, kernel: Kernel) -> None:
+    def _receive(self, kernel: KernelBuilder) -> None:
         bytes_type = ir.MemRefType.get([WIDEST], mlir.integer(8))
         for i, name in enumerate(self._bindings):
             buffer = hal.interface_binding_subspan(bytes_type, self._layout, i, [], alignment=WIDEST)
@@ -193,7 +196,7 @@ def _grid_axes(dispatch: Dispatch) -> Sequence[Index]:
 
 
 @contextmanager
-def _numbered(kernel: Kernel, dispatch: Dispatch) -> Iterator[None]:
+def _numbered(kernel: KernelBuilder, dispatch: Dispatch) -> Iterator[None]:
     """Number the workgroups of a grid that goes on along y. The spare ones in its last row do nothing."""
     if dispatch.grid_width is None:
         yield
