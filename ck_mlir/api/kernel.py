@@ -141,16 +141,18 @@ _DEFAULT = Schedule()
 @functools.lru_cache(_REMEMBERED_KERNELS)
 def compile_for(op: Op | str, target: Target, schedule: Schedule) -> Kernel:
     linalg = op if isinstance(op, str) else dialects.build(op)
-    tuned = winners.winner(linalg, target) if schedule == _DEFAULT else None
+    described = None if isinstance(op, str) else op
+    tuned = winners.winner(described, linalg, target) if schedule == _DEFAULT else None
     try:
-        program, binary = lower_and_compile(linalg, target, tuned or schedule)
+        program, binary = lower_and_compile(linalg, target, tuned.schedule if tuned else schedule)
     except ScheduleError as error:
         if tuned is None:
             raise
-        path = winners.path_of(linalg, target)
-        raise winners.FORMAT.refusal(path, f"has a winner that no longer fits ({error})") from None
-    kernel = Kernel(None if isinstance(op, str) else op, linalg, program, binary)
-    if (tuned or schedule).pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
+        if tuned.is_certain:
+            raise winners.FORMAT.refusal(tuned.path, f"has a winner that no longer fits ({error})") from None
+        tuned, (program, binary) = None, lower_and_compile(linalg, target, schedule)
+    kernel, asked = Kernel(described, linalg, program, binary), tuned.schedule if tuned else schedule
+    if asked.pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
         warnings.warn(f"{kernel!r} was {kernel.note} Pass pipeline='iree' to accept that.", stacklevel=3)
     if kernel.resources.scratch_bytes:
         spilled = kernel.resources.scratch_bytes

@@ -92,7 +92,7 @@ def forget() -> None:
 
 @functools.lru_cache(_REMEMBERED_OPS)
 def _is_tuned(op: Op, target: Target, schedule: Schedule) -> bool:
-    return schedule == Schedule() and winners.exist() and winners.winner(dialects.build(op), target) is not None
+    return schedule == Schedule() and winners.exist() and winners.winner(op, dialects.build(op), target) is not None
 
 
 @functools.lru_cache(_REMEMBERED_OPS)

@@ -51,6 +51,7 @@ class _Torch:
 
     def __init__(self, torch: Any) -> None:
         self._torch, self.plain_types = torch, (torch.Tensor, torch.nn.Parameter)
+        self._forward_ad = torch.autograd.forward_ad
         self._device_name = functools.cache(self._name_of)
         self._element = functools.cache(lambda dtype: getattr(torch, dtype.numpy.name))
         self.address = torch.Tensor.data_ptr
@@ -65,6 +66,11 @@ class _Torch:
             raise OperandError(
                 "a tensor requires grad, and this call would not record one. "
                 "Pass tensor.detach(), or call under torch.no_grad()."
+            )
+        if self._forward_ad._current_level >= 0 and self._has_tangent(tensor):
+            raise OperandError(
+                "a tensor has a forward-mode tangent, and this call would drop it. "
+                "Use ck_mlir.torch, or pass tensor.detach()."
             )
         if tensor.is_neg():  # the conjugate bit needs a complex type, which is refused above
             raise OperandError("a tensor's memory holds the negation of its values. Pass tensor.resolve_neg().")
@@ -81,6 +87,8 @@ class _Torch:
     def layout(self, tensor: Any) -> Hashable:
         address = tensor.data_ptr()
         is_unusable = not address or tensor.is_neg() or (tensor.requires_grad and self._torch.is_grad_enabled())
+        if self._forward_ad._current_level >= 0:  # only then can there be a tangent, and asking takes long
+            is_unusable = is_unusable or self._has_tangent(tensor)
         return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, address % ALIGNMENT, is_unusable
 
     def empty(self, example: Any, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Any:
@@ -92,6 +100,9 @@ class _Torch:
     def wait_for(self, tensors: Sequence[Any]) -> None:
         for ordinal in {tensor.get_device() for tensor in tensors} - {-1}:
             self._torch.cuda.current_stream(ordinal).synchronize()
+
+    def _has_tangent(self, tensor: Any) -> bool:
+        return self._forward_ad.unpack_dual(tensor).tangent is not None
 
     def _name_of(self, device: Any) -> str:
         if device.type == "cpu":

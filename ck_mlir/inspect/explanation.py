@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ck_mlir.artifacts.parts import Parts
 from ck_mlir.errors import DeviceError
-from ck_mlir.inspect.main_loop_mix import main_loop, mix
+from ck_mlir.inspect.main_loop_mix import find_main_loop, hot_path, instructions_of, mix
 from ck_mlir.inspect.resources import Resources, workgroup_limits
-from ck_mlir.pipelines.program import Dispatch, Program, Workload
+from ck_mlir.pipelines.program import Dispatch, Program
 from ck_mlir.targets import Target
+
+if TYPE_CHECKING:
+    from ck_mlir.emulator import Instruction
 
 Row = tuple[str, str]  # a label and its text
 
@@ -25,14 +29,11 @@ def explain(parts: Parts, resources: Resources) -> str:
         limits = workgroup_limits(own, program.target, _register_cap(parts, symbol))
         rows = [("used when", _condition(program, symbol)), *_footprint(own, limits, program.target)]
         dispatch = dispatches.get(symbol)
-        if dispatch is None or dispatch.mma:
-            rows.append(("main loop", _main_loop(parts, symbol)))
+        rows.append(_code(parts, symbol, multiplies=dispatch is None or dispatch.mma is not None))
         if dispatch is None:
             rows.append(("grid", "chosen by IREE"))
-        elif dispatch.workload:
-            rows.append(("grid", _fullness(dispatch, dispatch.workload, program.target, min(limits.values()))))
         else:
-            rows.append(("grid", f"{dispatch.grid} workgroups"))
+            rows.append(("grid", _fullness(dispatch, program.target, min(limits.values()))))
         lines += [f"kernel {symbol}", *_table(rows)]
     if not resources.kernels and program.schedule.pipeline == "iree":
         lines += _table([("kernels", "IREE chooses their number, resources and grids; see kernel.asm")])
@@ -71,22 +72,30 @@ def _footprint(own: Resources, limits: dict[str, int], target: Target) -> Iterat
     yield "occupancy", f"{_count(resident, 'workgroup')} per compute unit{waves}, limited by {tightest}"
 
 
-def _main_loop(parts: Parts, symbol: str) -> str:
+def _code(parts: Parts, symbol: str, multiplies: bool) -> Row:
+    """The instructions of the loop that multiplies or, if there is none, of the whole kernel."""
+    label = "main loop" if multiplies else "code"
     if parts.binary.hsaco is None:
-        return "not counted: NVIDIA's driver makes the machine code when it loads the PTX"
+        return label, "not counted: NVIDIA's driver makes the machine code when it loads the PTX"
     try:
-        loop = main_loop(parts.binary.hsaco, symbol)
+        instructions = instructions_of(parts.binary.hsaco, symbol)
     except DeviceError as error:
-        return f"not counted: {error}"
-    if not loop:
-        return "no loop has a matrix instruction"
-    counts = (f"{count} {kind.replace('MFMA', parts.program.target.mma_name)}" for kind, count in mix(loop).items())
-    return f"{len(loop)} instructions: {', '.join(counts)}"
+        return label, f"not counted: {error}"
+    if not (loop := find_main_loop(instructions)):
+        return "code", _counts(instructions, parts.program.target)
+    hot = hot_path(loop)
+    skipped = f"; {len(loop) - len(hot)} more run only where needed, as for masking"
+    return label, _counts(hot, parts.program.target) + skipped * (len(hot) < len(loop))
 
 
-def _fullness(dispatch: Dispatch, workload: Workload, target: Target, resident: int) -> str:
-    units = target.compute_units
-    if not all(x.is_constant for x in (dispatch.grid, *workload)):
+def _counts(instructions: Sequence[Instruction], target: Target) -> str:
+    kinds = (f"{count} {kind.replace('MFMA', target.mma_name)}" for kind, count in mix(instructions).items())
+    return f"{len(instructions)} instructions: {', '.join(kinds)}"
+
+
+def _fullness(dispatch: Dispatch, target: Target, resident: int) -> str:
+    units, workload = target.compute_units, dispatch.workload
+    if workload is None or not all(x.is_constant for x in (dispatch.grid, *workload)):
         return f"{dispatch.grid} workgroups; the chip holds {units * resident} at once"
     grid, count, length, longest = map(int, (dispatch.grid, *workload))
     return (

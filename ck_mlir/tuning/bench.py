@@ -24,10 +24,10 @@ def run_time_sizes(op: Op, given: Mapping[str, int]) -> dict[str, int]:
     names = sorted({size for p in signature.tensors for size in p.tensor.shape if isinstance(size, str)})
     groups = {"groups": _USUAL_GROUPS} if signature.grouped else {}
     sizes = {**groups, **given}
-    if sizes.keys() != {*names, *groups} or not all(hasattr(x, "__index__") and x > 0 for x in sizes.values()):
+    if sizes.keys() != {*names, *groups} or not all(sizes.values()):
         wanted = f"a positive value for each of {', '.join(names)}" if names else "nothing, as this op's are fixed"
         raise OperandError(f"sizes={dict(given)} must give {wanted}.")
-    return {GROUPS if name == "groups" else name: int(size) for name, size in sizes.items()}
+    return {GROUPS if name == "groups" else name: size for name, size in sizes.items()}
 
 
 class Bench:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from ck_mlir import cache, compiler, pipelines
 from ck_mlir.api.kernel import Kernel, as_schedule, lower_and_compile
+from ck_mlir.arguments import refuse
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.ops.base import Op
+from ck_mlir.pipelines import Unsupported
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.targets import Target, as_target
 
 if TYPE_CHECKING:
@@ -26,14 +28,32 @@ _SPLITS_PER_BLOCK = 3  # further ones wait until every block has had its turn
 
 
 def propose(
-    linalg: str, target: Target, grouped: bool, wanted: int | Iterable[Schedule | str], sizes: Mapping[str, int]
+    linalg: str, target: Target, wanted: int | Iterable[Schedule | str], sizes: Mapping[str, int]
 ) -> list[Schedule]:
     """So many of the static model's favourites, or the given schedules. Either way the most promising come first."""
-    given = None if isinstance(wanted, int) else [wanted] if isinstance(wanted, str | Schedule) else list(wanted)
-    if given == [] or (isinstance(wanted, int) and wanted < 1):
+    if isinstance(wanted, str | Schedule):
+        wanted = [wanted]
+    if isinstance(wanted, Iterable):
+        given = list(dict.fromkeys(map(as_schedule, wanted)))
+        schedules = sorted(given, key=lambda schedule: _cost(linalg, target, schedule, sizes))
+    elif isinstance(wanted, bool) or not hasattr(wanted, "__index__"):
+        refuse(wanted, "candidates", "a number, or a list of schedules")
+    else:
+        schedules = _favourites(linalg, target, max(wanted, 0), sizes)
+    if not schedules:
         raise ScheduleError(f"candidates={wanted!r} leaves nothing to try. Pass a positive number, or some schedules.")
-    if given:
-        return list(dict.fromkeys(map(as_schedule, given)))
+    return schedules
+
+
+def _cost(linalg: str, target: Target, schedule: Schedule, sizes: Mapping[str, int]) -> tuple[float, ...]:
+    """The model knows only the tiled pipeline, so the rest come last. Compiling says why one does not fit."""
+    if schedule.pipeline != "iree":
+        with suppress(ScheduleError, Unsupported):
+            return pipelines.ranked(linalg, target, schedule, sizes)[0].cost
+    return (math.inf,)
+
+
+def _favourites(linalg: str, target: Target, count: int, sizes: Mapping[str, int]) -> list[Schedule]:
     try:
         ranked = [x.schedule for x in pipelines.ranked(linalg, target, Schedule(), sizes)]
     except Unsupported as reason:
@@ -45,8 +65,7 @@ def propose(
     for schedule in dict.fromkeys(ranked):
         turns[schedule] = seen[schedule.block] // _SPLITS_PER_BLOCK
         seen[schedule.block] += 1
-    assert isinstance(wanted, int)
-    chosen = sorted(turns, key=turns.__getitem__)[:wanted]
+    chosen = sorted(turns, key=turns.__getitem__)[:count]
     return [schedule for schedule in turns if schedule in chosen]
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import ck_mlir as ck
 from ck_mlir import dtypes
 from ck_mlir.dlpack import capsule as protocol
 from ck_mlir.dlpack import empty_like, view_of
@@ -185,3 +186,12 @@ def test_empty_like_keeps_the_library_and_the_layout(library):
 def test_empty_like_asks_for_out_where_it_cannot_allocate(example, strides):
     with pytest.raises(OperandError, match="Pass out="):
         empty_like(example, (2, 3), strides, dtypes.f32)
+
+
+def test_a_forward_mode_tangent_is_refused_even_after_a_plain_call():
+    torch = pytest.importorskip("torch")
+    x, forward_ad = torch.ones(4, 4), torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        ck.gemm(x, x, device="cpu")
+        with pytest.raises(ck.OperandError, match="tangent"):
+            ck.gemm(forward_ad.make_dual(x, x), x, device="cpu")

@@ -7,7 +7,7 @@ import pytest
 
 import ck_mlir as ck
 from ck_mlir.emulator import Instruction, disassembler
-from ck_mlir.inspect.main_loop_mix import find_main_loop, main_loop, mix
+from ck_mlir.inspect.main_loop_mix import find_main_loop, hot_path, main_loop, mix
 
 
 def gemm(m, n, k, target="gfx942", schedule=None, **options):
@@ -35,10 +35,50 @@ def assemble(*lines):
         ),
         pytest.param(["s_branch 2", "v_mfma", "s_cmp", "s_cbranch 1", "s_endpgm"], [1, 2, 3], id="entered midway"),
         pytest.param(["v_mfma", "v_add", "s_cbranch 1", "s_cbranch 0", "s_endpgm"], [0, 1, 2, 3], id="inner copy"),
+        pytest.param(
+            ["v_mfma", "v_cndmask", "s_cbranch 0", "v_mfma", "s_cbranch 3", "s_endpgm"], [3, 4], id="masked copy"
+        ),
     ],
 )
 def test_whole_loop_is_found(lines, expected):
     assert [x.address for x in find_main_loop(assemble(*lines))] == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        pytest.param(["v_mfma", "s_cbranch_scc0 3", "v_cndmask", "s_cbranch 0"], [0, 1, 3], id="arithmetic"),
+        pytest.param(["v_mfma", "s_cbranch_scc0 3", "buffer_load", "s_cbranch 0"], [0, 1, 2, 3], id="a load"),
+        pytest.param(["v_mfma", "s_cbranch_execz 3", "v_add", "s_cbranch 0"], [0, 1, 2, 3], id="some lanes"),
+        pytest.param(
+            ["v_mfma", "s_cbranch_scc0 5", "v_add", "v_add", "s_branch 6", "v_add", "s_cbranch 0"],
+            [0, 1, 5, 6],
+            id="the shorter arm",
+        ),
+    ],
+)
+def test_hot_path_leaves_out_what_whole_waves_skip(lines, expected):
+    assert [x.address for x in hot_path(assemble(*lines))] == expected
+
+
+def test_attention_shows_what_an_unmasked_step_executes():
+    def run(keys):
+        q, k = np.ones((1, 1, 64, 32), "f2"), np.ones((1, 1, keys, 32), "f2")
+        kernel = ck.compile(ck.Attention.like(q, k, k, causal="bottom_right"), "gfx942")
+        with ck.record() as launches:
+            kernel(q, k, k, device="emulator:gfx942")
+        return str(kernel), launches[0]
+
+    (_, before), (text, after) = run(256), run(512)
+    length, mfmas = map(int, re.search(r"main loop +(\d+) instructions: (\d+) MFMA", text).groups())
+    assert after.instructions - before.instructions == (after.mma_count - before.mma_count) // mfmas * length > 0
+
+
+def test_kernel_without_a_matrix_instruction():
+    text = str(ck.compile(ck.Permute.like(np.empty((128, 128), "f2"), (1, 0)), "gfx942"))
+    assert re.search(r"code +\d+ instructions: \d+ global load, \d+ global store", text)
+    assert re.search(r"grid +\d+ workgroups; the chip holds \d+ at once", text)
+    assert "main loop" not in text
 
 
 def test_loop_is_what_a_longer_k_executes_more_of():

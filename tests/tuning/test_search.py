@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import ck_mlir as ck
-from ck_mlir import compiler, dialects, settings, timing, tuning
+from ck_mlir import compiler, dialects, settings, timing
 from ck_mlir.api import specialization
 from ck_mlir.artifacts import winners
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
-from ck_mlir.tuning import candidates
+from ck_mlir.tuning import candidates, search
 from ck_mlir.verification.products import ProductOracle
 from support import ROOT
 
@@ -39,13 +39,13 @@ def timed(monkeypatch):
         log.append(f"block={'x'.join(map(str, kernel.schedule.block))}")
         return TIMES.get(log[-1], 4.0)
 
-    monkeypatch.setattr(tuning, "_place", lambda *_: (posing, as_target("gfx942")))
+    monkeypatch.setattr(search, "_place", lambda *_: (posing, as_target("gfx942")))
     monkeypatch.setattr(timing, "time_kernel", time_kernel)
     return log
 
 
 def stored_path():
-    return winners.path_of(dialects.build(OP), as_target("gfx942"))
+    return winners.path_of(OP, dialects.build(OP), as_target("gfx942"))
 
 
 def eager_block():
@@ -64,9 +64,32 @@ def test_without_a_gpu_the_model_ranks_and_says_so():
     assert compiler.runs == runs
 
 
+def test_without_a_gpu_the_model_ranks_the_candidates_that_are_given():
+    op = ck.Gemm.like(np.empty((3840, 4096), "f2"), np.empty((4096, 4096), "f2").T)
+    best_first = [ck.Schedule.parse(x) for x in ("block=256x128x32", "block=32x32x32", "block=512x512x128")]
+    for given in best_first, best_first[::-1]:
+        with pytest.warns(UserWarning, match="static model"):
+            result = ck.tune(op, "gfx908", candidates=given, progress=False)
+        assert [trial.schedule for trial in result.trials] == best_first
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        ck.Attention.like(*[np.empty((8, 16, 4096, 64), "f2")] * 3),
+        ck.Permute.like(np.empty((4096, 4096), "f2"), (1, 0)),
+    ],
+    ids=["attention", "permute"],
+)
+def test_every_family_ranks_given_candidates_as_it_ranks_its_own(op):
+    linalg, target, iree = dialects.build(op), as_target("gfx942"), ck.Schedule(pipeline="iree")
+    best, *_, worst = candidates.propose(linalg, target, 16, {})
+    assert candidates.propose(linalg, target, [iree, worst, best], {}) == [best, worst, iree]
+
+
 def test_candidates_vary_the_block_and_the_split():
     op = ck.Gemm.like(np.empty((256, 16384), "f2"), np.empty((16384, 256), "f2"))
-    proposed = candidates.propose(dialects.build(op), as_target("h100"), False, 16, {})
+    proposed = candidates.propose(dialects.build(op), as_target("h100"), 16, {})
     assert len(set(proposed)) == 16
     assert len({x.block for x in proposed}) > 4 and len({x.split_k for x in proposed}) > 2
 
@@ -78,6 +101,16 @@ def test_later_calls_use_the_winner(timed):
     assert result.trials[-1].problem and "Timed on a GPU" in str(result)
     assert ck.compile(OP, "gfx942").schedule.block == eager_block() == (64, 64, 32)
     assert ck.compile(OP, "gfx942", "pipeline=tiled").schedule.block != (64, 64, 32)
+
+
+def test_a_winner_outlasts_a_change_of_the_linalg(timed, monkeypatch):
+    first = ck.tune(OP, candidates=TIMES).path
+    assert ck.compile(dialects.build(OP), "gfx942").schedule.block == (64, 64, 32)
+    monkeypatch.setattr(dialects, "build", lambda op, build=dialects.build: build(op) + "// printed another way\n")
+    specialization.forget()
+    assert ck.compile(OP, "gfx942").schedule.block == eager_block() == (64, 64, 32)
+    second = ck.tune(OP, candidates=TIMES).path
+    assert (len(timed), first.exists(), second.exists()) == (3, False, True)
 
 
 def test_numpy_computes_the_reference_once(timed, monkeypatch):
@@ -98,7 +131,7 @@ def test_interrupted_run_keeps_its_measurements(timed, monkeypatch):
         ck.tune(OP, candidates=TIMES)
     assert winners.read(stored_path()).winner is None
     assert ck.tune(OP, candidates=TIMES).schedule.block == (64, 64, 32)
-    assert timed == list(TIMES)
+    assert sorted(timed) == sorted(TIMES)
 
 
 def test_wrong_kernel_cannot_win(timed, monkeypatch):
@@ -181,6 +214,9 @@ def test_winner_that_no_longer_fits_is_refused_by_name():
     [
         ({"device": "cpu"}, "nothing to tune"),
         ({"device": EMULATOR, "target": "gfx90a"}, "is a gfx942"),
+        ({"device": EMULATOR, "candidates": 2.5}, "a number, or a list"),
+        ({"device": EMULATOR, "progress": "no"}, "True or False"),
+        ({"device": EMULATOR, "executor": 4}, "Executor"),
         ({"device": EMULATOR, "candidates": 0}, "nothing to try"),
         ({"device": EMULATOR, "candidates": ["block=512x512x128"]}, "none of the 1 candidates"),
     ],
