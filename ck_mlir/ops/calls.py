@@ -81,6 +81,10 @@ class Call:
                 raise OperandError(f"{self.name}: {error}. It takes {', '.join(signature.parameters)}.") from None
         return self.function(*arguments, **options)
 
+    def options(self) -> dict[Slot, Any]:
+        """The constants by keyword, with the function's defaults for those that were left out."""
+        return {name: p.default for name, p in _parameters(self.function).items()} | dict(self.constants)
+
     def operand_names(self) -> list[str]:
         """The function's own, where a kernel can use them."""
         by_position = [name for name, p in _parameters(self.function).items() if p.kind <= p.POSITIONAL_OR_KEYWORD]

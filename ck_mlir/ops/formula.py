@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,11 +25,12 @@ from ck_mlir.tracing.tape import real_for
 
 @dataclass(frozen=True)
 class _Description:
-    """What `like` was given, with types in place of values."""
+    """What `like` was given, with types in place of values. Run-time sizes take another trace of it."""
 
     call: Call
-    inputs: tuple[Parameter, ...]
+    signature: Signature  # with fixed sizes
     integers: tuple[DType | None, ...]  # the type of each input that is one of numpy's integers
+    ties: Sequence[set[run_time_axes.Origin]] = ()  # axes that must be as long as each other
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,32 +58,48 @@ class Formula(Op):
     def _describe(cls, operands: Sequence[Any], call: Call, out: Any, out_dtype: Any, dynamic: Any = ()) -> Self:
         description = _described(operands, call)
         tape, results = _trace(description, {})
-        function = Function(tuple(tape.steps), tuple(x.position for x in results)).simplified()
+        function, inputs = _function(tape, results), description.signature.parameters
         outs = _per_result(out, "out", len(results), to_all=False)
         out_dtypes = _per_result(out_dtype, "out_dtype", len(results), to_all=cls is Fused)
         outputs = tuple(
-            output_type(given, dtype, x.nominal, _plain(x.lengths), _order(x.ndim, description.inputs, function))
+            output_type(given, dtype, x.nominal, _plain(x.lengths), _order(x.ndim, inputs, function))
             for x, given, dtype in zip(results, outs, out_dtypes, strict=True)
         )
-        return cls(description.inputs, function, outputs, description)._left_to_run_time(dynamic)
+        op = cls(inputs, function, outputs)
+        return replace(
+            op, _description=replace(description, signature=op._signature, ties=tape.ties)
+        )._left_to_run_time(dynamic)
 
     def _left_to_run_time(self, dynamic: Any) -> Self:
         """The op that serves all lengths of these axes of the first tensor, and of the axes that must match them."""
         if not (axes := run_time_axes.chosen(dynamic, self._inputs)):
             return self
-        assert self._description
-        names = run_time_axes.tied(axes, _trace(self._description, {})[0].ties)
-        tape, results = _trace(self._description, names)
-        function = Function(tuple(tape.steps), tuple(x.position for x in results)).simplified()
-        loosened = [
-            Parameter(p.name, run_time_axes.loosened(p, step.shape), p.role) if p in self._signature.tensors else p
-            for p, step in zip(
-                self._signature, [*function.steps[: len(self._inputs)], *(x.step for x in results)], strict=True
-            )
+        if (description := self._description) is None:
+            raise OperandError("an op that was pickled no longer has its function. Describe it again with like.")
+        tape, results = _trace(description, run_time_axes.tied(axes, description.ties))
+        steps = [*tape.steps[: len(self._inputs)], *(x.step for x in results)]
+        parameters = [
+            replace(p, type=run_time_axes.loosened(p, step.shape)) if isinstance(p.type, TensorType) else p
+            for p, step in zip(description.signature, steps, strict=True)
         ]
-        return type(self)(
-            tuple(loosened[: -len(results)]), function, tuple(p.tensor for p in loosened[-len(results) :])
-        )
+        outputs = tuple(p.tensor for p in parameters[len(self._inputs) :])
+        return type(self)(tuple(parameters[: len(self._inputs)]), _function(tape, results), outputs, description)
+
+    @property
+    def _run_time_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, n in enumerate(self._signature.tensors[0].tensor.shape) if isinstance(n, str))
+
+    def _generalizations(self) -> Iterator[tuple[Self, dict[str, int], int]]:
+        """Ops with run-time sizes that would serve this call too, each with those sizes, and with how many calls
+        that differ only in them deserve kernels of their own."""
+        shape = self._signature.tensors[0].tensor.shape_at({})
+        for axes, patience in run_time_axes.candidates(shape):
+            with contextlib.suppress(OperandError):  # the function needs one of those lengths
+                yield self._left_to_run_time(axes), {f"size{axis}": shape[axis] for axis in axes}, patience
+
+    def _random_indices(self, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator) -> dict[str, Any]:
+        """For a check, values of the inputs that must be positions. `shapes` are the inputs'."""
+        return {}
 
     @property
     def _name(self) -> str:
@@ -111,19 +129,21 @@ def _described(operands: Sequence[Any], call: Call) -> _Description:
     if not tensors:
         raise OperandError("no argument is a tensor. Pass a numpy array, or a tensor with DLPack.")
     real = real_for([x.dtype for x in tensors.values()])
-    return _Description(
-        call,
-        tuple(
-            Parameter(name, tensors.get(name) or (i32 if isinstance(x, int | np.integer) else real))
-            for name, x in zip(names, operands, strict=True)
-        ),
-        tuple(as_dtype(x.dtype) if isinstance(x, np.integer) else None for x in operands),
+    inputs = (
+        Parameter(name, tensors.get(name) or (i32 if isinstance(x, int | np.integer) else real))
+        for name, x in zip(names, operands, strict=True)
     )
+    integers = tuple(as_dtype(x.dtype) if isinstance(x, np.integer) else None for x in operands)
+    return _Description(call, Signature(tuple(inputs)), integers)
+
+
+def _function(tape: Tape, results: Sequence[Traced]) -> Function:
+    return Function(tuple(tape.steps), tuple(x.position for x in results)).simplified()
 
 
 def _trace(description: _Description, names: Mapping[tuple[int, int], str]) -> tuple[Tape, list[Traced]]:
     """`names` has the run-time size of some axes, by argument and axis."""
-    inputs = description.inputs
+    inputs = description.signature.inputs
     tape = Tape(real_for([p.dtype for p in inputs]))
     values = []
     for i, p in enumerate(inputs):

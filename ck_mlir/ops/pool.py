@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -133,3 +133,11 @@ class Pool(Formula):
 
 class PoolBackward(Formula):
     _formula = staticmethod(pool_backward)
+
+    def _random_indices(self, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator) -> dict[str, Any]:
+        if "indices" not in shapes or self._description is None:
+            return {}
+        given = self._description.call.options()
+        settings = (given[name] for name in ("layout", "window", "stride", "padding", "dilation", "ceil_mode"))
+        pooling = Pooling.describe(tuple(given["input_shape"]), *settings)
+        return {"indices": pooling.random_indices(shapes["indices"], given["global_indices"], random)}

@@ -125,6 +125,15 @@ class Pooling:
             index = index * index.tape.index(self.shape[axis]) + positions[axis]
         return index.astype(i32)
 
+    def random_indices(self, shape: Sequence[int], are_global: bool, random: np.random.Generator) -> np.ndarray:
+        """For a result of `shape`, the index of some element of each window."""
+        positions, lengths = list(np.indices(shape)), list(shape)
+        for axis, w in self.windows.items():
+            taps = random.integers(w.taps, size=shape)
+            positions[axis], lengths[axis] = positions[axis] * w.stride + taps * w.dilation - w.left, w.size
+        axes = range(len(shape)) if are_global else self.windows
+        return np.ravel_multi_index([positions[i] for i in axes], [max(lengths[i], 1) for i in axes], mode="clip")
+
 
 def _sides(padding: Any, letter: str) -> list[int]:
     sides = padding if isinstance(padding, list | tuple) else (padding, padding)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -94,3 +96,7 @@ class Reduce(Formula):
 
 class ReduceBackward(Formula):
     _formula = staticmethod(reduce_backward)
+
+    def _random_indices(self, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator) -> dict[str, Any]:
+        terms = math.prod(shapes["x"]) // max(math.prod(shapes["dy"]), 1)
+        return {"indices": random.integers(max(terms, 1), size=shapes["dy"])}

@@ -21,7 +21,24 @@ def chosen(dynamic: Any, inputs: Sequence[Parameter]) -> list[Origin]:
             f"dynamic={dynamic!r} must list axes of {first.name} by number, as dynamic=0 does its first."
         )
     axes = dynamic if isinstance(dynamic, list | tuple | str) else [dynamic]
-    return sorted({(number, as_axis(axis, first.tensor.shape_at({}), "dynamic")) for axis in axes})
+    return sorted({(number, as_axis(axis, first.tensor.shape, "dynamic")) for axis in axes})
+
+
+def candidates(shape: Sequence[int]) -> list[tuple[tuple[int, ...], int]]:
+    """The sets of axes that eager calls may come to leave to run time, each with how many kernels come first.
+
+    The last axis is usually the row, and a kernel is faster if it knows that length. An axis of 0 or 1 changes the
+    trace, by broadcasting, and so is never among them.
+    """
+    long = [axis for axis, n in enumerate(shape) if n > 1 and 0 not in shape]
+    leading = [axis for axis in long if axis < len(shape) - 1 or len(shape) == 1]
+    patience = {
+        tuple(long): 32,
+        **{(axis,): 16 for axis in long},
+        tuple(leading): 8,
+        **{(axis,): 2 for axis in leading},
+    }
+    return sorted(((axes, calls) for axes, calls in patience.items() if axes), key=lambda x: x[1])
 
 
 def tied(axes: Sequence[Origin], ties: Sequence[set[Origin]]) -> dict[Origin, str]:

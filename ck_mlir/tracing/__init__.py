@@ -6,10 +6,11 @@ from ck_mlir.tracing.reductions import first_position, flat_positions
 from ck_mlir.tracing.slices import fixed_length, gather, windows
 from ck_mlir.tracing.steps import PRIMITIVES, Function, Step
 from ck_mlir.tracing.tape import Tape, as_i32
-from ck_mlir.tracing.traced import IMPLEMENTED, Traced
+from ck_mlir.tracing.traced import ATTRIBUTES, IMPLEMENTED, Traced
 from ck_mlir.tracing.tracer import apply_elementwise, guarded, trace
 
 __all__ = [
+    "ATTRIBUTES",
     "IMPLEMENTED",
     "PRIMITIVES",
     "Function",

@@ -15,7 +15,7 @@ from ck_mlir.tracing.tape import tape_of
 from ck_mlir.tracing.traced import IMPLEMENTED, Traced, as_length, implements
 
 
-def as_axis(axis: Any, shape: Shape, name: str = "axis") -> int:
+def as_axis(axis: Any, shape: Sequence[object], name: str = "axis") -> int:
     rank = len(shape)
     if isinstance(axis, bool) or not hasattr(axis, "__index__") or not -rank <= operator.index(axis) < rank:
         remedy = f"Use an integer from {-rank} to {rank - 1}." if rank else "A scalar has none."

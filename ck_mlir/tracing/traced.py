@@ -188,6 +188,10 @@ class Size(Traced):
         return repr(self.length)
 
 
+# All that a function can name on a traced value. None of it can change between calls.
+ATTRIBUTES = frozenset(name for name in vars(Traced) if not name.startswith("_"))
+
+
 def as_length(value: Any) -> Length:
     if isinstance(value, Size):
         return value.length

@@ -6,8 +6,10 @@ from typing import Any
 
 from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.base import Op, Product
+from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.permute import Permute
 from ck_mlir.verification.attention import AttentionOracle
+from ck_mlir.verification.formulas import FormulaOracle
 from ck_mlir.verification.oracle import Oracle
 from ck_mlir.verification.permute import PermuteOracle
 from ck_mlir.verification.products import ProductOracle
@@ -16,6 +18,7 @@ ORACLES: dict[type[Op], type[Oracle[Any]]] = {
     Product: ProductOracle,
     Attention: AttentionOracle,
     Permute: PermuteOracle,
+    Formula: FormulaOracle,
 }
 
 
