@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ck_mlir.launch import fingerprint
 from ck_mlir.launch.checks import new_result
 from ck_mlir.launch.devices import choose_device
 from ck_mlir.ops.base import Op
+from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
 from ck_mlir.pipelines.program import GROUPS
@@ -97,20 +98,26 @@ def _is_tuned(op: Op, target: Target, schedule: Schedule) -> bool:
 
 @functools.lru_cache(_REMEMBERED_OPS)
 def _for_op(op: Op, target: Target, schedule: Schedule) -> Kernel:
-    if not isinstance(op, Gemm | GemmReduce) or _is_tuned(op, target, schedule):
+    if not isinstance(op, Gemm | GemmReduce | Formula) or _is_tuned(op, target, schedule):
         return compile_for(op, target, schedule)
     if any(p.tensor.span_at({}) * p.dtype.size > NEAR_BYTES for p in op._signature.tensors):
         return compile_for(op, target, schedule)
-    families = {letters: general for letters in _PATIENCE if (general := op._left_to_run_time(letters)) != op}
-    for letters, general in families.items():
-        if _seen[general, target, schedule] >= _PATIENCE[letters]:
-            sizes = {
-                label: size for label, size in op._label_sizes(op._a.shape, op._b.shape).items() if label[:1] in letters
-            }
+    families = set()
+    for general, sizes, patience in op._generalizations() if isinstance(op, Formula) else _generalizations(op):
+        if _seen[general, target, schedule] >= patience:
             return _for_sizes(general, target, schedule, _buckets(sizes))
+        families.add((general, target, schedule))
     kernel = compile_for(op, target, schedule)
-    _seen.update({(general, target, schedule) for general in families.values()})
+    _seen.update(families)
     return kernel
+
+
+def _generalizations(op: Contraction) -> Iterator[tuple[Op, dict[str, int], int]]:
+    """Ops with run-time sizes that serve `op` too, each with those sizes and its patience."""
+    sizes = op._label_sizes(op._a.shape, op._b.shape)
+    for letters, patience in _PATIENCE.items():
+        if (general := op._left_to_run_time(letters)) != op:
+            yield general, {label: size for label, size in sizes.items() if label[:1] in letters}, patience
 
 
 def _buckets(sizes: dict[str, int]) -> tuple[tuple[str, int], ...]:
@@ -120,5 +127,5 @@ def _buckets(sizes: dict[str, int]) -> tuple[tuple[str, int], ...]:
 
 
 @functools.lru_cache(_REMEMBERED_OPS)
-def _for_sizes(op: Contraction, target: Target, schedule: Schedule, typical: tuple[tuple[str, int], ...]) -> Kernel:
+def _for_sizes(op: Op, target: Target, schedule: Schedule, typical: tuple[tuple[str, int], ...]) -> Kernel:
     return compile_for(op, target, pipelines.schedule_for(dialects.build(op), target, schedule, dict(typical)))

@@ -15,23 +15,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ck_mlir import dlpack, epilogue, tracing
+from ck_mlir import dlpack, dtypes, epilogue, tracing
 from ck_mlir.ops.gemm import RowReduction
 from ck_mlir.ops.operands import Elementwise
 
 T = TypeVar("T")
 
 _DEEPEST = 8  # functions that call functions
+_NAMING = (*dis.hasname, *dis.hasfree)
 _PLAIN_SCALARS = frozenset({float, int, bool, type(None)})
 _PURE = {
     id(function): function
     for function in (
-        *(abs, round, min, max, float, int, np.float16, np.float32, np.float64, np.int32),
-        *(np.square, np.clip, np.round, *tracing.PRIMITIVES.values()),
+        *(abs, round, min, max, sum, float, int, bool, len, range, slice, tuple, list, zip, enumerate, reversed),
+        *(isinstance, np.zeros, np.ones, np.full, np.finfo, np.iinfo, *(dtype.numpy.type for dtype in dtypes.ALL)),
+        *tracing.IMPLEMENTED,
         *(x for x in vars(epilogue).values() if isinstance(x, FunctionType) and x.__module__ == epilogue.__name__),
         *filter(callable, vars(math).values()),
     )
 }
+_FIXED_ATTRIBUTES = tracing.ATTRIBUTES | {"append", "eps", "tiny"}  # of a function's own values
 
 
 class Opaque(Exception):
@@ -72,7 +75,7 @@ def of_argument(value: Any) -> Hashable:
 
 def of_option(value: Any) -> Hashable:
     """Of a keyword argument, whose value is compiled in."""
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str) or type(value) is int:
         return value
     if isinstance(value, list | tuple):
         return tuple(map(of_option, value))
@@ -91,11 +94,15 @@ def _of_constant(value: Any, depth: int) -> Hashable:
     """Of something that a traced function may read, and cannot change."""
     kind: type = type(value)
     if kind in _PLAIN_SCALARS or kind is str:
-        return repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
+        return kind, repr(value)  # which tells 1 from 1.0, and 0.0 from -0.0
     if id(value) in _PURE:
         return id(value)
     if kind is FunctionType and depth < _DEEPEST:
         return _of_function(value, depth + 1)
+    if kind is functools.partial:
+        return kind, _of_constant((value.func, value.args, *value.keywords.items()), depth + 1)
+    if isinstance(value, np.dtype):
+        return np.dtype, value
     if kind is tuple:
         return tuple(_of_constant(x, depth) for x in value)
     if isinstance(value, np.number | np.bool_):
@@ -105,10 +112,17 @@ def _of_constant(value: Any, depth: int) -> Hashable:
 
 def _of_function(function: FunctionType, depth: int) -> Hashable:
     """Its code, and the present value of everything outside it that the code reads."""
+    if function.__globals__.get("__name__") == "ck_mlir.api.formulas" and (
+        formula := vars(function).get("__wrapped__")
+    ):
+        return _of_constant(formula, depth) if hasattr(function, "like") else function  # fused, or one of our own
     code, reads = function.__code__, _reads(function.__code__)
-    if reads is None or function.__kwdefaults__:
+    if reads is None:
         raise Opaque
-    key = [code, _of_constant(function.__defaults__, depth)]
+    defaults = function.__defaults__
+    if function.__kwdefaults__:
+        defaults = defaults, *function.__kwdefaults__.items()
+    key = [code, _of_constant(defaults, depth)]
     for name, *attributes in reads:
         try:
             if name in code.co_freevars and function.__closure__:
@@ -126,20 +140,28 @@ def _of_function(function: FunctionType, depth: int) -> Hashable:
 
 
 @functools.lru_cache(1024)
-def _reads(code: CodeType) -> list[list[str]] | None:
-    """The outer names that the code loads, each with its chain of attributes. None if it names anything else."""
-    if code.co_cellvars or any(isinstance(x, CodeType) for x in code.co_consts):
-        return None
+def _reads(code: CodeType, own: frozenset[str] = frozenset()) -> list[list[str]] | None:
+    """The outer names that the code loads, each with its chain of attributes. None if it names anything else.
+
+    `own` are the variables that a function shares with the lambdas and comprehensions inside it.
+    """
+    own = own.intersection(code.co_freevars).union(code.co_cellvars)
     chains: list[list[str]] = []
+    for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
+        if (found := _reads(inner, own)) is None:
+            return None
+        chains += found
     in_chain = False
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            chains.append([instruction.argval])
+        name, is_attribute = instruction.argval, instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_own = instruction.opcode in dis.hasfree and (name in own or instruction.opname == "LOAD_CLOSURE")
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and not is_own:
+            chains.append([name])
             in_chain = True
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and in_chain and not instruction.is_jump_target:
-            chains[-1].append(instruction.argval)
-        elif instruction.opcode in dis.hasname or instruction.opcode in dis.hasfree:
-            return None
-        else:
+        elif is_attribute and in_chain and not instruction.is_jump_target:
+            chains[-1].append(name)
+        elif is_own or (is_attribute and name in _FIXED_ATTRIBUTES) or instruction.opcode not in _NAMING:
             in_chain = False
+        else:
+            return None
     return chains

@@ -7,6 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -34,8 +35,8 @@ def split_call(
         (operands if is_operand else constants)[position] = value
     named = [name for name, value in options.items() if _is_tensor(value)]
     if len(named) > 1:  # a kernel takes them in the function's order, whatever the call's
-        order = list(_parameters(function))
-        named.sort(key=lambda name: order.index(name) if name in order else len(order))
+        order = _variables(getattr(function, "__code__", None))
+        named.sort(key=lambda name: order.get(name, len(order)))
     operands.update((name, options[name]) for name in named)
     constants.update((name, value) for name, value in options.items() if name not in operands)
     return tuple(operands.values()), tuple(operands), tuple(constants.items())
@@ -51,6 +52,10 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 @functools.lru_cache(256)
+def _variables(code: CodeType | None) -> dict[str, int]:
+    return {name: position for position, name in enumerate(code.co_varnames if code else ())}
+
+
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function)

@@ -30,6 +30,7 @@ class _Description:
     call: Call
     signature: Signature  # with fixed sizes
     integers: tuple[DType | None, ...]  # the type of each input that is one of numpy's integers
+    function: Function | None = None  # its trace with those sizes
     ties: Sequence[set[run_time_axes.Origin]] = ()  # axes that must be as long as each other
 
 
@@ -67,7 +68,7 @@ class Formula(Op):
         )
         op = cls(inputs, function, outputs)
         return replace(
-            op, _description=replace(description, signature=op._signature, ties=tape.ties)
+            op, _description=replace(description, signature=op._signature, function=function, ties=tape.ties)
         )._left_to_run_time(dynamic)
 
     def _left_to_run_time(self, dynamic: Any) -> Self:
@@ -85,6 +86,10 @@ class Formula(Op):
         outputs = tuple(p.tensor for p in parameters[len(self._inputs) :])
         return type(self)(tuple(parameters[: len(self._inputs)]), _function(tape, results), outputs, description)
 
+    def _traces_as_before(self) -> bool:
+        """A value that the function closes over may have changed since."""
+        return bool(self._description and _function(*_trace(self._description, {})) == self._description.function)
+
     @property
     def _run_time_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, n in enumerate(self._signature.tensors[0].tensor.shape) if isinstance(n, str))
@@ -94,7 +99,7 @@ class Formula(Op):
         that differ only in them deserve kernels of their own."""
         shape = self._signature.tensors[0].tensor.shape_at({})
         for axes, patience in run_time_axes.candidates(shape):
-            with contextlib.suppress(OperandError):  # the function needs one of those lengths
+            with contextlib.suppress(Exception):  # it ran on these lengths as numbers, so it needs one of them
                 yield self._left_to_run_time(axes), {f"size{axis}": shape[axis] for axis in axes}, patience
 
     def _random_indices(self, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dlpack
+from ck_mlir.arguments import refuse
 from ck_mlir.dtypes import CK_TYPES, DType, as_dtype, check_among, f32, f64, i32
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import ALIGNMENT, MAX_EXTENT, TensorType, packed_strides, span
@@ -36,6 +37,8 @@ def elementwise(function: Callable[..., Any], *arguments: Any, dtype: Any = None
     The first argument is a tensor; others broadcast to it, or are scalars. The value is rounded to
     `dtype`, by default the first argument's, before it is multiplied.
     """
+    if function is not None and not callable(function):
+        refuse(function, "function", "a function of the elements")
     return Elementwise(function, arguments, None if dtype is None else as_dtype(dtype))
 
 

@@ -81,7 +81,10 @@ def windows(x: Traced, axes: Mapping[int, tuple[int, int, int]]) -> Traced:
     """Sliding windows, given the taps, stride and dilation of some axes. The taps become new axes at the end."""
     shape = list(x.lengths)
     for axis, (taps, stride, dilation) in axes.items():
-        shape[axis] = (fixed_length(x, axis, "a window") - (taps - 1) * dilation - 1) // stride + 1
+        reach = (taps - 1) * dilation + 1
+        shape[axis] = (fixed_length(x, axis, "a window") - reach) // stride + 1
+        if shape[axis] == 1:  # the taps alone index the axis then, and linalg wants them to span it
+            x = _select(x, {axis: range(reach)})
         shape.append(taps)
     detail = tuple((axis, stride, dilation) for axis, (_, stride, dilation) in axes.items())
     return x.tape.rearrange("windows", x, detail=detail, shape=tuple(shape))

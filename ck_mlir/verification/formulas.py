@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from ck_mlir import dialects
-from ck_mlir.errors import OperandError
 from ck_mlir.ops.formula import Formula
 from ck_mlir.signature import Parameter
 from ck_mlir.tracing.steps import Function, RunTimeLength, Step
@@ -89,11 +88,11 @@ def _with_results(run: Run) -> Run:
 
 def _by_rows(op: Formula) -> Formula | None:
     """The op for any number of rows, if each row of its results depends only on that row of its inputs."""
-    with contextlib.suppress(OperandError):
+    with contextlib.suppress(Exception):  # the function may need the number of rows
         general = op._left_to_run_time((0, *op._run_time_axes))
         function = general._function
         has_rows = all(function.steps[i].shape[:1] == (_ROWS,) for i in function.results)
-        if has_rows and all(_keeps_rows(step, function) for step in function.steps):
+        if has_rows and op._traces_as_before() and all(_keeps_rows(step, function) for step in function.steps):
             return general
     return None
 
