@@ -34,10 +34,10 @@ class TensorType:
         return all(isinstance(extent, int) for extent in self.extents)
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(resolve(extent, sizes) for extent in self.shape)
+        return _resolve_all(self.shape, sizes)
 
     def strides_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(resolve(extent, sizes) for extent in self.strides)
+        return _resolve_all(self.strides, sizes)
 
     def span_at(self, sizes: Mapping[str, int]) -> int:
         """The number of elements from the aligned address to the end of the tensor."""
@@ -102,6 +102,10 @@ class Signature:
 
 def resolve(extent: Extent, sizes: Mapping[str, int]) -> int:
     return sizes[extent] if isinstance(extent, str) else extent
+
+
+def _resolve_all(extents: Sequence[Extent], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple([sizes[x] if isinstance(x, str) else x for x in extents])  # every call comes here several times
 
 
 def span(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from ck_mlir.pipelines.schedule import Schedule
@@ -17,7 +18,7 @@ GROUPS, TILES = "_groups", "_tiles"
 POINTER_BYTES, WORD_BYTES = 8, 4
 
 
-class Kind(enum.Enum):
+class Kind(enum.StrEnum):
     TENSOR = "tensor"  # its address, rounded down to `ALIGNMENT`
     WORKSPACE = "workspace"
     TABLE = "table"  # the address of the groups' table
@@ -136,7 +137,7 @@ class Entry:
     group_tiles: Index | None = None  # the tiles of one group, if it takes a table
     columns: tuple[Argument, ...] = ()  # of that table
 
-    @property
+    @cached_property
     def workspace_bytes(self) -> dict[str, Index]:
         names = [x.name for x in self.arguments if x.kind is Kind.WORKSPACE]
         return dict(zip(names, self.workspaces, strict=True))

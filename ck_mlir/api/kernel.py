@@ -129,13 +129,14 @@ def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | 
 
 def as_schedule(schedule: Schedule | str | None) -> Schedule:
     if isinstance(schedule, str):
-        return Schedule.parse(schedule)
+        return _parsed(schedule)
     if not isinstance(schedule, Schedule | None):
         raise ScheduleError(f"schedule={schedule!r} must be a ck.Schedule, or its printed form.")
     return schedule or _DEFAULT
 
 
 _DEFAULT = Schedule()
+_parsed = functools.lru_cache(_REMEMBERED_KERNELS)(Schedule.parse)  # an eager call brings its text every time
 
 
 @functools.lru_cache(_REMEMBERED_KERNELS)

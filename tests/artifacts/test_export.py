@@ -227,3 +227,30 @@ def test_folder_that_cannot_be_made(on_cpu, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ck.Error, match="cannot save"):
         on_cpu.save(tmp_path / "file" / "kernel")
+
+
+NAMED_BY_KEYWORDS = """
+func.func @f(%a: tensor<?x?xf16> {ck.shape = ["True", "lambda"], ck.strides = ["lambda", 1]},
+             %b: tensor<?x?xf16> {ck.shape = ["lambda", "min"], ck.strides = ["min_", 1]},
+             %out: tensor<?x?xf32> {ck.shape = ["True", "min"], ck.strides = ["min", 1], ck.role = "output"})
+    -> tensor<?x?xf32> {
+  %zero = arith.constant 0.0 : f32
+  %zeros = linalg.fill ins(%zero : f32) outs(%out : tensor<?x?xf32>) -> tensor<?x?xf32>
+  %c = linalg.matmul ins(%a, %b : tensor<?x?xf16>, tensor<?x?xf16>) outs(%zeros : tensor<?x?xf32>) -> tensor<?x?xf32>
+  return %c : tensor<?x?xf32>
+}"""
+
+
+def test_a_size_named_like_a_keyword_stays_a_size(tmp_path):
+    ck.compile(NAMED_BY_KEYWORDS, "gfx942", "block=32x32x32").save(tmp_path)
+    a, b, out = normal(70, 9), normal(9, 33), np.full((70, 33), np.nan, np.float32)
+    sizes = {"True_": 70, "lambda_": 9, "min__": 33, "min_": 33}
+    launch_from_manifest(tmp_path, {"arg0": a, "arg1": b, "arg2": out}, sizes)
+    assert_close(out, product(a, b))
+    assert_close(ck.load(tmp_path)(a, b, device=EMULATOR), product(a, b))
+
+
+def test_oversized_manifest_is_refused(tmp_path):
+    (tmp_path / "kernel.json").write_bytes(b" " * (2**24 + 1))
+    with pytest.raises(ck.Error, match="limit of 16777216 bytes"):
+        ck.load(tmp_path)
