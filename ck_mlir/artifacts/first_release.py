@@ -29,7 +29,7 @@ def _activations(c: Any, *others: Any) -> Any:
     return epilogue.where(c > 0, smooth, epilogue.relu(sum(others, c)))
 
 
-_SAMPLES: dict[type[Op], tuple[Callable[[], Op], str]] = {
+_SAMPLES: dict[type, tuple[Callable[[], Op], str]] = {
     Gemm: (lambda: Gemm.like(_X, _X, _X, 0.5, epilogue=_activations, dynamic="m"), "4737cd8c4c1ef0a5ccc2b09292c01637"),
     Contraction: (
         lambda: Contraction.like("abcd,abed->aebc", _X, _X, epilogue=_activations),
@@ -58,7 +58,7 @@ _SAMPLES: dict[type[Op], tuple[Callable[[], Op], str]] = {
 
 
 @functools.cache
-def is_restated(kind: type[Op]) -> bool:
+def is_restated(kind: type) -> bool:
     """Whether ops of this kind may have had another linalg text then. False for a kind that came later."""
     if kind not in _SAMPLES:
         return False

@@ -78,7 +78,8 @@ def winner(op: Op | None, linalg: str, target: Target) -> Winner | None:
 def _winner_by_title(op: Op, target: Target) -> Winner | None:
     """Once an op's linalg has changed, all that ties it to a file of the first release is the title inside."""
     files = sorted(_folder().glob(f"{target}-{'[0-9a-f]' * 32}.json"))
-    if not files or not first_release.is_restated(type(op)):
+    kind: type = type(op)
+    if not files or not first_release.is_restated(kind):
         return None
     found = []
     for path in files:

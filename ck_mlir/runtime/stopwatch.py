@@ -15,7 +15,7 @@ from ck_mlir.runtime.device import Device
 from ck_mlir.runtime.memory import GpuMemory
 
 _NON_BLOCKING = 1  # a stream that leaves other threads free to use the default one while it is captured
-_THREAD_LOCAL = 1  # a capture that restricts only this thread
+_RELAXED = 2  # a capture that forbids no call, as the garbage collector may free a buffer at any time
 # The functions that CUDA's driver names differently from HIP.
 _CUDA_NAMES = {
     "StreamCreateWithFlags": "StreamCreate",
@@ -43,7 +43,7 @@ def milliseconds_of(device: Device, queue: Callable[[int], object]) -> float:
             return handle
 
         stream, graph = create("StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING), c_void_p()
-        call("StreamBeginCapture", stream, _THREAD_LOCAL)
+        call("StreamBeginCapture", stream, _RELAXED)
         try:
             queue(stream.value or 0)
         finally:

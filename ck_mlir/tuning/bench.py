@@ -13,6 +13,7 @@ from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.verification import samples
 from ck_mlir.verification.checker import Checker
+from ck_mlir.verification.registry import oracle_for
 
 _REPEATS = 50
 _USUAL_GROUPS = 8
@@ -32,9 +33,9 @@ def run_time_sizes(op: Op, given: Mapping[str, int]) -> dict[str, int]:
 
 class Bench:
     def __init__(self, op: Op, device: str, sizes: Mapping[str, int]) -> None:
-        random = np.random.default_rng(0)
-        inputs = [samples.random_argument(p, sizes, random) for p in op._signature.inputs]
-        self._checker = Checker(op._signature, op, [inputs], random, copies=sizes.get(GROUPS, 1))
+        random, oracle = np.random.default_rng(0), oracle_for(op)
+        inputs = oracle.valid([samples.random_argument(p, sizes, random) for p in op._signature.inputs], random)
+        self._checker = Checker(op._signature, oracle, [inputs], random, copies=sizes.get(GROUPS, 1))
         self._device = device
 
     def verify(self, kernel: Kernel) -> None:

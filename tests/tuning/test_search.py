@@ -78,8 +78,9 @@ def test_without_a_gpu_the_model_ranks_the_candidates_that_are_given():
     [
         ck.Attention.like(*[np.empty((8, 16, 4096, 64), "f2")] * 3),
         ck.Permute.like(np.empty((4096, 4096), "f2"), (1, 0)),
+        ck.Softmax.like(np.empty((4096, 4096), "f2")),
     ],
-    ids=["attention", "permute"],
+    ids=["attention", "permute", "rows"],
 )
 def test_every_family_ranks_given_candidates_as_it_ranks_its_own(op):
     linalg, target, iree = dialects.build(op), as_target("gfx942"), ck.Schedule(pipeline="iree")
