@@ -71,7 +71,7 @@ def importing(c):
         (lambda c: table[0] * c, False),
         (lambda c: (lambda: SCALE)() * c, True),
         (lambda c: sum([SCALE * c for _ in range(1)]).clip(-math.inf, None), True),
-        (lambda c: [x.scale * c for x in [settings]][0], False),
+        (lambda c: sum(x.scale * c for x in [settings]), False),
         (lambda c: globals()["SCALE"] * c, False),
         (importing, False),
     ],
