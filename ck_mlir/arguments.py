@@ -41,7 +41,7 @@ def as_integer(value: Any, name: str, least: int = 0, most: int | None = None) -
 
 def as_sizes(value: Any, name: str = "sizes") -> dict[str, int]:
     """Sizes by name. None stands for none."""
-    if not isinstance(value, Mapping | None):
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         refuse(value, name, 'a mapping from names to sizes, such as {"m": 512}')
     return {key: as_integer(size, f"{name}[{key!r}]") for key, size in (value or {}).items()}
 

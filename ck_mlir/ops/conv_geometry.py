@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ck_mlir.arguments import as_integer
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import MAX_EXTENT
 
@@ -162,6 +162,4 @@ def per_axis(value: Any, name: str, axes: Sequence[str]) -> Sequence[Any]:
 
 
 def _whole(value: Any, what: str, least: int) -> int:
-    if not hasattr(value, "__index__") or not least <= value <= MAX_EXTENT:
-        raise OperandError(f"{what} is {value!r}; it must be an integer from {least} to {MAX_EXTENT}.")
-    return operator.index(value)
+    return as_integer(value, what, least, MAX_EXTENT)

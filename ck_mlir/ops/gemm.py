@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ck_mlir.arguments import refuse
 from ck_mlir.dtypes import DType, f32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue, Product, common_fields
@@ -123,7 +124,9 @@ class RowReduction:
     function: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in ("sum", "mean", "max", "min"):
+        if not (self.function is None or callable(self.function)):
+            refuse(self.function, "a row reduction's function", "a function of one element, or None")
+        if not isinstance(self.kind, str) or self.kind not in ("sum", "mean", "max", "min"):
             raise OperandError(f"{self.kind!r} is not a row reduction. Use 'sum', 'mean', 'max' or 'min'.")
 
 
@@ -161,7 +164,7 @@ class GemmReduce(Contraction):
         dynamic: str = "",
     ) -> Self:
         """The op that `ck.gemm_reduce` runs. `out` is C, or a tuple of C and one tensor per reduction."""
-        if not isinstance(reductions, Sequence):
+        if isinstance(reductions, str | bytes) or not isinstance(reductions, Sequence):
             raise OperandError(f"reductions must be a list of ck.RowReduction values, not {reductions!r}.")
         outs = out if isinstance(out, tuple) else (out, *[None] * len(reductions))
         if len(outs) != 1 + len(reductions):
@@ -263,7 +266,11 @@ def _matmul_labels(a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
 
 
 def _parse_subscripts(subscripts: str, a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
-    match = re.fullmatch(r"([a-zA-Z]*),([a-zA-Z]*)->([a-zA-Z]*)", "".join(str(subscripts).split()))
+    match = (
+        re.fullmatch(r"([a-zA-Z]*),([a-zA-Z]*)->([a-zA-Z]*)", "".join(subscripts.split()))
+        if isinstance(subscripts, str)
+        else None
+    )
     if not match:
         raise OperandError(f"subscripts {subscripts!r} must be letters in the form 'gmk,gnk->mgn'.")
     for name, operand, letters in zip("ab", (a, b), match.groups(), strict=False):

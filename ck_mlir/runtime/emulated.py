@@ -37,7 +37,7 @@ def _checked(name: str, value: Any) -> Any:
         case "shuffle_seed":
             return None if value is None else as_integer(value, name)
         case "workgroups":
-            if isinstance(value, str | bytes) or not isinstance(value, Iterable | None):
+            if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable | None):
                 refuse(value, name, "a list of workgroups' numbers, or None for all")
             return None if value is None else tuple(as_integer(x, "a workgroup's number") for x in value)
     raise OperandError(f"the emulator has no option {name}. Use checks, shuffle_seed, workgroups or max_instructions.")
