@@ -14,7 +14,7 @@ def impostor(op, function, chip="gfx942"):
     signature = op._signature
 
     def one(arguments, out):
-        values = function(*map(_widened, arguments))
+        values = function(*map(_widened, arguments, signature.inputs))
         values = values if isinstance(values, tuple) else (values,)
         results = [_rounded(value, p.dtype) for value, p in zip(values, signature.outputs, strict=True)]
         if getattr(op, "_accumulate", False):
@@ -39,9 +39,9 @@ def verify(op, function, *arguments, chip="gfx942", **options):
     return ck.verify(impostor(op, function, chip), *arguments, device="cpu", **options)
 
 
-def _widened(x):
+def _widened(x, parameter):
     if not isinstance(x, np.ndarray):
-        return np.float32(x) if isinstance(x, float) else x
+        return parameter.dtype.numpy.type(x)
     return x.astype(np.int64 if x.dtype.kind == "i" else np.promote_types(x.dtype, np.float32))
 
 
