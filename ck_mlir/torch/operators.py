@@ -88,8 +88,8 @@ differentiate(
     conv2d,
     factors=(0, 1),
     gradients=[
-        lambda dy, x, w, _, *window: backward_data(dy, x, w, *window),
-        lambda dy, x, w, _, *window: backward_weight(dy, x, w, *window),
+        lambda dy, x, w, bias, *window: backward_data(dy, x, w, *window),
+        lambda dy, x, w, bias, *window: backward_weight(dy, x, w, *window),
         lambda dy, *_: dy.sum((0, 2, 3)),
     ],
 )

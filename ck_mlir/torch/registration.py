@@ -78,7 +78,7 @@ def differentiate(op: Any, factors: tuple[int, int], gradients: Sequence[Gradien
                 ]
                 if has_bias and (bias := tangents[other]) is not None:  # which runs along the result's second axis
                     terms.append(bias.reshape(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape).clone())
-                return functools.reduce(torch.add, terms) if terms else tensors[factors[0]].new_zeros(ctx.shape)
+                return functools.reduce(torch.add, terms) if terms else ctx.saved_tensors[0].new_zeros(ctx.shape)
 
     def with_derivatives(*arguments: Any) -> Tensor:
         with enable_single_level_autograd_function():

@@ -45,7 +45,7 @@ class AttentionOracle(Oracle[Attention]):
     def _equally_weighted(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
         named = self._named(inputs)
         *batch, keys, columns = named["v"].shape
-        totals = np.resize(np.int8([3, 0] if keys > 1 else [3]), columns)
+        totals = np.resize(np.array([3, 0] if keys > 1 else [3], np.int8), columns)
         v = samples.cancelling([*batch, columns, keys], totals, random).swapaxes(-1, -2) * np.float32(_VALUE_UNIT)
         k = _LOW_SCORE / (self.op._fixed_scale or 1) / named["q"].shape[-1]
         values = {"q": 1, "k": 2.0 ** round(math.log2(-k)) * -1, "v": v, "bias": 0, "scale": 1}

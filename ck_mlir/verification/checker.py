@@ -108,7 +108,7 @@ class _Comparison:
     _examples: list[str] = field(default_factory=list)
 
     def hold_to(self, piece: Piece) -> None:
-        part = self.result[(*piece.where, ...)]
+        part = np.asarray(self.result[piece.where])
         dtype, value = as_dtype(part.dtype), part.astype(np.float64)
         low, high = (np.broadcast_to(end, value.shape) for end in piece.bounds)
         if not dtype.is_float:  # integers wrap

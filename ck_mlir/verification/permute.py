@@ -18,7 +18,7 @@ class PermuteOracle(Oracle[Permute]):
     def bounds(self, run: Run) -> Iterator[Piece]:
         moved = np.transpose(run.inputs[0], self.op._axes)
         for where in pieces.cut(moved.shape, range(moved.ndim)):
-            yield Piece(0, where, *self._results([Interval.exactly(moved[where])]))
+            yield Piece(0, where, self._results([Interval.exactly(moved[where])])[0])
 
     def recipes(self, inputs: Inputs) -> Iterator[Recipe]:
         probes = [Probe.of(inputs[0], self.op._x.dtype, must_show=True)]

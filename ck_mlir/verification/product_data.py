@@ -111,7 +111,7 @@ class ProductData:
         a_axes, b_axes, _ = self._op._axes
         sums = np.full(b.shape[-1], 2, np.int8)
         sums[:1], sums[-1:] = 1, 3
-        rows = np.resize(np.int8([-1, 1]), a.shape[a_axes.index("m")] if "m" in a_axes else 1)
+        rows = np.resize(np.array([-1, 1], np.int8), a.shape[a_axes.index("m")] if "m" in a_axes else 1)
         is_first = np.arange(b.shape[-2]) == 0
         return _along(rows, "m", a_axes), _along(is_first, "k", b_axes) * sums
 

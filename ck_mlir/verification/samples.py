@@ -16,7 +16,7 @@ from ck_mlir.signature import Parameter, Role, Signature, TensorType, span
 Extents = Mapping[str, int]  # the run-time sizes, and perhaps the strides
 
 # A walk over these and back to 0 or 3 takes steps of 1 to 8, which every element type holds.
-_STOPS = np.int8([-4, -2, -1, 1, 2, 4])
+_STOPS = np.array([-4, -2, -1, 1, 2, 4], np.int8)
 LONGEST_STEP = 8
 
 

@@ -108,7 +108,7 @@ def random_order_error(terms: int, size: Any, swing: Any, accumulator: DType) ->
 
 def stray(terms: int, largest_term: float, target: Target) -> float:
     """How far this chip's matrix instructions may be from a sum of small integers of both signs."""
-    return 0 if target.sums_exactly else 2**-24 * 16 * math.sqrt(terms) * largest_term
+    return 0 if target.sums_exactly else 2**-24 * (16 * math.sqrt(terms) + terms / 16) * largest_term
 
 
 def fits(partial_sums: Any, unit: float, accumulator: DType) -> Any:

@@ -292,7 +292,7 @@ def test_a_changed_closure_is_a_new_kernel(device):
 
 @pytest.mark.parametrize(("chip", "dtype"), [("gfx90a", f16), ("gfx1100", f32)])
 def test_accumulating_avoids_the_atomics_that_fail_on_fine_grained_memory(chip, dtype):
-    op = ck.Gemm.like(shaped(32, 32), shaped(32, 32), out=shaped(32, 32, dtype=dtype), accumulate=True)
+    op = ck.Gemm.like(random(32, 32), random(32, 32), out=random(32, 32, dtype=dtype), accumulate=True)
     (launch,) = ck.verify(ck.compile(op, chip, "block=32x32x32"), device=f"emulator:{chip}").launches
     atomics = [name for name in launch.opcodes if "atomic" in name]
     assert atomics and all("cmpswap" in name for name in atomics)
