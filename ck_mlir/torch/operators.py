@@ -79,8 +79,8 @@ differentiate(
     linear,
     factors=(0, 1),
     gradients=[
-        lambda dy, x, w, _: linear(dy, w.t(), None),
-        lambda dy, x, w, _: linear(dy.t(), x.t(), None),
+        lambda dy, x, w, *_: linear(dy, w.t(), None),
+        lambda dy, x, w, *_: linear(dy.t(), x.t(), None),
         lambda dy, *_: dy.sum(0),
     ],
 )
