@@ -47,8 +47,8 @@ class AttentionOracle(Oracle[Attention]):
         *batch, keys, columns = named["v"].shape
         totals = np.resize(np.array([3, 0] if keys > 1 else [3], np.int8), columns)
         v = samples.cancelling([*batch, columns, keys], totals, random).swapaxes(-1, -2) * np.float32(_VALUE_UNIT)
-        k = _LOW_SCORE / (self.op._fixed_scale or 1) / named["q"].shape[-1]
-        values = {"q": 1, "k": 2.0 ** round(math.log2(-k)) * -1, "v": v, "bias": 0, "scale": 1}
+        exponent = round(math.log2(-_LOW_SCORE / (self.op._fixed_scale or 1) / named["q"].shape[-1]))
+        values = {"q": 1, "k": -(2.0**exponent), "v": v, "bias": 0, "scale": 1}
         return [refilled(x, values[name]) for name, x in named.items()]
 
     def _named(self, inputs: Inputs) -> dict[str, Any]:

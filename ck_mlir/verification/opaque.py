@@ -42,10 +42,9 @@ class FunctionOracle(Oracle[Callable[..., Any]]):
                 bounds = Interval.exactly(value[where])
                 if dtype.is_float:
                     bounds = convert(bounds.widened(margin(bounds.low)), f64, dtype)
-                if run.data is Data.WHOLE:  # sums of integers can be zero, and the sign of a zero is not known
-                    bounds = Interval(
-                        *(np.where(np.isfinite(value[where]), *x) for x in zip(bounds, (np.nan, 0), strict=True))
-                    )
+                if run.data is Data.WHOLE:  # a sum may be zero, of either sign, so what divides by it may be anything
+                    is_known = np.isfinite(value[where])
+                    bounds = Interval(np.where(is_known, bounds.low, np.nan), np.where(is_known, bounds.high, 0))
                 if old is not None:
                     bounds = convert(Interval(*(end + old[where].astype(np.float64) for end in bounds)), dtype, dtype)
                 yield Piece(number, where, bounds)

@@ -24,8 +24,8 @@ class PermuteOracle(Oracle[Permute]):
         probes = [Probe.of(inputs[0], self.op._x.dtype, must_show=True)]
         if exponent := scales.most_telling(self._results, probes)[0].exponent:
             yield _scaled("data that keeps its function out of saturation", exponent)
-        if exponent := scales.saturating(functools.partial(self._results, overflows=False), probes) or 0:
-            yield _scaled("data that reaches the limits of its function", exponent)
+        if larger := scales.saturating(functools.partial(self._results, overflows=False), probes):
+            yield _scaled("data that reaches the limits of its function", larger)
 
     def _results(self, arguments: list[Interval], overflows: bool = True) -> list[Interval]:
         function, dtype = self.op._function, self.op._out.dtype

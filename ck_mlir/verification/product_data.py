@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ck_mlir.dtypes import DType
 from ck_mlir.ops.base import Product
 from ck_mlir.ops.gemm import row_reductions
 from ck_mlir.ops.operands import element_type
@@ -67,7 +66,7 @@ class ProductData:
         """An element of the result, and what it adds to each row reduction."""
         op = self._op
         value = evaluate(op._epilogue, arguments)
-        dtype: DType = op._out.dtype if overflows or op._out.dtype.is_fp8 else op._epilogue.dtype
+        dtype = op._out.dtype if overflows or op._out.dtype.is_fp8 else op._epilogue.dtype
         return [convert(value, op._epilogue.dtype, dtype), *(evaluate(x.function, [value]) for x in row_reductions(op))]
 
     def _recipe(
@@ -75,9 +74,7 @@ class ProductData:
     ) -> Recipe:
         """The scale of the sums is shared between A and B."""
         (exponent, sign), *extra_scales = chosen
-        of_a = exponent - int(
-            np.clip(exponent - np.clip(exponent // 2, room[0][0], room[0][-1]), room[1][0], room[1][-1])
-        )
+        of_b = _nearest(room[1], exponent - _nearest(room[0], exponent // 2))
 
         def make(inputs: Inputs, random: np.random.Generator) -> Inputs:
             (a, *with_a), (b, *with_b), extras = self._op._split(inputs)
@@ -87,7 +84,7 @@ class ProductData:
                 # Neither x - 2 nor 2 * x is zero at 1 or -1, whatever function an operand goes through.
                 with_a, with_b = ([refilled(x, 2) for x in others] for others in (with_a, with_b))
                 extras = list(map(small_integers, extras))
-            a, b = Scale(of_a).applied(a), Scale(exponent - of_a).applied(b)
+            a, b = Scale(exponent - of_b).applied(a), Scale(of_b).applied(b)
             return [a, *with_a, b, *with_b, *map(Scale.applied, extra_scales, extras)]
 
         return Recipe(name, data, make)
@@ -114,6 +111,10 @@ class ProductData:
         rows = np.resize(np.array([-1, 1], np.int8), a.shape[a_axes.index("m")] if "m" in a_axes else 1)
         is_first = np.arange(b.shape[-2]) == 0
         return _along(rows, "m", a_axes), _along(is_first, "k", b_axes) * sums
+
+
+def _nearest(room: range, exponent: int) -> int:
+    return min(max(exponent, room[0]), room[-1])
 
 
 def _independent(a: np.ndarray, b: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -93,8 +93,7 @@ def cancelling(shape: Sequence[int], total: Any, random: np.random.Generator) ->
     type shows one that is missing.
     """
     moves = random.integers(1, len(_STOPS), shape, np.int8)
-    # In int8 the running sum would wrap, and a wrap may land on the stop that it left.
-    walk = _STOPS[np.cumsum(moves, axis=-1, dtype=np.uint32) % len(_STOPS)]
+    walk = _STOPS[np.cumsum(moves, axis=-1, dtype=np.int64) % len(_STOPS)]
     walk[..., -1:] = np.asarray(total)[..., None]
     return np.diff(walk, prepend=np.int8(0))
 

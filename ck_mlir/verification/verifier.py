@@ -41,10 +41,10 @@ def verify(
         seed = as_integer(seed, "seed")
     runs = _Runs(kernel, _oracle(kernel, reference), _device_for(kernel, device), np.random.default_rng(seed))
     try:
-        first, *_ = by_sizes = list(runs.all(arguments, as_sizes(sizes), is_op=reference is None and bool(kernel._op)))
+        by_sizes = list(runs.all(arguments, as_sizes(sizes), is_op=reference is None and bool(kernel._op)))
     except MemoryError:
         raise OperandError(f"there is not enough memory to verify {kernel!r}. Verify a smaller problem.") from None
-    return replace(first, launches=sum((x.launches for x in by_sizes), ()), runs=runs.count)
+    return replace(by_sizes[0], launches=sum((x.launches for x in by_sizes), ()), runs=runs.count)
 
 
 def _oracle(kernel: Kernel, reference: Callable[..., Any] | None) -> Oracle[Any]:
