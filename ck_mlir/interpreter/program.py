@@ -131,7 +131,7 @@ def _dense(attribute: Any, kind: Element) -> Array:
         if literal.startswith('"'):
             return np.frombuffer(bytes.fromhex(literal.strip('"')[2:]), kind.numpy).reshape(attribute.type.shape)
         words = literal.replace("[", "").replace("]", "").split(",") if literal.strip("[], ") else []
-        numbers = [ir.Attribute.parse(f"{word} : {kind.name}").value for word in words]
+        numbers = [ir.Attribute.parse(f"{word.strip()} : {kind.name}").value for word in words]
     else:
         numbers = list(itertools.islice(attribute, len(attribute)))
     return np.array(numbers).reshape(attribute.type.shape)

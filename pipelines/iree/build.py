@@ -1,114 +1,35 @@
-"""Scalars with Python's operators, and the few tensor ops that the stages build and inspect."""
+"""The few tensor ops that the stages build and inspect."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, linalg, tensor
+from iree.compiler.dialects import flow, linalg, tensor
 from iree.compiler.passmanager import PassManager
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Type, Value
-
-
-class Scalar:
-    """A float, an integer or an index. Integers divide and shift as unsigned, and compare as signed."""
-
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
-    @property
-    def is_float(self) -> bool:
-        return isinstance(self.value.type, ir.FloatType)
-
-    def constant(self, number: float) -> Scalar:
-        """A constant of the same type."""
-        return Scalar(mlir.constant(number, self.value.type))
-
-    def _operand(self, other: Scalar | float) -> Value:
-        return (other if isinstance(other, Scalar) else self.constant(other)).value
-
-    def apply(self, name: str, *others: Scalar | float) -> Scalar:
-        return Scalar(mlir.create(name, self.value.type, self.value, *map(self._operand, others)))
-
-    def cast(self, name: str, result: Type) -> Scalar:
-        return Scalar(mlir.create(name, result, self.value))
-
-    def compare(self, predicate: str, other: Scalar | float) -> Scalar:
-        if self.is_float:
-            return Scalar(arith.cmpf(arith.CmpFPredicate[predicate], self.value, self._operand(other)))
-        return Scalar(arith.cmpi(arith.CmpIPredicate[predicate], self.value, self._operand(other)))
-
-    def equals(self, other: Scalar | float) -> Scalar:
-        return self.compare("OEQ" if self.is_float else "eq", other)
-
-    def select(self, then: Scalar, otherwise: Scalar | float) -> Scalar:
-        return Scalar(arith.select(self.value, then.value, then._operand(otherwise)))
-
-    def __add__(self, other: Scalar | float) -> Scalar:
-        return self.apply("arith.addf" if self.is_float else "arith.addi", other)
-
-    def __sub__(self, other: Scalar | float) -> Scalar:
-        return self.apply("arith.subf" if self.is_float else "arith.subi", other)
-
-    def __mul__(self, other: Scalar | float) -> Scalar:
-        return self.apply("arith.mulf" if self.is_float else "arith.muli", other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __truediv__(self, other: Scalar | float) -> Scalar:
-        return self.apply("arith.divf", other)
-
-    def __floordiv__(self, other: Scalar | int) -> Scalar:
-        return self.apply("arith.divui", other)
-
-    def __mod__(self, other: Scalar | int) -> Scalar:
-        return self.apply("arith.remui", other)
-
-    def __and__(self, other: Scalar | int) -> Scalar:
-        return self.apply("arith.andi", other)
-
-    def __or__(self, other: Scalar | int) -> Scalar:
-        return self.apply("arith.ori", other)
-
-    def __lshift__(self, other: Scalar | int) -> Scalar:
-        return self.apply("arith.shli", other)
-
-    def __rshift__(self, other: Scalar | int) -> Scalar:
-        return self.apply("arith.shrui", other)
-
-    def __lt__(self, other: Scalar | float) -> Scalar:
-        return self.compare("OLT" if self.is_float else "slt", other)
-
-    def __gt__(self, other: Scalar | float) -> Scalar:
-        return self.compare("OGT" if self.is_float else "sgt", other)
-
-
-Size = int | Scalar  # known now, or at run time
-
-
-def index(size: Size) -> Scalar:
-    return size if isinstance(size, Scalar) else Scalar(mlir.constant(size, mlir.index_type()))
-
-
-def at_least_one(size: Size) -> Size:
-    return max(size, 1) if isinstance(size, int) else size.apply("arith.maxui", 1)
-
-
-def ceil_div(size: Size, divisor: int) -> Size:
-    return (size + divisor - 1) // divisor
+from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
 
 
 def shape_of(value: Value) -> list[Size]:
     """Run-time sizes come from the tensor's origin, so that it is not computed only to be measured."""
-    if isinstance(value, ir.OpResult) and value.owner.operation.name in ("linalg.generic", "linalg.fill"):
-        return shape_of(value.owner.opview.outputs[value.result_number])
+    while not value.type.has_static_shape and (op := producer(value, "linalg.generic", "linalg.fill")):
+        value = op.outputs[value.result_number]
+    if op := producer(value, "tensor.empty"):
+        return mixed(value.type.shape, op.operands)
     return [
         Scalar(tensor.dim(value, index(axis).value)) if value.type.is_dynamic_dim(axis) else size
         for axis, size in enumerate(value.type.shape)
     ]
+
+
+def mixed(static: Sequence[int], values: Iterable[Value]) -> list[Size]:
+    """Numbers that MLIR keeps partly in an attribute, and partly in operands."""
+    remaining, unknown = iter(values), ir.ShapedType.get_dynamic_size()
+    return [Scalar(next(remaining)) if x == unknown else x for x in static]
 
 
 def dynamic(shape: Sequence[Size]) -> list[Value]:
@@ -138,7 +59,7 @@ def generic(inputs: Sequence[Value], init: Value, maps: Sequence[Any], body: Cal
     kinds = ["parallel" if loop in parallel else "reduction" for loop in range(maps[-1].n_dims)]
     iterators = ir.ArrayAttr.get([mlir.attribute(f"#linalg.iterator_type<{kind}>") for kind in kinds])
     op = linalg.GenericOp([init.type], inputs, [init], _maps_attribute(maps), iterators)
-    block = op.regions[0].blocks.append(*(x.type.element_type for x in (*inputs, init)))
+    block = op.regions[0].blocks.append(*(getattr(x.type, "element_type", x.type) for x in (*inputs, init)))
     with ir.InsertionPoint(block):
         mlir.effect("linalg.yield", body(*map(Scalar, block.arguments)).value)
     return op.result
@@ -166,9 +87,19 @@ def inverse(permutation: Sequence[int]) -> list[int]:
     return sorted(range(len(permutation)), key=lambda axis: permutation[axis])
 
 
-def producer(value: Value, name: str) -> Operation | None:
-    """The op that defines `value`, if it has that name."""
-    return value.owner.opview if isinstance(value, ir.OpResult) and value.owner.operation.name == name else None
+def producer(value: Value, *names: str) -> Operation | None:
+    """The op that defines `value`, if it has one of those names."""
+    return value.owner.opview if isinstance(value, ir.OpResult) and value.owner.operation.name in names else None
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def replace(op: Operation, values: Sequence[Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
 
 
 def users(value: Value) -> list[tuple[Operation, int]]:
@@ -177,7 +108,7 @@ def users(value: Value) -> list[tuple[Operation, int]]:
 
 
 def is_unused(value: Value) -> bool:
-    return not users(value)
+    return next(iter(value.uses), None) is None
 
 
 def body_of(op: Operation) -> Any:
@@ -194,6 +125,18 @@ def nested(op: Operation) -> Iterator[Operation]:
     for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
         yield inner
         yield from nested(inner)
+
+
+def on_host(op: Operation) -> Iterator[Operation]:
+    """The ops of a function that are in no kernel: those of its body, and of its loops and branches over tensors."""
+    for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
+        yield inner
+        if is_host_control(inner):
+            yield from on_host(inner)
+
+
+def is_host_control(op: Operation) -> bool:
+    return op.operation.name.startswith("scf.") and any(is_tensor(x) for y in (op, *nested(op)) for x in y.results)
 
 
 def maps_of(op: Operation) -> list[Any]:
@@ -228,9 +171,19 @@ def is_elementwise(op: Operation) -> bool:
 
 def overwrites(op: Operation, operand: int) -> bool:
     """Whether that operand only gives a result its shape."""
-    if op.operation.name in ("linalg.fill", "linalg.softmax"):
-        return operand == 1
-    return is_elementwise(op) and operand == len(op.inputs) and is_unused(body_of(op).arguments[operand])
+    if op.operation.name != "linalg.generic" or operand < len(op.inputs):
+        return False
+    return maps_of(op)[operand].is_permutation and is_unused(body_of(op).arguments[operand])
+
+
+def constant_of(value: Value) -> float | None:
+    """The number that a scalar is, or that fills a tensor."""
+    if (op := producer(value, "linalg.generic")) and is_elementwise(op):
+        (value,) = yielded(op)
+        if isinstance(value, ir.BlockArgument) and value.owner == body_of(op):
+            value = op.operands[value.arg_number]
+    op = producer(value, "arith.constant")
+    return getattr(op.attributes["value"], "value", None) if op else None
 
 
 def integers(numbers: Sequence[int]) -> Any:

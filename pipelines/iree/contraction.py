@@ -13,7 +13,7 @@ from ck_mlir import dtypes, mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.iree import build
-from ck_mlir.pipelines.iree.build import Scalar, Size
+from ck_mlir.pipelines.iree.scalar import Scalar, Size
 
 _KNOWN = {dtype.name for dtype in dtypes.CK_TYPES}
 # A loop's kind, by whether it indexes A, B and the result.
@@ -43,9 +43,7 @@ class Contraction:
 
     @property
     def starts_at_zero(self) -> bool:
-        fill = build.producer(self.c.value, "linalg.fill")
-        constant = fill and build.producer(fill.inputs[0], "arith.constant")
-        return constant is not None and constant.attributes["value"].value == 0
+        return build.constant_of(self.c.value) == 0
 
     @property
     def is_empty(self) -> bool:
@@ -76,7 +74,7 @@ def widen(x: Scalar, dtype: DType) -> Scalar:
 
 
 def find(function: Operation) -> list[Operation]:
-    return [op for op in build.body_of(function).operations if match(op)]
+    return [op for op in build.on_host(function) if match(op)]
 
 
 def match(op: Operation) -> Contraction | None:

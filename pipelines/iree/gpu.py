@@ -15,8 +15,6 @@ from ck_mlir.pipelines.iree.contraction import Contraction
 from ck_mlir.pipelines.iree.panels import Panels
 from ck_mlir.pipelines.iree.spec import THREAD_GRID, Spec, intrinsic
 
-_CONSTANTS = ("arith.constant", "linalg.fill")  # IREE folds them into a product, which then fits no spec
-
 
 def is_direct(contraction: Contraction, spec: Spec) -> bool:
     """Whether IREE can be trusted to tile the operands where they lie, with no panels."""
@@ -26,8 +24,8 @@ def is_direct(contraction: Contraction, spec: Spec) -> bool:
         return False
     if spec.mma is None or spec.types[:2] != (contraction.a.dtype, contraction.b.dtype):
         return False
-    if any(build.producer(x.value, name) for x in (contraction.a, contraction.b) for name in _CONSTANTS):
-        return False
+    if any(build.producer(x.value, "arith.constant", "tensor.empty") for x in (contraction.a, contraction.b)):
+        return False  # IREE folds them into the product, which then fits no spec
     return contraction.starts_at_zero and (spec.target.is_amd or _is_whole(contraction, spec))
 
 
@@ -73,8 +71,8 @@ def _epilogue(product: Operation) -> Operation | None:
         return None
     maps = build.maps_of(op)
     is_plain = maps[operand].is_permutation and all(x.is_projected_permutation for x in maps)
-    gathers = any(inner.operation.name in ("tensor.extract", "linalg.index") for inner in build.nested(op))
-    return op if is_plain and not gathers and build.overwrites(op, len(op.inputs)) else None
+    is_arithmetic = all(x.operation.name.startswith(("arith.", "math.", "linalg.yield")) for x in build.nested(op))
+    return op if is_plain and is_arithmetic and build.overwrites(op, len(op.inputs)) else None
 
 
 def _compilation_info(spec: Spec, loops: str, padded: bool) -> Any:

@@ -1,4 +1,4 @@
-"""The `iree` pipeline: attach a spec, and let IREE tile."""
+"""The stages of the `iree` pipeline, in order."""
 
 from __future__ import annotations
 
@@ -10,7 +10,19 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.pipelines import host
-from ck_mlir.pipelines.iree import build, contraction, copies, cpu, gpu, numerics, spec, storage
+from ck_mlir.pipelines.iree import (
+    build,
+    contraction,
+    cpu,
+    generics,
+    gpu,
+    host_scalars,
+    loops,
+    numerics,
+    refusals,
+    spec,
+    storage,
+)
 from ck_mlir.pipelines.program import Compiled, Entry, Program, arguments_of
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import ALIGNMENT, Role
@@ -19,7 +31,7 @@ from ck_mlir.targets import Target
 # IREE would take a copy kernel that reads no input for a constant, and try to run it inside the compiler.
 _FLAGS = ("--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false")
 _CPU_FLAGS = (
-    "--iree-llvmcpu-loop-vectorization",  # for the copies, which IREE does not vectorize itself
+    "--iree-llvmcpu-loop-vectorization",  # for the plain loops, which IREE does not vectorize itself
     "--iree-llvmcpu-slp-vectorization",
     "--iree-llvmcpu-loop-unrolling",
 )
@@ -36,23 +48,27 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
     with mlir.context():
         module = mlir.parse(linalg)
         function = mlir.only_function(module)
-        signature, name = mlir.read_signature(function), function.attributes["sym_name"].value
+        signature, name = mlir.read_signature(function), mlir.symbol_of(function)
         flags = (*host.select_target(module, target), *_FLAGS, *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
 
+        build.run_passes(module, "linalg-generalize-named-ops")
+        refusals.check(function)
+        host_scalars.carry_in_tensors(module)
+        generics.generalize(module)
+        host_scalars.lift(module)
+        stages = {"generic": str(module)}
         storage.bind(module, signature, name)
-        _refuse_miscompiled(module)
-        stages = {"storage": str(module)}
+        stages["storage"] = str(module)
         applied, notes = _attach_specs(module, target, schedule)
         stages["spec"] = str(module)
-        copies.outline(module, target)
+        notes += _without_spec(mlir.only_function(module)) if target.family != "cpu" else ()
+        loops.outline(module, target)
         stages["copies"] = str(module)
         numerics.expand(module, target)
         stages["numerics"] = str(module)
 
-        if target.family != "cpu":
-            notes += _left_to_iree(mlir.only_function(module))
-            if any(p.role is Role.ACCUMULATE for p in signature):
-                notes.append("It accumulates by reading, adding and writing, not atomically.")
+        if target.family != "cpu" and any(p.role is Role.ACCUMULATE for p in signature):
+            notes.append("It accumulates by reading, adding and writing, not atomically.")
     entry = Entry(name, arguments_of(signature))
     return Program(signature, target, applied, stages, flags, (entry,), " ".join(dict.fromkeys(notes)))
 
@@ -65,18 +81,6 @@ def check_applied(program: Program, binary: Compiled) -> None:
         mnemonic = rf"v_(mfma|wmma)_\w+_{shape}" if program.target.is_amd else r"mma\.sync"
         if not re.search(mnemonic, binary.assembly or ""):
             raise CompileError(f"IREE ignored the schedule {program.schedule}: no kernel has a {shape} instruction.")
-
-
-def _refuse_miscompiled(module: ir.Module) -> None:
-    for op in build.nested(module.operation):
-        if not mlir.rounds_to_nearest(op):
-            raise CompileError(f"{op.operation.name} has a rounding mode, and IREE only rounds to nearest. Drop it.")
-        for written in build.maps_of(op)[len(op.inputs) :] if op.operation.name == "linalg.generic" else ():
-            if not written.is_projected_permutation:
-                raise CompileError(
-                    f"a linalg.generic writes its result at {written}, and IREE loses the elements that it skips. "
-                    "Index the result by distinct loops, and place it with tensor.insert_slice."
-                )
 
 
 def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tuple[Schedule, list[str]]:
@@ -112,15 +116,13 @@ def _remarks(product: contraction.Contraction, chosen: spec.Spec) -> Iterator[st
         yield "It copies A and B into panels, and applies the epilogue in a kernel of its own."
 
 
-def _left_to_iree(function: mlir.Operation) -> Iterator[str]:
-    for op in build.nested(function):
+def _without_spec(function: mlir.Operation) -> Iterator[str]:
+    for op in build.on_host(function):
         name = op.operation.name
-        if op.operation.parent.name == "flow.dispatch.region" or not op.results:
-            continue
-        if contraction.match(op) or name.startswith("iree_linalg_ext."):
+        if name.startswith("iree_linalg_ext.") and name != "iree_linalg_ext.map_store":
             yield f"A {name} has no spec: IREE chooses its tiles, and whether it is on the matrix cores."
-        elif name in ("linalg.generic", "linalg.softmax"):
-            yield "Ops that are not contractions have no spec: IREE chooses their tiles, off the matrix cores."
+        elif name == "linalg.generic" and not build.is_elementwise(op) and not all(map(build.is_unused, op.results)):
+            yield "Reductions that are not contractions have no spec: they run as plain loops, off the matrix cores."
 
 
 def _refuse_unused(schedule: Schedule, target: Target, has_contraction: bool) -> None:

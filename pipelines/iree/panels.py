@@ -14,9 +14,9 @@ from typing import Any
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.iree import build, elements
-from ck_mlir.pipelines.iree.build import Scalar, Size
+from ck_mlir.pipelines.iree import build, scalar
 from ck_mlir.pipelines.iree.contraction import Contraction, Operand, widen
+from ck_mlir.pipelines.iree.scalar import Scalar, Size
 
 # Capitals count tiles. Reductions must be last: IREE moves them there, and does not permute a spec to match.
 LOOPS = "BMNmnKk"
@@ -33,7 +33,7 @@ class Panels:
         self.extents = {kind: contraction.extents(kind) for kind in "bmnk"}
         self.sizes: dict[str, Size] = {kind: math.prod(self.extents[kind]) for kind in "bmnk"}
         # A GPU refuses an empty grid, so an empty axis gets one tile of zeros.
-        self.counts = {kind: build.at_least_one(build.ceil_div(self.sizes[kind], n)) for kind, n in self.tile.items()}
+        self.counts = {kind: scalar.at_least_one(scalar.ceil_div(self.sizes[kind], n)) for kind, n in self.tile.items()}
 
     def multiply(self, types: Sequence[DType], compilation_info: Any) -> Value:
         """Pack A and B as those types, and multiply them in a kernel of their own."""
@@ -51,10 +51,10 @@ class Panels:
 
         def element(position: list[Scalar]) -> Scalar:
             at = dict(zip(build.loops_of(c.map), position, strict=True))
-            b, m, n = (elements.linearize([at[loop] for loop in loops[kind]], self.extents[kind]) for kind in "bmn")
+            b, m, n = (scalar.linearize([at[loop] for loop in loops[kind]], self.extents[kind]) for kind in "bmn")
             rows, columns = self.tile["m"], self.tile["n"]
             total = build.extract(product, [b, m // rows, n // columns, m % rows, n % columns])
-            return total if self.contraction.starts_at_zero else total + elements.read(c.value, position)
+            return total if self.contraction.starts_at_zero else total + build.extract(c.value, position)
 
         return build.tabulate(build.shape_of(c.value), mlir.element(c.dtype), element)
 
@@ -72,10 +72,10 @@ class Panels:
     def _element(self, operand: Operand, flat: dict[str, Scalar]) -> Scalar:
         """The operand's element at a batch, row and k, or zero past its end."""
         ragged = [kind for kind in flat if self.sizes[kind] != self.counts[kind] * self.tile[kind]]
-        inside = elements.all_of([flat[kind] < self.sizes[kind] for kind in ragged])
+        inside = scalar.all_of([flat[kind] < self.sizes[kind] for kind in ragged])
         loops: list[Size] = [0] * operand.map.n_dims
         for kind, position in flat.items():
-            coordinates = elements.delinearize(elements.masked(inside, position), self.extents[kind])
+            coordinates = scalar.delinearize(scalar.masked(inside, position), self.extents[kind])
             for loop, coordinate in zip(self.contraction.loops[kind], coordinates, strict=True):
                 loops[loop] = coordinate
-        return elements.masked(inside, elements.read(operand.value, elements.subscripts(operand.map, loops)))
+        return scalar.masked(inside, build.extract(operand.value, scalar.subscripts(operand.map, loops)))

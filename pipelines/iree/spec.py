@@ -20,8 +20,6 @@ _MAX_ACCUMULATORS = 256  # 32-bit registers per lane
 _ROW_PADDING = 8  # the bytes that IREE adds to each row in LDS, against bank conflicts
 _DEPTH_BYTES = {"cdna": 64, "rdna": 64, "hopper": 128}  # of a default block's K, on the matrix cores
 _INTRINSICS = {"gfx1100": "WMMAR3", "gfx1201": "WMMAR4"}  # how IREE's names start, if not as usual
-# IREE has no wgmma. On Hopper it uses the instructions of one warp.
-_MMA_SYNC = tuple(Mma(16, 8, 16, dtype, dtype, 0) for dtype in (dtypes.f16, dtypes.bf16))
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,8 @@ def _instructions(contraction: Contraction, target: Target) -> list[Mma]:
     a, b = contraction.a.dtype, contraction.b.dtype
     usable = [
         mma
-        for mma in (target.mmas if target.is_amd else _MMA_SYNC)
+        for mma in target.mmas
+        if mma.waves == 1  # IREE has no wgmma
         if mma.a.holds(a) and mma.b.holds(b) and dtypes.accumulator_for(mma.a, mma.b) is contraction.c.dtype
         if intrinsic(mma, target) is not None
     ]

@@ -1,21 +1,22 @@
-"""The first stage: a function of logical tensors becomes an entry that works in the caller's buffers."""
+"""A function of logical tensors becomes an entry that works in the caller's buffers."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import hal, linalg, util
+from iree.compiler.dialects import hal, util
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.iree import build
-from ck_mlir.pipelines.iree.build import Scalar, Size
+from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
+from ck_mlir.pipelines.program import Kind, arguments_of
 from ck_mlir.signature import Extent, Role, Signature, TensorType
 
-_VIEWS = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice", "tensor.reshape")
+_READERS = ("linalg.generic", "tensor.extract", "tensor.dim", "func.return", "util.return")
 
 
 class Storage:
@@ -58,7 +59,7 @@ class Storage:
         block = op.regions[0].blocks.append(*[mlir.index_type()] * value.type.rank)
         with ir.InsertionPoint(block):
             address = self._address(list(map(Scalar, block.arguments))[: len(self.shape)])
-            mlir.effect("iree_linalg_ext.yield", build.index(address).value, mlir.constant(-1, mlir.integer(1)))
+            mlir.effect("iree_linalg_ext.yield", index(address).value, mlir.constant(-1, mlir.integer(1)))
         _keep(op.result, build.dynamic(span))
 
     def _address(self, position: Sequence[Size]) -> Size:
@@ -69,7 +70,7 @@ class Storage:
         span = self._address([size - 1 for size in self.shape]) + 1
         for size in self.shape:
             if isinstance(size, Scalar):
-                span = (size > 0).select(build.index(span), 1)
+                span = (size > 0).select(index(span), 1)
         return span
 
     def _import(self, shape: Sequence[Size], consume: bool = False) -> Value:
@@ -93,32 +94,33 @@ def packed_order(layout: TensorType) -> list[int] | None:
 
 def bind(module: ir.Module, signature: Signature, name: str) -> None:
     """Replace the module's function by an entry of that name."""
-    build.run_passes(module, "linalg-generalize-named-ops")
     function = mlir.only_function(module)
-    _restore_fills(function)
-    _gather_slices(function)
-    counts = len(signature.tensors), len(signature.scalars) + len(signature.symbols)
-    with ir.InsertionPoint(function), host.entry_function(name, *counts) as (buffers, numbers):
-        words = dict(zip((p.name for p in signature.scalars), map(Scalar, numbers), strict=False))
+    arguments = arguments_of(signature)
+    pointers = sum(x.is_pointer for x in arguments)
+    with (
+        ir.InsertionPoint(function),
+        host.entry_function(name, pointers, len(arguments) - pointers) as (buffers, numbers),
+    ):
+        given = dict(zip(((x.kind, x.name) for x in arguments), (*buffers, *numbers), strict=True))
         symbols = {
-            symbol: Scalar(number).cast("arith.index_cast", mlir.index_type())
-            for symbol, number in zip(signature.symbols, numbers[len(words) :], strict=True)
+            x: Scalar(given[Kind.SIZE, x]).cast("arith.index_cast", mlir.index_type()) for x in signature.symbols
         }
-        storage = {p.name: Storage(x, p.tensor, symbols) for p, x in zip(signature.tensors, buffers, strict=True)}
+        storage = {p.name: Storage(given[Kind.TENSOR, p.name], p.tensor, symbols) for p in signature.tensors}
 
         reads_output = False
         for parameter, argument in zip(signature, build.body_of(function).arguments, strict=False):
             if isinstance(parameter.type, DType):
-                argument.replace_all_uses_with(_from_bits(words[parameter.name], parameter.type))
+                argument.replace_all_uses_with(_from_bits(Scalar(given[Kind.SCALAR, parameter.name]), parameter.type))
             elif parameter.role is Role.INPUT:
                 _bind_input(argument, storage[parameter.name])
             else:
                 reads_output |= _bind_output(argument, storage[parameter.name])
         results = _move_body(function)
         outputs = [(storage[p.name], result) for p, result in zip(signature.outputs, results, strict=True)]
-        _write([output for output in outputs if not output[0].is_empty], reads_output)
+        may_clash = reads_output or (len(outputs) > 1 and _may_share_memory(signature))
+        _write([output for output in outputs if not output[0].is_empty], may_clash)
     function.erase()
-    for op in build.nested(module.operation):
+    for op in build.on_host(mlir.only_function(module)):
         _fold_transposes(op)
     build.run_passes(module, "cse")
 
@@ -129,19 +131,11 @@ def _from_bits(word: Scalar, dtype: DType) -> Value:
 
 
 def _bind_input(argument: Value, storage: Storage) -> None:
-    """IREE updates tensors in place even if they are the caller's, so an op that might is given a copy."""
+    """IREE updates tensors in place even if they are the caller's, so an op that it lowers is given a copy."""
     for op, operand in build.users(argument):
-        if not storage.is_empty and _may_update(op, operand):
+        if not storage.is_empty and op.operation.name not in _READERS:
             op.operands[operand] = storage.gather()
     argument.replace_all_uses_with(storage.load())
-
-
-def _may_update(op: Operation, operand: int) -> bool:
-    if op.operation.name in _VIEWS or _is_copy(op):
-        return any(_may_update(*use) for use in build.users(op.result))
-    if op.operation.name == "linalg.generic":
-        return operand >= len(op.inputs)
-    return any(result.type == op.operands[operand].type for result in op.results)
 
 
 def _is_copy(op: Operation) -> bool:
@@ -169,16 +163,23 @@ def _move_body(function: Operation) -> list[Value]:
     return results
 
 
-def _write(outputs: Sequence[tuple[Storage, Value]], reads_output: bool) -> None:
-    if len(outputs) == 1 and outputs[0][0].order is not None and not reads_output:
-        outputs[0][0].place(outputs[0][1])
-    elif len(outputs) == 1 and not reads_output:
-        outputs[0][0].scatter(outputs[0][1])
-    else:
-        # An output may share its memory with an input, so every result is complete before any is written.
+def _may_share_memory(signature: Signature) -> bool:
+    """An output may be the very memory of an input, if they are alike."""
+    inputs = {(p.dtype, p.tensor.shape) for p in signature.tensors if p.role is Role.INPUT}
+    return any((p.dtype, p.tensor.shape) in inputs for p in signature.outputs)
+
+
+def _write(outputs: Sequence[tuple[Storage, Value]], may_clash: bool) -> None:
+    """If writing may clash with reading, every result is complete before any is written."""
+    if may_clash:
         complete = [util.OptimizationBarrierOp([result.type], [result]).result for _, result in outputs]
         for (storage, _), result in zip(outputs, complete, strict=True):
             storage.scatter(_with_shape(result, storage.shape))
+    elif len(outputs) == 1 and outputs[0][0].order is not None:
+        outputs[0][0].place(outputs[0][1])
+    else:
+        for storage, result in outputs:
+            storage.scatter(result)
 
 
 def _with_shape(value: Value, shape: Sequence[Size]) -> Value:
@@ -211,43 +212,9 @@ def _fold_transposes(op: Operation) -> None:
         return
     for number, value in enumerate(op.inputs):
         copy = build.producer(value, "linalg.generic")
-        if copy is None or not _is_copy(copy):
+        if copy is None or not _is_copy(copy) or not build.is_tensor(copy.inputs[0]):
             continue
         read, written = build.maps_of(copy)
         if read.is_permutation:
             axes = [build.loops_of(written).index(loop) for loop in build.loops_of(read)]
             build.set_operand(op, number, copy.inputs[0], build.maps_of(op)[number].get_submap(axes))
-
-
-def _gather_slices(function: Operation) -> None:
-    """IREE inserts into a tensor in place even while a slice of the old one is yet to be read, so those are copied."""
-    operations = list(build.body_of(function).operations)
-    if any(op.operation.name == "tensor.insert_slice" for op in operations):
-        for op in (op for op in operations if op.operation.name == "tensor.extract_slice"):
-            with ir.InsertionPoint(op):
-                op.result.replace_all_uses_with(_gathered_slice(op))
-            op.erase()
-
-
-def _gathered_slice(op: Operation) -> Value:
-    def mixed(name: str) -> list[Size]:
-        values, unknown = iter(getattr(op, name)), ir.ShapedType.get_dynamic_size()
-        return [Scalar(next(values)) if x == unknown else x for x in op.attributes[f"static_{name}"]]
-
-    offsets, sizes, strides = map(mixed, ("offsets", "sizes", "strides"))
-    kept = mlir.kept_axes(op, op.result.type)
-
-    def element(position: list[Scalar]) -> Scalar:
-        at = dict(zip(kept, position, strict=True))
-        return build.extract(op.source, [at[i] * strides[i] + x if i in at else x for i, x in enumerate(offsets)])
-
-    return build.tabulate([sizes[axis] for axis in kept], op.result.type.element_type, element)
-
-
-def _restore_fills(function: Operation) -> None:
-    """Generalizing made generics of the fills too, and IREE fuses only the named op into a reduction."""
-    for op in list(build.body_of(function).operations):
-        if _is_copy(op) and not isinstance(op.inputs[0].type, ir.ShapedType):
-            with ir.InsertionPoint(op):
-                op.result.replace_all_uses_with(linalg.fill(op.inputs[0], outs=list(op.outputs)))
-            op.erase()

@@ -1,0 +1,128 @@
+"""Kernels that IREE compiles as they are written. Each is built among its caller's values, and then cut loose."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, func, stream
+
+from ck_mlir import mlir
+from ck_mlir.mlir import Operation, Type, Value
+from ck_mlir.pipelines.iree import build
+from ck_mlir.pipelines.iree.grids import GPU_THREADS
+from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
+from ck_mlir.targets import Target
+
+
+class Launcher:
+    """Adds kernels to the module of a function, and their launches at the insertion point."""
+
+    def __init__(self, caller: Operation, target: Target) -> None:
+        self._caller, self._target, self._count = caller, target, 0
+        self._name = f"{caller.attributes['sym_name'].value}_loops"
+
+    def launch(self, workgroups: Size, destinations: Sequence[Value], body: Callable[[], None]) -> list[Value]:
+        """The destinations after `body` has stored to them. One that is not a `tensor.empty` is updated in place."""
+        name = f"{self._name}_{self._count}"
+        self._count += 1
+        kernel = self._declare(name)
+        with ir.InsertionPoint(kernel.entry_block):
+            body()
+            func.ReturnOp([])
+        operands = _isolate(kernel, destinations)
+
+        def sizes(values: Sequence[Value]) -> list[Value]:
+            return [size for x in filter(build.is_tensor, values) for size in build.dynamic(build.shape_of(x))]
+
+        tied = [operands.index(x) if x in operands else -1 for x in destinations]
+        dispatch = flow.DispatchOp(
+            [x.type for x in destinations],
+            [index(workgroups).value],
+            ir.ArrayAttr.get([ir.SymbolRefAttr.get([self._name, name])]),
+            operands,
+            sizes(operands),
+            sizes(destinations),
+            tied_operands=ir.ArrayAttr.get([ir.IntegerAttr.get(mlir.index_type(), x) for x in tied]),
+        )
+        return list(dispatch.operation.results)
+
+    @functools.cached_property
+    def _functions(self) -> Any:
+        """The block that holds the kernels. They share one executable, since IREE spends much time on each."""
+        with ir.InsertionPoint(self._caller):
+            body = stream.ExecutableOp(self._name, sym_visibility="private").body.blocks.append()
+        with ir.InsertionPoint(body):
+            inner = ir.Operation.create("builtin.module", regions=1).regions[0].blocks.append()
+            mlir.effect("stream.executable.end")
+        return inner
+
+    def _declare(self, name: str) -> Operation:
+        """An empty kernel. Its workload is its number of workgroups."""
+        with ir.InsertionPoint(self._functions.owner):
+            count = stream.ExecutableExportOp(name, name).regions[0].blocks.append(mlir.index_type())
+        with ir.InsertionPoint(count):
+            mlir.effect("stream.return", count.arguments[0], *[index(1).value] * 2)
+        with ir.InsertionPoint(self._functions):
+            kernel = func.FuncOp(name, ([], []))
+        threads = f"workgroup_size = [{GPU_THREADS}, 1, 1] subgroup_size = {self._target.wave_size}"
+        kernel.attributes["translation_info"] = mlir.attribute(
+            "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
+            f"{'' if self._target.family == 'cpu' else threads}>"
+        )
+        kernel.add_entry_block()
+        return kernel
+
+
+def store(element: Scalar, destination: Value, position: Sequence[Size]) -> None:
+    element = element.cast("arith.extui", _in_memory(element.type))
+    mlir.effect("memref.store", element.value, destination, *(index(x).value for x in position))
+
+
+def _isolate(kernel: Operation, destinations: Sequence[Value]) -> list[Value]:
+    """Turn what the kernel uses of its caller into arguments, and return the operands to pass for them."""
+    block, operations = kernel.entry_block, list(build.nested(kernel))
+    own = {result for op in operations for result in op.results}
+    own |= {x for op in operations for region in op.regions for inner in region.blocks for x in inner.arguments}
+    used = list(dict.fromkeys(x for op in operations for x in op.operands if x not in own))
+    fresh = [x for x in destinations if build.producer(x, "tensor.empty")]
+    tensors = [x for x in used if build.is_tensor(x) and x not in fresh]
+    sizes = {x: build.dynamic(build.shape_of(x)) for x in (*tensors, *fresh)}
+    numbers = [*(x for x in used if not build.is_tensor(x)), *(size for x in sizes.values() for size in x)]
+    constants = {x: op for x in numbers if (op := build.producer(x, "arith.constant"))}
+    operands = [*tensors, *dict.fromkeys(x for x in numbers if x not in constants)]
+
+    def argument(value: Value) -> Value:
+        value_type: Type = ir.Type.parse("!stream.binding") if build.is_tensor(value) else value.type
+        return block.add_argument(value_type, ir.Location.unknown())
+
+    inside = {x: argument(x) for x in (*operands, *fresh)}
+    kernel.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([x.type for x in block.arguments], []))
+    with ir.InsertionPoint.at_block_begin(block):
+        inside |= {x: op.clone().result for x, op in constants.items()}
+        for x, extents in sizes.items():
+            inside[x] = stream.binding_subspan(_memref(x.type), inside[x], index(0).value, [inside[n] for n in extents])
+    for op in operations:
+        for number, operand in enumerate(op.operands):
+            op.operands[number] = inside.get(operand, operand)
+        if name := {"tensor.extract": "memref.load", "tensor.dim": "memref.dim"}.get(op.operation.name):
+            with ir.InsertionPoint(op):
+                loaded = Scalar(mlir.create(name, _in_memory(op.result.type), *op.operands))
+                build.replace(op, [loaded.cast("arith.trunci", op.result.type).value])
+    return operands
+
+
+def _in_memory(element: Type) -> Type:
+    """IREE gives each i1 of a tensor a byte, but would pack those of a memref."""
+    return mlir.integer(8) if element == mlir.integer(1) else element
+
+
+def _memref(tensor: Type) -> Type:
+    """Temporaries share a binding. Without an offset in the type, IREE reads each from the binding's start."""
+    unknown = ir.ShapedType.get_dynamic_stride_or_offset()
+    faster = (tensor.shape[axis + 1 :] for axis in range(tensor.rank))
+    strides = [unknown if min(sizes, default=0) < 0 else math.prod(sizes) or 1 for sizes in faster]
+    return ir.MemRefType.get(tensor.shape, _in_memory(tensor.element_type), ir.StridedLayoutAttr.get(unknown, strides))
