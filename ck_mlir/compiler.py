@@ -131,8 +131,13 @@ def _run(mlir: str, flags: Sequence[str], dumps: Sequence[str], folder: Path) ->
         runs += 1
     # Standard input and relative dump paths keep temporary names out of the output, which is then reproducible.
     command = [str(executable()), "-", *flags, *dumps]
+    # IREE pastes its linker's path and the names of its temporary files into a shell command.
+    linker = shlex.quote(str(_package() / "_mlir_libs" / "iree-lld"))
+    variables = settings.child_environment(TMPDIR=".", IREE_LLVM_EMBEDDED_LINKER_PATH=linker)
     try:
-        child = subprocess.run(command, input=mlir.encode(), capture_output=True, timeout=timeout, cwd=folder)
+        child = subprocess.run(
+            command, input=mlir.encode(), capture_output=True, timeout=timeout, cwd=folder, env=variables
+        )
     except subprocess.TimeoutExpired:
         problem = f"did not finish in {timeout:g} s. Set CK_MLIR_COMPILE_TIMEOUT to allow more."
         raise _failure(problem, mlir, flags) from None

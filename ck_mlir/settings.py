@@ -48,6 +48,11 @@ def compile_timeout() -> float:
     return seconds
 
 
+def child_environment(**changes: str) -> dict[str, str]:
+    """Our environment for a child process, with those variables set."""
+    return {**os.environ, **changes}
+
+
 def hip_libraries() -> list[str]:
     """The HIP libraries that the user chose in IREE's way: folders and `file:` paths between semicolons."""
     entries = filter(None, os.environ.get(_HIP_PATH, "").split(";"))
