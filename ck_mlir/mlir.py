@@ -8,6 +8,7 @@ the rest, and each may be left out: `ck.name`, `ck.shape` (names for the `?` siz
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func
 
+from ck_mlir import text_limits
 from ck_mlir.dtypes import DType, as_dtype
 from ck_mlir.errors import CompileError, OperandError
 from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType, packed_strides
@@ -32,6 +34,7 @@ def context() -> Iterator[None]:
 
 
 def parse(text: str) -> Any:
+    text_limits.check(text)
     try:
         return ir.Module.parse(text)
     except ir.MLIRError as error:
@@ -143,6 +146,12 @@ def only_function(module: Any) -> Operation:
     if len(functions) != 1 or not len(functions[0].regions[0].blocks):
         raise CompileError(f"the module must hold one function with a body; it has {len(functions)}.")
     return functions[0]
+
+
+def symbol_of(function: Operation) -> str:
+    """The function's name, if it is safe in a file name, an object file and PTX."""
+    name = function.attributes["sym_name"].value_bytes.decode(errors="replace")
+    return name if re.fullmatch(r"[A-Za-z]\w{0,99}", name, re.ASCII) else "kernel"
 
 
 def read_signature(function: Operation) -> Signature:
