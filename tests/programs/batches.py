@@ -1,0 +1,47 @@
+"""Judges several programs with one run of the compiler, most of whose time on a small one is a fixed cost.
+
+Each is lowered as it always is. Only their modules are put together, and each kernel calls its own function.
+"""
+
+import contextlib
+from unittest import mock
+
+import ck_mlir as ck
+from ck_mlir import compiler, mlir, pipelines
+from ck_mlir.runtime import open_device
+from ck_mlir.targets import as_target
+from programs.generator import generate
+from programs.judge import judge
+
+
+def judge_seeds(seeds, device, pipeline=None):
+    """A verdict for each seed. If they fail to compile together, each is compiled alone."""
+    programs, lowered = {seed: generate(seed) for seed in seeds}, {}
+    for program in programs.values() if len(programs) > 1 else ():
+        with contextlib.suppress(Exception):  # the judge will meet it again
+            target = as_target(open_device(device).target)
+            lowered[program.text] = pipelines.lower(program.text, target, ck.Schedule(pipeline=pipeline))
+    binaries = {}
+    for flags in {x.flags for x in lowered.values()}:
+        modules = [x.module for x in lowered.values() if x.flags == flags]
+        dumps = compiler._DUMPS[:2] if device == "cpu" else compiler._DUMPS  # no check reads the CPU's listing
+        with contextlib.suppress(ck.CompileError), mock.patch.object(compiler, "_DUMPS", dumps):
+            binaries |= dict.fromkeys(
+                modules, compiler.compile_module(_joined(modules), (*flags, "--mlir-disable-threading"))
+            )
+    lower, compile_module = pipelines.lower, compiler.compile_module
+    with (
+        mock.patch.object(pipelines, "lower", lambda text, *rest: lowered.get(text) or lower(text, *rest)),
+        mock.patch.object(
+            compiler, "compile_module", lambda text, flags: binaries.get(text) or compile_module(text, flags)
+        ),
+    ):
+        return {seed: judge(program, device, pipeline, seed) for seed, program in programs.items()}
+
+
+def _joined(modules):
+    with mlir.context():
+        first, *others = map(mlir.parse, modules)
+        for op in [op for module in others for op in module.body.operations]:
+            first.body.append(op)
+        return str(first)
