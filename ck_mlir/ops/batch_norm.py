@@ -50,7 +50,7 @@ def batch_norm(
     y = norm.affine(x - mean, scale, norm.per_channel(bias, "bias", x, channel))
     more = [mean, rstd] if as_flag(return_stats, "return_stats") else []
     if training and running:
-        count = np.size(x, axes)  # type: ignore[arg-type]
+        count = np.size(x, axes)
         if isinstance(count, int) and count <= correction:
             raise OperandError(
                 f"x has shape {x.lengths}, so each channel has {count} value(s), too few to update a running "
@@ -100,6 +100,12 @@ def _statistic(value: Any, name: str, x: Traced, channel: int) -> Traced:
 
 class BatchNorm(Formula):
     _formula = staticmethod(batch_norm)
+
+    @property
+    def _in_place(self) -> frozenset[str]:
+        """In training, each old value is read once, by the thread that stores the new one."""
+        updates = self._description and self._description.call.options()["training"]
+        return frozenset({"running_mean", "running_var"} if updates else ())
 
 
 class BatchNormBackward(Formula):

@@ -17,7 +17,7 @@ from ck_mlir.ops.rows import check_choice, check_floats, check_indices, check_te
 from ck_mlir.tracing import Traced, as_axes, first_position, flat_positions, promotion
 
 _EXTREMES = {"max": np.max, "min": np.min, "amax": np.max}
-_KINDS = {"sum": np.sum, "mean": np.mean, **_EXTREMES, "norm2": np.linalg.vector_norm}
+_KINDS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, **_EXTREMES, "norm2": np.linalg.vector_norm}
 
 
 def reduce(
@@ -67,7 +67,7 @@ def reduce_backward(
         length = np.linalg.vector_norm(x, axis=axes, keepdims=True)
         dx = x * np.where(length == 0, 0, dy / length)
     else:
-        dx = dy if kind == "sum" else dy / np.size(x, axes)  # type: ignore[arg-type]
+        dx = dy if kind == "sum" else dy / np.size(x, axes)
     dx = np.broadcast_to(dx * np.sign(x) if kind == "amax" else dx, x.lengths)
     return finish(dx, x.nominal, epilogue, extras)  # type: ignore[arg-type]
 

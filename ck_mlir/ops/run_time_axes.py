@@ -12,6 +12,9 @@ from ck_mlir.tracing.steps import RunTimeLength, Shape
 
 Origin = tuple[int, int]  # an argument, and one of its axes
 
+# How many calls get kernels of their own if they differ in one leading axis, in several, in the row, or in all.
+_PATIENCE, _PATIENCE_WITH_SEVERAL, _PATIENCE_WITH_ROWS, _PATIENCE_WITH_ALL = 2, 8, 16, 32
+
 
 def chosen(dynamic: Any, inputs: Sequence[Parameter]) -> list[Origin]:
     """The axes that `dynamic=` names."""
@@ -32,12 +35,10 @@ def candidates(shape: Sequence[int]) -> list[tuple[tuple[int, ...], int]]:
     """
     long = [axis for axis, n in enumerate(shape) if n > 1 and 0 not in shape]
     leading = [axis for axis in long if axis < len(shape) - 1 or len(shape) == 1]
-    patience = {
-        tuple(long): 32,
-        **{(axis,): 16 for axis in long},
-        tuple(leading): 8,
-        **{(axis,): 2 for axis in leading},
-    }
+    patience = {tuple(long): _PATIENCE_WITH_ALL}
+    patience |= {(axis,): _PATIENCE_WITH_ROWS for axis in long}
+    patience[tuple(leading)] = _PATIENCE_WITH_SEVERAL
+    patience |= {(axis,): _PATIENCE for axis in leading}
     return sorted(((axes, calls) for axes, calls in patience.items() if axes), key=lambda x: x[1])
 
 

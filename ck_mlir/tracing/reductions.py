@@ -117,7 +117,7 @@ def first_position(x: Traced, extreme: Traced, axis: Any, keepdims: Any) -> Trac
     """Where `x` first has its maximum or minimum, which is given with its axes kept. That is NaN if any element is."""
     is_extreme = (x == extreme) | (x != x) if x.nominal.is_float else x == extreme
     positions = x.tape.convert(flat_positions(x, as_axes(axis, x)), i32)
-    return _reduce("minimum", np.where(is_extreme, positions, MAX_EXTENT), axis, keepdims, i32).typed(i64)  # type: ignore[arg-type]
+    return _reduce("minimum", x.tape.apply("where", is_extreme, positions, MAX_EXTENT), axis, keepdims, i32).typed(i64)
 
 
 def _position_of(combiner: str, a: Traced, axis: Any = None, *, keepdims: Any = False) -> Traced:
@@ -129,8 +129,10 @@ IMPLEMENTED.update(
     {
         np.sum: functools.partial(_accumulate, "add"),
         np.prod: functools.partial(_accumulate, "multiply"),
-        **dict.fromkeys((np.max, np.amax), functools.partial(_extreme, "maximum")),
-        **dict.fromkeys((np.min, np.amin), functools.partial(_extreme, "minimum")),
+        np.max: functools.partial(_extreme, "maximum"),
+        np.min: functools.partial(_extreme, "minimum"),
+        np.amax: functools.partial(_extreme, "maximum"),
+        np.amin: functools.partial(_extreme, "minimum"),
         np.argmax: functools.partial(_position_of, "maximum"),
         np.argmin: functools.partial(_position_of, "minimum"),
         np.any: functools.partial(_logical, "maximum"),

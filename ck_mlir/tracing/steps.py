@@ -63,7 +63,7 @@ def _length(names: Sequence[str], factor: int) -> Length:
 
 
 def product(lengths: Sequence[Length]) -> Length:
-    return math.prod(lengths)  # type: ignore[arg-type]
+    return math.prod(lengths)
 
 
 def quotient(dividend: Length, divisor: Length) -> Length | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ class Tape:
             return length
         factors = [self.record("size", INDEX, detail=name) for name in length.names]
         dtype = i32 if len(factors) == length.factor == 1 else i64
-        value = functools.reduce(np.multiply, [self.convert(self.convert(x, i32), dtype) for x in factors])
+        value = functools.reduce(operator.mul, [self.convert(self.convert(x, i32), dtype) for x in factors])
         return Size(value if length.factor == 1 else value * length.factor, length)
 
     def index(self, length: Length) -> Any:
@@ -136,20 +137,9 @@ class Tape:
         if array.tobytes() == first.tobytes() * array.size:
             value = self.lift(first.item(), promotion.working(dtype))
         else:
-            with np.errstate(invalid="ignore"):
-                whole = array.astype(np.int64)
-            rises = [int(np.diff(whole, axis=i).flat[0]) if n > 1 else 0 for i, n in enumerate(shape)]
-            evenly = whole.flat[0] + sum(
-                rise * at for rise, at in zip(rises, np.indices(shape, sparse=True), strict=True)
-            )
-            if np.any(evenly != array) or np.abs(array).max() >= 2**30:
-                raise OperandError(
-                    f"the function uses an array of shape {shape} that is not one of its arguments. Pass it as one. "
-                    "Only np.arange's integers, and arrays that hold one value, can be compiled in."
-                )
-            terms = [self.positions(shape, i) * rise for i, rise in enumerate(rises) if rise]
-            value = self.convert(functools.reduce(np.add, terms) + int(first), promotion.working(dtype))
-        # np.arange and np.ones are 64 bits wide by default, which should not make a float16 tensor so.
+            terms = [self.positions(shape, axis) * rise for axis, rise in enumerate(_rises(array)) if rise]
+            value = self.convert(functools.reduce(operator.add, terms) + int(first), promotion.working(dtype))
+        # np.ones is 64 bits wide by default, which should not make a float16 tensor so.
         is_weak = dtype is f64
         value = self.convert(value, self.real) if is_weak else value.typed(dtype)
         return self.rearrange("broadcast", Traced(self, value.position, value.nominal, is_weak), shape=shape)
@@ -224,6 +214,19 @@ def tape_of(*values: Any) -> Tape:
 
 def real_for(dtypes: Sequence[DType]) -> DType:
     return f64 if f64 in dtypes else f32
+
+
+def _rises(array: np.ndarray) -> list[int]:
+    """By how much an array of evenly spaced integers grows along each axis."""
+    values = array.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        steps = [np.unique(np.diff(values, axis=axis)) for axis in range(array.ndim)]
+    if np.all((abs(values) < 2**30) & (values == np.rint(values))) and np.ptp(values) and max(map(len, steps)) == 1:
+        return [int(step.sum()) for step in steps]
+    raise OperandError(
+        f"the function uses an array of shape {array.shape} that is not one of its arguments. Pass it as one. "
+        "Only np.arange's integers, and arrays that hold one value, can be compiled in."
+    )
 
 
 def _fits(value: Any, dtype: DType) -> bool:
