@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, linalg, tensor
+from iree.compiler.dialects import flow, linalg, tensor, util
 from iree.compiler.passmanager import PassManager
 
 from ck_mlir import mlir
@@ -188,6 +188,12 @@ def constant_of(value: Value) -> float | None:
 
 def integers(numbers: Sequence[int]) -> Any:
     return ir.ArrayAttr.get([ir.IntegerAttr.get(mlir.integer(64), number) for number in numbers])
+
+
+def barrier(value: Value) -> Value:
+    """The same tensor, which is complete before anything uses this one."""
+    sizes, hidden = dynamic(shape_of(value)), util.OptimizationBarrierOp([value.type], [value]).result
+    return mlir.create("flow.tensor.tie_shape", value.type, hidden, *sizes) if sizes else hidden
 
 
 def run_passes(module: ir.Module, passes: str) -> None:

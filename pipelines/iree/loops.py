@@ -71,6 +71,23 @@ def outline(module: ir.Module, target: Target) -> None:
             elif name == "linalg.generic":
                 build.replace(op, outliner.generic(op))
     build.run_passes(module, "cse")
+    _pin_what_control_carries(function)
+
+
+def _pin_what_control_carries(function: Operation) -> None:
+    """IREE frees the result of a loop or a branch even if it is a tensor that lives on. It never frees behind a barrier."""
+    for op in filter(build.is_host_control, list(build.on_host(function))):
+        blocks = [block for region in op.regions for block in region.blocks]
+        for giver in (op, *(block.operations[len(block.operations) - 1] for block in blocks)):
+            for number, value in enumerate(giver.operands):
+                if build.is_tensor(value):
+                    with ir.InsertionPoint(giver):
+                        giver.operands[number] = build.barrier(value)
+        for value in filter(build.is_tensor, (*op.results, *(x for block in blocks for x in block.arguments))):
+            for user, number in build.users(value):
+                if user.operation.name not in ("tensor.dim", "util.optimization_barrier"):
+                    with ir.InsertionPoint(user):
+                        user.operands[number] = build.barrier(value)
 
 
 def _copy_what_is_updated(function: Operation) -> None:

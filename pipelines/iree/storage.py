@@ -172,19 +172,14 @@ def _may_share_memory(signature: Signature) -> bool:
 def _write(outputs: Sequence[tuple[Storage, Value]], may_clash: bool) -> None:
     """If writing may clash with reading, every result is complete before any is written."""
     if may_clash:
-        complete = [util.OptimizationBarrierOp([result.type], [result]).result for _, result in outputs]
+        complete = [build.barrier(result) for _, result in outputs]
         for (storage, _), result in zip(outputs, complete, strict=True):
-            storage.scatter(_with_shape(result, storage.shape))
+            storage.scatter(result)
     elif len(outputs) == 1 and outputs[0][0].order is not None:
         outputs[0][0].place(outputs[0][1])
     else:
         for storage, result in outputs:
             storage.scatter(result)
-
-
-def _with_shape(value: Value, shape: Sequence[Size]) -> Value:
-    sizes = build.dynamic(shape)
-    return mlir.create("flow.tensor.tie_shape", value.type, value, *sizes) if sizes else value
 
 
 def _keep(value: Value, sizes: Sequence[Value]) -> None:
