@@ -9,7 +9,8 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
-from ck_mlir.targets import Target
+from ck_mlir.pipelines.program import widest_grid
+from ck_mlir.targets import MAX_THREADS, Target
 
 # IREE has no sm_90 target of its own. PTX 8.1, which came with driver R530, is the oldest that has `st.async`.
 _HOPPER = """[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
@@ -18,6 +19,12 @@ _HOPPER = """[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-n
     mma = [<NV_MMA_SYNC_F32_16x8x16_F16>, <NV_MMA_SYNC_F32_16x8x16_BF16>],
     subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,
     max_workgroup_memory_bytes = 232448, max_workgroup_counts = [2147483647, 65535, 65535]>>}>]> : !hal.device]"""
+_AMD = """[#hal.device.target<"hip", [#hal.executable.target<"rocm", "rocm-hsaco-fb", {{abi = "hip", ukernels = "none",
+  iree_codegen.target_info = #iree_gpu.target<arch = "{name}", features = "", wgp = <
+    compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic,
+    subgroup_size_choices = [{wave_size}], max_workgroup_sizes = [1024, 1024, 1024],
+    max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = {lds_bytes},
+    max_workgroup_counts = [{workgroups}, 65535, 65535], max_load_instruction_bits = 128>>}}>]> : !hal.device]"""
 
 
 def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
@@ -30,6 +37,13 @@ def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
         return (*flags, "--iree-hal-target-device=hip", f"--iree-rocm-target={target}")
     backend = "--iree-hal-local-target-device-backends=llvm-cpu"
     return (*flags, "--iree-hal-target-device=local", backend, "--iree-llvmcpu-target-cpu=host")
+
+
+def limit_grids(module: ir.Module, target: Target) -> None:
+    """Tell IREE of HIP's limit. Its kernels then loop over the tiles of a run-time size that a launch cannot hold."""
+    workgroups = widest_grid(target, MAX_THREADS)
+    text = _AMD.format(name=target.name, wave_size=target.wave_size, lds_bytes=target.lds_bytes, workgroups=workgroups)
+    module.operation.attributes["hal.device.targets"] = mlir.attribute(text)
 
 
 @contextmanager

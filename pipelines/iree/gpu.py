@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,14 @@ from ck_mlir.pipelines.iree import build, panels
 from ck_mlir.pipelines.iree.contraction import Contraction
 from ck_mlir.pipelines.iree.panels import Panels
 from ck_mlir.pipelines.iree.spec import THREAD_GRID, Spec, intrinsic
+from ck_mlir.pipelines.program import widest_grid
+
+
+def fits_one_launch(contraction: Contraction, spec: Spec) -> bool:
+    """IREE gives each tile a workgroup if it knows their number, however large that is."""
+    sizes = list(map(contraction.static_size, "bmn"))
+    tiles = (-(-size // tile) for size, tile in zip(sizes, (1, *spec.block[:2]), strict=True) if size)
+    return None in sizes or math.prod(tiles) <= widest_grid(spec.target, spec.threads)
 
 
 def is_direct(contraction: Contraction, spec: Spec) -> bool:

@@ -12,7 +12,7 @@ from ck_mlir.pipelines.iree import scalar
 from ck_mlir.pipelines.iree.scalar import Range, Scalar, Size
 
 GPU_THREADS = 256
-MOST_WORKGROUPS = 2**22  # with GPU_THREADS, well below HIP's limit of 2**32 threads in a launch
+MOST_WORKGROUPS = 2**21  # with GPU_THREADS, well below HIP's limit of 2**32 threads in a launch
 CPU_ELEMENTS = 16384  # per task, about
 
 

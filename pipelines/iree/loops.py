@@ -15,28 +15,16 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow, hal
 
 from ck_mlir import mlir
-from ck_mlir.mlir import Operation, Type, Value
-from ck_mlir.pipelines.iree import build, fusion, grids, scalar
+from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines.iree import build, fusion, grids, reductions, scalar
 from ck_mlir.pipelines.iree.kernels import Launcher, store
+from ck_mlir.pipelines.iree.reductions import Nest, Position
 from ck_mlir.pipelines.iree.scalar import Range, Scalar, Size
 from ck_mlir.targets import Target
 
-# The combiners whose terms may come in any order, and the term that changes nothing.
-_IDENTITIES: dict[str, Callable[[int], float]] = {
-    **dict.fromkeys(("addf", "addi", "ori", "xori", "maxui"), lambda _: 0),
-    **dict.fromkeys(("mulf", "muli"), lambda _: 1),
-    **dict.fromkeys(("andi", "minui"), lambda _: -1),
-    **dict.fromkeys(("maxnumf", "minnumf"), lambda _: math.nan),
-    "maximumf": lambda _: -math.inf,
-    "minimumf": lambda _: math.inf,
-    "maxsi": lambda bits: -(2 ** (bits - 1)),
-    "minsi": lambda bits: 2 ** (bits - 1) - 1,
-}
 _GPU_LONG, _GPU_PARTS, _GPU_TERMS = 256, 1024, 32  # a loop that is split; into at most so many parts, of at least
 _CPU_LONG, _CPU_TERMS = 65536, 16384
 _CPU_COLUMNS = 512  # that one task reduces side by side
-
-Position = Sequence[Size]
 
 
 @dataclass(frozen=True)
@@ -56,6 +44,7 @@ def outline(module: ir.Module, target: Target) -> None:
     """Consumers go first, so that a fused producer is unused by its turn."""
     function = mlir.only_function(module)
     _copy_what_is_updated(function)
+    reductions.widen_sums(function, ir.F64Type.get() if target.family == "cpu" else ir.F32Type.get())
     operations = list(build.on_host(function))
     outliner = _Outliner(Launcher(function, target), fusion.choose(operations), target.family == "cpu")
     for op in reversed(operations):
@@ -75,7 +64,7 @@ def outline(module: ir.Module, target: Target) -> None:
 
 
 def _pin_what_control_carries(function: Operation) -> None:
-    """IREE frees the result of a loop or a branch even if it is a tensor that lives on. It never frees behind a barrier."""
+    """IREE frees the result of a loop or a branch even if that tensor lives on, unless a barrier hides it."""
     for op in filter(build.is_host_control, list(build.on_host(function))):
         blocks = [block for region in op.regions for block in region.blocks]
         for giver in (op, *(block.operations[len(block.operations) - 1] for block in blocks)):
@@ -136,12 +125,12 @@ class _Outliner:
             sizes = [build.dynamic(build.shape_of(x)) for x in (source, op.result)]
             return [flow.TensorReshapeOp(op.result.type, source, *sizes).result]
         if fusion.is_scattering(op):
-            return self._update(_Nest(op))
+            return self._update(Nest(op))
         return self._reduce(op, list(map(_blank_like, op.outputs)))
 
     def _reduce(self, op: Operation, blanks: Sequence[Value]) -> list[Value]:
-        whole = self._whole(nest := _Nest(op))
-        combiners = _combiners(op) if nest.serial else []
+        whole = self._whole(nest := Nest(op))
+        combiners = reductions.combiners(op) if nest.serial else []
         for combiner in (x for x in combiners if x.operation.name in ("arith.addf", "arith.mulf")):
             combiner.attributes["fastmath"] = mlir.attribute("#arith.fastmath<reassoc>")  # lets LLVM use vectors
         loop = self._loop_to_split(nest) if combiners else None
@@ -151,7 +140,7 @@ class _Outliner:
         sources = [x.tensor for x in build.nested(op) if x.operation.name == "tensor.extract"]
         return sources[0] if sources and sources[0] not in self._fused else None
 
-    def _whole(self, nest: _Nest) -> _Fold:
+    def _whole(self, nest: Nest) -> _Fold:
         op = nest.op
 
         def start(at: Position) -> list[Scalar]:
@@ -168,7 +157,7 @@ class _Outliner:
             nest.by_columns,
         )
 
-    def _loop_to_split(self, nest: _Nest) -> int | None:
+    def _loop_to_split(self, nest: Nest) -> int | None:
         """A long reduction is shared among threads. On the CPU, only where there is little else to share."""
         sizes = [size if isinstance(size, int) else math.inf for _, size, _ in nest.ranges]
         loop = max(reversed(range(len(sizes))), key=lambda i: sizes[i])
@@ -177,7 +166,7 @@ class _Outliner:
         is_rows = sizes[loop] == math.inf and nest.shape and not nest.by_columns
         return loop if sizes[loop] >= _CPU_LONG and not is_rows else None
 
-    def _split(self, nest: _Nest, whole: _Fold, loop: int, combiners: Sequence[Operation]) -> _Fold:
+    def _split(self, nest: Nest, whole: _Fold, loop: int, combiners: Sequence[Operation]) -> _Fold:
         """Launch a kernel that reduces parts of that loop, and return the fold of their results."""
         size, types = nest.ranges[loop][1], [x.type.element_type for x in nest.op.results]
         count = scalar.ceil_div(size, _CPU_TERMS if self._on_cpu else _GPU_TERMS)
@@ -199,7 +188,7 @@ class _Outliner:
         shape = with_part(nest.shape, count)
         in_parts = _Fold(
             shape,
-            lambda _: list(map(_identity, combiners, types)),
+            lambda _: list(map(reductions.identity, combiners, types)),
             ranges,
             lambda at, counters, olds: whole.step([*at[:axis], *at[axis + 1 :]], counters, olds),
             lambda at: [at] * len(types),
@@ -229,7 +218,7 @@ class _Outliner:
 
         return self._launcher.launch(grid.workgroups, blanks, side_by_side)
 
-    def _update(self, nest: _Nest) -> list[Value]:
+    def _update(self, nest: Nest) -> list[Value]:
         outputs = list(nest.op.outputs)
 
         def update(at: Position) -> None:
@@ -254,50 +243,6 @@ class _Outliner:
                 at(position)
 
         return self._launcher.launch(grid.workgroups, destinations, body)
-
-
-class _Nest:
-    """A generic's loops. Along the parallel ones every result has distinct elements; the rest run in order."""
-
-    def __init__(self, op: Operation) -> None:
-        self.op, maps = op, build.maps_of(op)
-        plain = [[x.position if isinstance(x, ir.AffineDimExpr) else None for x in m.results] for m in maps]
-        sizes: dict[int | None, Size] = {}
-        for value, loops in zip(op.operands, plain, strict=True):
-            for loop, size in zip(loops, build.shape_of(value) if loops else (), strict=True):
-                sizes[loop] = sizes[loop] if isinstance(sizes.get(loop), int) else size
-        self.written, written = maps[len(op.inputs) :], plain[len(op.inputs) :]
-        self.parallel = [x for x in dict.fromkeys(written[0]) if x is not None and all(x in y for y in written)]
-        self.serial = [loop for loop in range(maps[0].n_dims) if loop not in self.parallel]
-        self.shape = [sizes[loop] for loop in self.parallel]
-        self.ranges: list[Range] = [(0, sizes[loop], 1) for loop in self.serial]
-        widest = max(plain, key=len)
-        self.by_columns = bool(self.serial and self.parallel and widest[-1] == self.parallel[-1])
-
-    def loops(self, position: Position, counters: Position) -> list[Size]:
-        given = dict(zip((*self.parallel, *self.serial), (*position, *counters), strict=False))
-        return [given.get(loop, 0) for loop in range(len(self.parallel) + len(self.serial))]
-
-    def places(self, position: Position, counters: Position = ()) -> list[Position]:
-        return [scalar.subscripts(x, self.loops(position, counters)) for x in self.written]
-
-
-def _combiners(op: Operation) -> list[Operation]:
-    """For each result, the op that alone combines it with a term. Empty unless every result has one."""
-    found = []
-    for old, new in zip(list(build.body_of(op).arguments)[len(op.inputs) :], build.yielded(op), strict=True):
-        combiner = build.producer(new, *(f"arith.{name}" for name in _IDENTITIES))
-        if not combiner or old not in list(combiner.operands) or len(build.users(old)) + len(build.users(new)) > 2:
-            return []
-        if isinstance(new.type, ir.FloatType) and new.type.width < 16:  # most have no infinity to start from
-            return []
-        found.append(combiner)
-    return found
-
-
-def _identity(combiner: Operation, element: Type) -> Scalar:
-    identity = _IDENTITIES[combiner.operation.name.removeprefix("arith.")]
-    return Scalar(mlir.constant(identity(getattr(element, "width", 64)), element))
 
 
 def _blank_like(value: Value) -> Value:

@@ -99,6 +99,16 @@ def _attach_specs(module: ir.Module, target: Target, schedule: Schedule) -> tupl
             cpu.lower(product)
             continue
         chosen = spec.derive(product, target, schedule)
+        if not gpu.fits_one_launch(product, chosen):
+            if schedule.block or schedule.waves or schedule.mma:
+                raise ScheduleError(
+                    f"block={chosen.block} makes more tiles than one launch on {target} may have. "
+                    "Use a larger block, or leave the schedule's fields out."
+                )
+            notes.append("A product has more tiles than one launch may, so it runs as plain loops.")
+            continue
+        if target.is_amd and None in map(product.static_size, "bmn"):
+            host.limit_grids(module, target)
         applied.append(chosen.schedule)
         notes += _remarks(product, chosen)
         (gpu.lower_directly if gpu.is_direct(product, chosen) else gpu.lower_through_panels)(product, chosen)
@@ -122,7 +132,7 @@ def _without_spec(function: mlir.Operation) -> Iterator[str]:
         if name.startswith("iree_linalg_ext.") and name != "iree_linalg_ext.map_store":
             yield f"A {name} has no spec: IREE chooses its tiles, and whether it is on the matrix cores."
         elif name == "linalg.generic" and not build.is_elementwise(op) and not all(map(build.is_unused, op.results)):
-            yield "Reductions that are not contractions have no spec: they run as plain loops, off the matrix cores."
+            yield "Some reductions have no spec: they run as plain loops, off the matrix cores."
 
 
 def _refuse_unused(schedule: Schedule, target: Target, has_contraction: bool) -> None:

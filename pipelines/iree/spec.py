@@ -19,7 +19,7 @@ THREAD_GRID = 16  # off the matrix cores, a workgroup has this many threads alon
 _MAX_ACCUMULATORS = 256  # 32-bit registers per lane
 _ROW_PADDING = 8  # the bytes that IREE adds to each row in LDS, against bank conflicts
 _DEPTH_BYTES = {"cdna": 64, "rdna": 64, "hopper": 128}  # of a default block's K, on the matrix cores
-_INTRINSICS = {"gfx1100": "WMMAR3", "gfx1201": "WMMAR4"}  # how IREE's names start, if not as usual
+_INTRINSICS = {"gfx11": "WMMAR3", "gfx12": "WMMAR4"}  # how IREE's names start, if not as usual
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Spec:
 
 def intrinsic(mma: Mma, target: Target) -> iree_gpu.MMAIntrinsic | None:
     """IREE's name for the instruction, if it has one."""
-    family = _INTRINSICS.get(target.name, "MFMA" if target.is_amd else "NV_MMA_SYNC")
+    family = _INTRINSICS.get(target.name[:5], "MFMA" if target.is_amd else "NV_MMA_SYNC")
     total, *operands = (x.name.upper() for x in (dtypes.accumulator_for(mma.a, mma.b), *dict.fromkeys((mma.a, mma.b))))
     return getattr(iree_gpu.MMAIntrinsic, "_".join([family, total, f"{mma.m}x{mma.n}x{mma.k}", *operands]), None)
 

@@ -19,7 +19,7 @@ def _window(w, shape):
         stride, offset = (1, 0) if is_whole else (w.choice([1, 1, 1, 2, 3]), w.randrange(n))
         most = (n - offset - 1) // stride + 1
         sizes.append(n if is_whole else w.choice([most, w.randint(1, most)]))
-        offsets.append(w.index(offset) if w.chance(0.1) else offset)
+        offsets.append(w.index(offset) if w.chance(0.1) or not n else offset)
         strides.append(stride)
     kept = [n for n in sizes if n != 1 or _is_open(n)] if w.chance(0.5) else sizes
     return f"[{listed(offsets)}] [{w.mixed(sizes)}] [{listed(strides)}]", kept
