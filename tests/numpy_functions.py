@@ -49,6 +49,25 @@ SHAPES = [
     lambda x, y: np.where(np.arange(8) > x.argmax(-1, keepdims=True), x, np.ones((3, 1), np.float32)),
     lambda x, y: sum(part * part for part in x),
 ]
+# These are made of the others, so the interpreter alone runs them.
+DERIVED = [
+    lambda x, y: np.maximum.reduce(x) + np.add.reduce(x, axis=1)[0] + np.ptp(y, 0) + np.nansum(x),
+    lambda x, y: np.vstack([y, y[0]]) + x.take(-1, axis=1) + np.array_split(x, 3, -1)[1].sum(),
+    lambda x, y: np.tril(x, 1) + np.triu(y, -1) * np.diff(x, axis=0).sum(0),
+    lambda x, y: np.lib.stride_tricks.sliding_window_view(x, (3, 2), (-1, 1))[:, :, ::2].max((-1, -2)),
+    lambda x, y: np.where(x > 0, 200, 0) + y.astype(np.int8).clip(-300, 1) + (x > y) * 100_000 * 100_000,
+    lambda x, y: updated_in_place(x, y),
+]
+
+
+def updated_in_place(x, y):
+    total = x * 2
+    alias, copy, steps = total, total.copy(), y.astype(np.int8)
+    total += y
+    total /= abs(total).sum(-1, keepdims=True)
+    steps *= steps.astype(np.int32) + 100
+    return alias, copy, steps
+
 
 # These take two integer tensors of one type.
 ON_INTEGERS = [

@@ -92,7 +92,8 @@ def pool_backward(
         if indices is None:
             raise OperandError("the gradient of 'max' needs indices=. Get them from pool with return_indices=True.")
         check_indices(indices, dy.lengths)
-        counts &= gather(indices, list(outputs.values())).astype(i32) == pooling.index_of(inputs, global_indices)
+        chosen = gather(indices, list(outputs.values())).astype(i32)
+        counts = counts & (chosen == pooling.index_of(inputs, global_indices))
     dx = np.broadcast_to(np.where(counts, terms, 0), shape).sum(tuple(range(dy.ndim, len(shape))))  # type: ignore[arg-type]
     return finish(dx if divisor == 1 else dx / divisor, dy.nominal, epilogue, extras)
 

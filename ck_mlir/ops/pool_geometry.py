@@ -112,7 +112,7 @@ class Pooling:
         distance = position + w.left - output * w.stride
         covers = (output >= 0) & (distance < w.reach)
         if w.dilation > 1:
-            covers &= np.maximum(distance, 0) % w.dilation == 0
+            covers = covers & (np.maximum(distance, 0) % w.dilation == 0)
         return np.maximum(output, 0), covers
 
     def index_of(self, positions: Sequence[Traced], is_global: bool) -> Traced:

@@ -1,12 +1,13 @@
 """The tracer: from a plain function of numpy's operations to a list of steps. Epilogues and fused ops share it."""
 
 from ck_mlir.tracing.axes import as_axes, as_axis
+from ck_mlir.tracing.dispatch import IMPLEMENTED
 from ck_mlir.tracing.elementwise import primitive
 from ck_mlir.tracing.reductions import first_position, flat_positions
 from ck_mlir.tracing.slices import fixed_length, gather, windows
 from ck_mlir.tracing.steps import PRIMITIVES, Function, Step
 from ck_mlir.tracing.tape import Tape, as_i32
-from ck_mlir.tracing.traced import ATTRIBUTES, IMPLEMENTED, Traced
+from ck_mlir.tracing.traced import ATTRIBUTES, Traced
 from ck_mlir.tracing.tracer import apply_elementwise, guarded, trace
 
 __all__ = [

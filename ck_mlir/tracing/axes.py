@@ -10,9 +10,10 @@ import numpy as np
 
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import MAX_EXTENT
+from ck_mlir.tracing.dispatch import IMPLEMENTED, implements
 from ck_mlir.tracing.steps import Length, Shape, product, quotient, reshape_groups
 from ck_mlir.tracing.tape import tape_of
-from ck_mlir.tracing.traced import IMPLEMENTED, Traced, as_length, implements
+from ck_mlir.tracing.traced import Traced, as_length
 
 
 def as_axis(axis: Any, shape: Sequence[object], name: str = "axis") -> int:

@@ -11,9 +11,10 @@ import numpy as np
 from ck_mlir.dtypes import as_dtype, boolean
 from ck_mlir.errors import OperandError
 from ck_mlir.tracing import promotion
+from ck_mlir.tracing.dispatch import IMPLEMENTED, implements
 from ck_mlir.tracing.steps import PRIMITIVES, ROUNDING, UFUNCS
 from ck_mlir.tracing.tape import tape_of
-from ck_mlir.tracing.traced import IMPLEMENTED, Traced, implements
+from ck_mlir.tracing.traced import Traced
 
 _LARGEST_EXPONENT = 64  # of an integer's power, which is multiplied out
 
@@ -64,6 +65,9 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if isinstance(a, Traced) and not a.nominal.is_float:  # numpy takes a limit that the type cannot reach
+        low = None if isinstance(low, int) and low < a.nominal.limits[0] else low
+        high = None if isinstance(high, int) and high > a.nominal.limits[1] else high
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 
@@ -114,7 +118,7 @@ def _power(x: Any, exponent: Any) -> Traced:
     if tape.accumulator:
         return tape.apply("power", x, exponent)
     is_constant = isinstance(exponent, int | float | np.number)
-    nominal, is_weak = tape.common_type([tape.lift(x), tape.lift(exponent)])
+    nominal, is_weak = tape.common_type([tape.lift(x), tape.lift(exponent)], "multiply")
     if not (nominal.is_float or is_weak):
         if not (is_constant and 0 <= exponent <= _LARGEST_EXPONENT):
             raise OperandError(

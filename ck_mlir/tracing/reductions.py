@@ -14,8 +14,9 @@ from ck_mlir.errors import OperandError
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.tracing import promotion
 from ck_mlir.tracing.axes import as_axes, as_axis, count_along, reshape
+from ck_mlir.tracing.dispatch import IMPLEMENTED, implements
 from ck_mlir.tracing.steps import neutral, product
-from ck_mlir.tracing.traced import IMPLEMENTED, Traced, implements
+from ck_mlir.tracing.traced import Traced
 
 
 def _reduce(combiner: str, x: Traced, axis: Any, keepdims: Any, nominal: DType) -> Traced:
@@ -138,6 +139,8 @@ IMPLEMENTED.update(
         np.any: functools.partial(_logical, "maximum"),
         np.all: functools.partial(_logical, "minimum"),
         np.std: lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)),
+        np.ptp: lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims),
+        np.nansum: lambda a, *arguments, **options: np.where(a != a, 0, a).sum(*arguments, **options),
         np.count_nonzero: lambda a, axis=None, *, keepdims=False: (a != 0).sum(axis, keepdims=keepdims),
     }
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from ck_mlir.arguments import as_integer
+from ck_mlir.dtypes import boolean
 from ck_mlir.errors import OperandError
 from ck_mlir.tracing import promotion
 from ck_mlir.tracing.axes import as_axes, as_axis, check_lengths, expand_dims, reshape
+from ck_mlir.tracing.dispatch import IMPLEMENTED, implements
 from ck_mlir.tracing.steps import INDEX, Shape
-from ck_mlir.tracing.tape import tape_of
-from ck_mlir.tracing.traced import Size, Traced, implements, refuse_run_time
+from ck_mlir.tracing.tape import MAX_STEPS, tape_of
+from ck_mlir.tracing.traced import Size, Traced, refuse_run_time
 
 
 def fixed_length(x: Traced, axis: int, what: str) -> int:
@@ -142,15 +146,61 @@ def _hstack(arrays: Sequence[Any]) -> Traced:
     return _concatenate(arrays, 0 if np.ndim(arrays[0]) == 1 else 1)
 
 
+@implements(np.vstack)
+def _vstack(arrays: Sequence[Any]) -> Traced:
+    parts = map(tape_of(*arrays).lift, arrays)
+    return _concatenate([x if x.ndim > 1 else reshape(x, (1, -1)) for x in parts])
+
+
 @implements(np.split)
 def _split(ary: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+    length, parts = fixed_length(ary, as_axis(axis, ary.lengths), "a split"), indices_or_sections
+    if not np.ndim(parts) and (operator.index(parts) < 1 or length % parts):
+        raise OperandError(f"an axis of {length} does not split into {parts} equal parts. Pass a divisor, or cuts.")
+    return _array_split(ary, parts, axis)
+
+
+@implements(np.array_split)
+def _array_split(ary: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
     along, cuts = as_axis(axis, ary.lengths), indices_or_sections
     length = fixed_length(ary, along, "a split")
     if not np.ndim(cuts):
-        if operator.index(cuts) < 1 or length % cuts:
-            raise OperandError(f"an axis of {length} does not split into {cuts} equal parts. Pass a divisor, or cuts.")
-        cuts = [length // cuts * part for part in range(1, cuts)]
+        least, longer = divmod(length, as_integer(cuts, "the number of parts", 1, MAX_STEPS))
+        cuts = [part * least + min(part, longer) for part in range(1, cuts)]
     return [_select(ary, {along: range(length)[a:b]}) for a, b in itertools.pairwise([0, *cuts, length])]
+
+
+@implements(np.take)
+def _take(a: Traced, indices: Any, axis: Any = None) -> Traced:
+    return a.ravel()[indices] if axis is None else a[(*[slice(None)] * as_axis(axis, a.lengths), indices)]
+
+
+@implements(np.diff)
+def _diff(a: Traced, *, axis: Any = -1) -> Traced:
+    later, earlier = _take(a, slice(1, None), axis), _take(a, slice(-1), axis)
+    return later ^ earlier if a.nominal is boolean else later - earlier
+
+
+def _triangle(keeps: Any, m: Traced, k: Any = 0) -> Traced:
+    if m.ndim < 2:
+        raise OperandError(f"a triangle needs two axes, and shape {m.lengths} has fewer. Broadcast it first.")
+    row, column = (m.tape.positions(m.lengths, axis) for axis in (m.ndim - 2, m.ndim - 1))
+    return m.tape.apply("where", keeps(column - row, k), m, False)
+
+
+IMPLEMENTED[np.tril], IMPLEMENTED[np.triu] = (functools.partial(_triangle, x) for x in (operator.le, operator.ge))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def _sliding_windows(x: Traced, window_shape: Any, axis: Any = None) -> Traced:
+    axes = range(x.ndim) if axis is None else [as_axis(int(i), x.lengths) for i in np.ravel(axis)]
+    taps = {
+        i: (as_integer(n, f"the window on axis {i}", 1, fixed_length(x, i, "a window")), 1, 1)
+        for i, n in zip(axes, np.ravel(window_shape), strict=True)
+    }
+    if len(taps) < len(axes):
+        raise OperandError(f"axis={axis!r} names an axis twice. Take the windows in two calls.")
+    return windows(x, taps) if taps else x
 
 
 @implements(np.flip)

@@ -33,6 +33,7 @@ class Tape:
     def __init__(self, real: DType, accumulator: DType | None = None) -> None:
         """`real` is the type of Python's floats. With an `accumulator`, the rules are those of an epilogue."""
         self.steps: list[Step] = []
+        self.arguments: list[Traced] = []
         self.real, self.accumulator = real, accumulator
         self.ties: list[set[tuple[int, int]]] = []
         self._is_elementwise = accumulator is not None
@@ -63,7 +64,8 @@ class Tape:
         for axis, length in enumerate(lengths):
             if isinstance(length, Axis):
                 length.origin = number, axis
-        return self.record("argument", dtype, detail=number, shape=tuple(lengths))
+        self.arguments.append(self.record("argument", dtype, detail=number, shape=tuple(lengths)))
+        return self.arguments[-1]
 
     def are_equal(self, a: Length, b: Length) -> bool:
         """Whether two lengths that must match do. If one is left to run time, the other has to be too."""
@@ -171,13 +173,15 @@ class Tape:
         elif self.accumulator and strong == [boolean] and any(isinstance(x, bool | np.bool_) for x in values):
             weak = []
         dtype = promotion.with_weak(strong, weak, self.real)
+        if dtype is i32 and not self.accumulator and set(strong) <= {boolean}:
+            dtype = i64  # as in numpy, where only Python's numbers say how wide
         if operation in COMPARISONS and not dtype.is_float and dtype is not INDEX:
             # A byte can be compared with 300, though 300 cannot be added to it.
             unfit = [kind for x, (kind, is_weak) in zip(values, types, strict=True) if is_weak and not _fits(x, dtype)]
             dtype = promotion.common([dtype, *unfit])
         if operation not in _EXACT and not dtype.is_float:
             dtype = self.real
-        return dtype, not strong
+        return dtype, not strong and (dtype.is_float or operation != "where")
 
     def apply(self, operation: str, *values: Any) -> Traced:
         """One of the primitives."""

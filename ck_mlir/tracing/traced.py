@@ -3,37 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from ck_mlir.dtypes import DType
 from ck_mlir.errors import OperandError
+from ck_mlir.tracing.dispatch import REDUCTIONS, VIEWS, dispatch
 from ck_mlir.tracing.steps import Length, RunTimeLength, Shape, Step, quotient
 
 if TYPE_CHECKING:
     from ck_mlir.tracing.tape import Tape
 
-_Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
 
-# For each of numpy's functions that can be traced, what does it.
-IMPLEMENTED: dict[Any, Callable[..., Any]] = {}
+def _call(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Each result is an object of its own, which knows the others that numpy would keep in the same memory."""
+    result = dispatch(function, *arguments, **options)
 
+    def own(x: Any) -> Any:
+        if type(x) is not Traced:
+            return x
+        fresh = Traced(x.tape, x.position, x.nominal, x.is_weak)
+        if function in VIEWS and x.step.shape:
+            fresh.views = next(y for y in (*arguments, *options.values()) if isinstance(y, Traced)).views
+            fresh.views.append(fresh)
+        return fresh
 
-def implements(*functions: Any) -> Callable[[_Implementation], _Implementation]:
-    def register(implementation: _Implementation) -> _Implementation:
-        IMPLEMENTED.update(dict.fromkeys(functions, implementation))
-        return implementation
-
-    return register
+    return list(map(own, result)) if isinstance(result, list) else own(result)
 
 
 def _method(function: Any) -> Callable[..., Any]:
-    return lambda self, *arguments, **options: IMPLEMENTED[function](self, *arguments, **options)
+    return lambda self, *arguments, **options: _call(function, self, *arguments, **options)
 
 
-def _operators(function: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _method(function), lambda self, other: IMPLEMENTED[function](other, self)
+def _operators(function: Any) -> tuple[Callable[..., Any], ...]:
+    """`x + y`, `y + x` and `x += y`."""
+
+    def in_place(self: Traced, other: Any) -> Traced:
+        return self._become(_call(function, self, other))
+
+    return _method(function), lambda self, other: _call(function, other, self), in_place
 
 
 def _spread(values: tuple[Any, ...]) -> Any:
@@ -49,7 +58,31 @@ class Traced:
 
         A weak value takes the type of a tensor that it meets, as a Python number does.
         """
-        self.tape, self.position, self.nominal, self.is_weak = tape, position, nominal, is_weak
+        self.tape, self.nominal, self.is_weak = tape, nominal, is_weak
+        self._position: int | None = position
+        self.views = [self]  # all that would share its memory in numpy. The first owns that.
+
+    @property
+    def position(self) -> int:
+        if self._position is None:
+            raise OperandError(
+                "this value shares memory with one that was updated in place, and tracing cannot follow that. "
+                "Write x = x + y in place of x += y, and join parts with np.concatenate."
+            )
+        return self._position
+
+    def _become(self, value: Traced) -> Traced:
+        """An update in place. A scalar is replaced instead, as in numpy."""
+        if self.tape.accumulator or not self.lengths:
+            return value
+        if any(self.views[0] is argument for argument in self.tape.arguments):
+            raise OperandError("a fused function cannot change its inputs. Write x = x + y, and return that.")
+        if value.lengths != self.lengths or value.nominal.is_float > self.nominal.is_float:
+            raise OperandError(f"{self} cannot hold {value}. Write x = x + y in place of x += y.")
+        for view in self.views:
+            view._position = None
+        self._position = (value if self.nominal.is_float else self.tape.convert(value, self.nominal)).position
+        return self
 
     @property
     def step(self) -> Step:
@@ -86,44 +119,47 @@ class Traced:
     max, min, argmax, argmin, any, all = map(_method, (np.max, np.min, np.argmax, np.argmin, np.any, np.all))
     astype, clip, round, copy = map(_method, (np.astype, np.clip, np.round, np.copy))
     squeeze, swapaxes, repeat = map(_method, (np.squeeze, np.swapaxes, np.repeat))
-    ravel = flatten = _method(np.ravel)
+    ravel, take = _method(np.ravel), _method(np.take)
     view, __getitem__ = _method(np.ndarray.view), _method(np.ndarray.__getitem__)
 
+    def flatten(self) -> Traced:
+        return self.ravel().copy()
+
     def reshape(self, *shape: Any) -> Traced:
-        return IMPLEMENTED[np.reshape](self, _spread(shape))
+        return _call(np.reshape, self, _spread(shape))
 
     def transpose(self, *axes: Any) -> Traced:
-        return IMPLEMENTED[np.transpose](self, _spread(axes) if axes else None)
+        return _call(np.transpose, self, _spread(axes) if axes else None)
 
-    __add__, __radd__ = _operators(np.add)
-    __sub__, __rsub__ = _operators(np.subtract)
-    __mul__, __rmul__ = _operators(np.multiply)
-    __truediv__, __rtruediv__ = _operators(np.divide)
-    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
-    __mod__, __rmod__ = _operators(np.remainder)
-    __and__, __rand__ = _operators(np.bitwise_and)
-    __or__, __ror__ = _operators(np.bitwise_or)
-    __xor__, __rxor__ = _operators(np.bitwise_xor)
-    __lshift__, __rlshift__ = _operators(np.left_shift)
-    __rshift__, __rrshift__ = _operators(np.right_shift)
-    __pow__, __rpow__ = _operators(pow)
-    __matmul__, __rmatmul__ = _operators(np.matmul)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __pow__, __rpow__, __ipow__ = _operators(pow)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
     __neg__, __pos__, __abs__, __invert__ = map(_method, (np.negative, np.positive, np.absolute, np.invert))
     __lt__, __le__, __gt__, __ge__ = map(_method, (np.less, np.less_equal, np.greater, np.greater_equal))
     __eq__, __ne__, __round__ = map(_method, (np.equal, np.not_equal, np.round))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *values: Any, **options: Any) -> Any:
-        if method != "__call__" or ufunc not in IMPLEMENTED:
-            raise TypeError(f"numpy.{ufunc.__name__}{f'.{method}' * (method != '__call__')} cannot be traced")
+        if method == "reduce" and ufunc in REDUCTIONS:
+            return _call(REDUCTIONS[ufunc], *values, **{"axis": 0, **options})
+        if method != "__call__":
+            raise TypeError(f"numpy.{ufunc.__name__}.{method} cannot be traced")
         if options:
             raise TypeError(f"numpy.{ufunc.__name__} cannot be traced with {min(options)}=")
-        return IMPLEMENTED[ufunc](*values)
+        return _call(ufunc, *values)
 
     def __array_function__(self, function: Any, types: Any, values: Any, options: Any) -> Any:
-        if function not in IMPLEMENTED:
-            raise TypeError(f"{function.__module__}.{function.__name__} cannot be traced")
         like = [self] if function is np.arange else []  # numpy does not pass its like= on
-        return IMPLEMENTED[function](*like, *values, **options)
+        return _call(function, *like, *values, **options)
 
     def __len__(self) -> int:
         if not self.lengths:
@@ -143,7 +179,7 @@ class Traced:
         raise OperandError("assignment to x[...] cannot be traced. Use np.where, np.concatenate or np.stack.")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("a traced value cannot be put into a numpy array")
+        raise TypeError("a traced value cannot be put into a numpy array, so use astype or np.stack")
 
     def __float__(self) -> NoReturn:
         raise TypeError("a traced value is not a Python number, so float(), int() and math's functions cannot take it")

@@ -83,6 +83,14 @@ def assign(x):
     x[0] = 0
 
 
+def add_to_input(x):
+    x += 1
+
+
+def read_after_update(x):
+    return (y := x * 2)[:2].__iadd__(1), y + 1
+
+
 UNTRACEABLE = {
     "numpy.sort cannot be traced": lambda x: np.sort(x),
     "numpy.arctan cannot be traced": lambda x: np.arctan(x),
@@ -90,7 +98,9 @@ UNTRACEABLE = {
     "numpy.linalg.inv cannot be traced": lambda x: np.linalg.inv(x),
     "numpy.exp cannot be traced with out=": lambda x: np.exp(x, out=x),
     ".cumsum cannot be traced": lambda x: x.cumsum(-1),
-    "argument 'dim'": lambda x: x.sum(dim=-1),
+    "numpy.sum cannot be traced with these arguments (got an unexpected keyword argument 'dim')": lambda x: x.sum(
+        dim=-1
+    ),
     "argument 'order'": lambda x: np.reshape(x, -1, order="F"),
     "Use ck.gemm": lambda x: x @ x.T,
     "Use ck.where": lambda x: x if x.sum() > 0 else -x,
@@ -111,12 +121,14 @@ UNTRACEABLE = {
     "out_dtype is 'f32'; it must be left out inside": lambda x: ck.softmax(x, out_dtype="f32"),
     "axes=5 is not an axis": lambda x: ck.softmax(x, axes=5),
     "assignment to x[...] cannot be traced": assign,
+    "cannot change its inputs": add_to_input,
+    "shares memory with one that was updated in place": read_after_update,
 }
 
 
 @pytest.mark.parametrize("message", UNTRACEABLE)
 def test_what_cannot_be_traced_is_named_at_its_line(message):
     function = UNTRACEABLE[message]
-    line = function.__code__.co_firstlineno + (function is assign)
+    line = function.__code__.co_firstlineno + (function.__name__ != "<lambda>")
     with pytest.raises(ck.OperandError, match=rf"(?s){re.escape(message)}.*test_rows_refusals.py:{line}: "):
         ck.fuse(function)(X)
