@@ -152,6 +152,10 @@ class Supplied(Node):
     """A value that the kernel computes in its own way, such as an accumulator. Matchers put it for a `Reduce`."""
 
     name: str
+    axes: frozenset[str] = frozenset()  # of the kernel's tile, along which it varies; no substitution reaches these
+
+    def _own_variables(self) -> frozenset[str]:
+        return self.axes
 
 
 def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> Iterator[Node]:

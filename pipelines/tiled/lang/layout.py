@@ -33,11 +33,26 @@ class Digit:
     size: int
     stride: int = 0  # how far one step of it moves along the axis
 
+    def split(self, extents: Mapping[str, int]) -> tuple[tuple[Digit, ...], tuple[Digit, ...]]:
+        """The part of it that stays within `extents`, and the part that steps beyond them. Either may be empty."""
+        within = min(-(-extents[self.axis] // self.stride), self.size) if self.axis in extents else self.size
+        assert self.size % within == 0, f"{extents} cuts {self} unevenly"
+        low, high = replace(self, size=within), Digit(self.axis, self.size // within, self.stride * within)
+        return (low,) * (low.size > 1), (high,) * (high.size > 1)
+
 
 @dataclass(frozen=True)
 class Layout:
     registers: tuple[Digit, ...] = ()  # the fastest digit first
     threads: tuple[Digit, ...] = ()
+
+    @staticmethod
+    def in_memory_order(extents: Mapping[str, int], width: int) -> Layout:
+        """Each thread holds one run of `width`, and the next thread the next. The first axis is the fastest."""
+        layout = Layout().in_registers(next(iter(extents)), width)
+        for axis, extent in extents.items():
+            layout = layout.across_threads(axis, extent // layout.extent(axis))
+        return layout
 
     def in_registers(self, axis: str, count: int, stride: int | None = None) -> Layout:
         """This layout `count` times along `axis`, in further registers. By default the repeats adjoin."""
@@ -56,6 +71,23 @@ class Layout:
         """The layout of what a reduction along `axes` leaves, or of a value that is the same all along them."""
         threads = (Digit(None, digit.size) if digit.axis in axes else digit for digit in self.threads)
         return Layout(tuple(digit for digit in self.registers if digit.axis not in axes), tuple(threads))
+
+    def fastest(self, axis: str) -> Layout:
+        """Each thread holds the same elements, but its registers run along `axis` first."""
+        return replace(self, registers=tuple(sorted(self.registers, key=lambda digit: digit.axis != axis)))
+
+    def split(self, extents: Mapping[str, int]) -> tuple[Layout, Layout]:
+        """Cut the tile into parts of these extents: the layout within a part, and that of the parts' corners."""
+        inner = outer = Layout()
+        for digit in self.registers:
+            low, high = digit.split(extents)
+            inner = replace(inner, registers=inner.registers + low)
+            outer = replace(outer, registers=outer.registers + high)
+        for digit in self.threads:
+            low, high = digit.split(extents)
+            inner = replace(inner, threads=inner.threads + low + tuple(Digit(None, x.size) for x in high))
+            outer = replace(outer, threads=outer.threads + tuple(Digit(None, x.size) for x in low) + high)
+        return inner, outer
 
     def renamed(self, names: Mapping[str, str]) -> Layout:
         def rename(digits: Sequence[Digit]) -> tuple[Digit, ...]:
@@ -107,15 +139,15 @@ class Layout:
     @functools.cache  # noqa: B019 (layouts are few and small)
     def registers_for(self, other: Layout) -> tuple[int, ...]:
         """For each register of `other`, the one here that has its element. Axes that are missing here broadcast."""
-        missing = other.axes - self.axes
-        assert other.without(*missing)._thread_offsets == self._thread_offsets, f"{self} is not part of {other}"
+        assert self.same_threads(other.without(*other.axes - self.axes)), f"{self} is not part of {other}"
         axes = sorted(self.axes)
         own = {offsets: number for number, offsets in enumerate(_offsets(self.registers, axes))}
         return tuple(own[offsets] for offsets in _offsets(other.registers, axes))
 
-    @property
-    def _thread_offsets(self) -> list[tuple[int, ...]]:
-        return _offsets(self.threads, sorted(self.axes))
+    def same_threads(self, other: Layout) -> bool:
+        """Whether each thread's first element is the same in both."""
+        axes = sorted(self.axes | other.axes)
+        return self.threads == other.threads or _offsets(self.threads, axes) == _offsets(other.threads, axes)
 
 
 class Place(dict[str, Index]):
@@ -124,9 +156,12 @@ class Place(dict[str, Index]):
     def __missing__(self, axis: str) -> Index:
         return index(0)
 
+    def shifted(self, distances: Mapping[str, Index | int]) -> Place:
+        return Place({**self, **{axis: self[axis] + distance for axis, distance in distances.items()}})
+
     def from_origin(self, origin: Mapping[str, Index]) -> dict[str, Index]:
         """The coordinates in the whole problem, for a tile that starts at `origin`."""
-        return {**self, **{axis: start + self[axis] for axis, start in origin.items()}}
+        return dict(self.shifted(origin))
 
 
 def place_values(digits: Sequence[Digit]) -> Iterator[tuple[Digit, int]]:

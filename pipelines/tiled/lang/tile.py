@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+
+from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled.lang import reduction, vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.layout import Layout
+from ck_mlir.pipelines.tiled.lang.layout import Digit, Layout, place_values
 from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
-from ck_mlir.symbolic import Index, Varies, index
+from ck_mlir.symbolic import Index, Varies, index, within
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +58,48 @@ class Tile:
         sources, gather = self.layout.registers_for(layout), functools.cache(self._gather)
         return Tile(self.kernel, layout, [gather(sources[i : i + width]) for i in range(0, len(sources), width)])
 
+    def to(self, layout: Layout) -> Tile:
+        """In a layout that has its registers in another order, or in which pairs of lanes hold both their elements.
+
+        Any other change of layout goes through a `SharedTile`.
+        """
+        tile = self
+        if not self.layout.same_threads(layout):
+            for number, (own, wanted) in enumerate(zip(self.layout.threads, layout.threads, strict=True)):
+                tile = tile if own == wanted else tile._shared_in_pairs(number)
+        return tile.broadcast(layout, self.width)
+
+    def _shared_in_pairs(self, number: int) -> Tile:
+        """The two lanes that differ in that thread digit each get the other's elements too."""
+        kernel, threads = self.kernel, list(self.layout.threads)
+        digit, distance = list(place_values(threads))[number]
+        assert digit.size == 2 and distance < kernel.target.wave_size, f"{digit} is not a pair of lanes"
+        is_first, pairs = kernel.builder.test(within(kernel.thread // distance % 2, 1)), []
+        for run in self.runs:
+            bits = vectors.bitcast(run, mlir.integer(self.width * self.element_type.width))
+            other = vectors.bitcast(kernel.exchange(bits, distance), run.type)
+            pairs.append((arith.select(is_first, run, other), arith.select(is_first, other, run)))
+        threads[number] = Digit(None, 2)
+        runs = [pair[i] for i in (0, 1) for pair in pairs]
+        return Tile(kernel, Layout((*self.layout.registers, digit), tuple(threads)), runs)
+
+    def grouped(self, extents: Mapping[str, int]) -> Tile:
+        """With one run for each part of these extents."""
+        inner, outer = self.layout.split(extents)
+        return self.broadcast(replace(self.layout, registers=inner.registers + outer.registers), inner.register_count)
+
+    def parts(self, extents: Mapping[str, int]) -> list[Tile]:
+        """This thread's parts of these extents, in the order of the corners that `Layout.split` gives."""
+        inner = self.layout.split(extents)[0]
+        return [Tile(self.kernel, inner, [run]) for run in self.grouped(extents).runs]
+
     def _gather(self, registers: Sequence[int]) -> Value:
         runs, positions = zip(*(divmod(register, self.width) for register in registers), strict=True)
-        if len(set(runs)) == 1:
-            return vectors.take(self.runs[runs[0]], positions)
-        return vectors.pack([vectors.item(self.runs[run], i) for run, i in zip(runs, positions, strict=True)])
+        used = list(dict.fromkeys(runs))
+        if self.width == 1 and len(used) > 1:
+            return vectors.pack([vectors.item(self.runs[run], 0) for run in runs])
+        joined = vectors.join([self.runs[run] for run in used])
+        return vectors.take(joined, [used.index(run) * self.width + i for run, i in zip(runs, positions, strict=True)])
 
     def map(self, function: Callable[..., Value], *others: Tile | float) -> Tile:
         """`function` on each run of this tile and the others. The one with most axes gives the layout."""
@@ -68,6 +107,10 @@ class Tile:
         widest = max(tiles, key=lambda tile: len(tile.layout.axes))
         operands = [tile.broadcast(widest.layout, widest.width).runs for tile in tiles]
         return widest.holding(list(map(function, *operands)))
+
+    def each(self, function: Callable[[Value], Value]) -> Tile:
+        """`function` on each element, as a scalar."""
+        return self.map(lambda run: vectors.pack([function(vectors.item(run, i)) for i in range(self.width)]))
 
     def _like(self, number: float) -> Tile:
         return Tile.full(self.kernel, self.layout, number, self.element_type, self.width)

@@ -1,15 +1,10 @@
-"""The Hopper instructions that the main loop uses."""
+"""The Hopper instructions that have no op of their own, or whose op would add a branch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from iree.compiler.dialects import llvm
 
-from iree.compiler import ir
-from iree.compiler.dialects import llvm, nvvm
-
-from ck_mlir import mlir
 from ck_mlir.mlir import Value
-from ck_mlir.targets import Mma
 
 _CONSTRAINTS = {"i32": "r", "i64": "l", "!llvm.ptr<1>": "l"}
 
@@ -47,36 +42,3 @@ def copy(destination: Value, source: Value, size: int, valid: Value | None) -> N
 def publish() -> None:
     """Order ordinary accesses to shared memory before the tensor cores' own."""
     instruction("fence.proxy.async.shared::cta;")
-
-
-def zero_sums(mma: Mma) -> Value:
-    return llvm.mlir_zero(llvm.StructType.get_literal([ir.F32Type.get()] * (mma.n // 2)))
-
-
-def wgmma(mma: Mma, sums: Value, descriptors: Sequence[Value], k_major: Sequence[bool]) -> Value:
-    settings = {
-        "shape": f"#nvvm.shape<m = {mma.m}, n = {mma.n}, k = {mma.k}>",
-        "typeA": f"#nvvm.wgmma_type<{mma.a}>",
-        "typeB": f"#nvvm.wgmma_type<{mma.b}>",
-        "typeD": "#nvvm.wgmma_type<f32>",
-        "scaleA": "#nvvm.wgmma_scale_in<one>",
-        "scaleB": "#nvvm.wgmma_scale_in<one>",
-        "scaleD": "#nvvm.wgmma_scale_out<one>",
-        "layoutA": f"#nvvm.mma_layout<{'row' if k_major[0] else 'col'}>",
-        "layoutB": f"#nvvm.mma_layout<{'col' if k_major[1] else 'row'}>",
-    }
-    attributes = {name: mlir.attribute(text) for name, text in settings.items()}
-    return mlir.create("nvvm.wgmma.mma_async", sums.type, sums, *descriptors, **attributes)
-
-
-def finished(sums: Sequence[Value], mma: Mma) -> list[list[Value]]:
-    """Wait for all wgmmas. Each sum is tied to a point after the wait, so that no read of it moves above."""
-    nvvm.wgmma_wait_group_sync_aligned(0)
-    f32 = ir.F32Type.get()
-    return [
-        [
-            llvm.inline_asm(f32, [llvm.extractvalue(f32, x, [i])], "", "=f,0", has_side_effects=True)
-            for i in range(mma.n // 2)
-        ]
-        for x in sums
-    ]

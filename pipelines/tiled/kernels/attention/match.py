@@ -77,7 +77,8 @@ def match(graph: Graph) -> Attention | None:
     _require(_start(average) == _start(total) == _start(product) == 0, "a sum does not start at zero")
     _require(math.isfinite(_start(largest)), "its maximum has no finite start")
 
-    products, averages, totals = (Supplied(product.type, name) for name in ("products", "averages", "totals"))
+    products, averages = (Supplied(product.type, name, frozenset((M, N))) for name in ("products", "averages"))
+    totals = Supplied(product.type, "totals", frozenset([M]))
     second = {N: _counter(K, keys), _COLUMN: _counter(N, columns)}
     store = replace(store, value=replaced(store.value, {average: averages, total: totals}))
     operands = Supplied(rounded.type, "weights"), substituted(v, second)

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ck_mlir import mlir
+from ck_mlir.capabilities import INPUT_TYPES
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.arch.amd.staged import TileLayout
+from ck_mlir.pipelines.tiled.arch.architectures import matrix_instruction
+from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
+from ck_mlir.pipelines.tiled.arch.product import RUN, WaveProduct
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention, match
 from ck_mlir.pipelines.tiled.kernels.attention.online import OnlineSoftmax
-from ck_mlir.pipelines.tiled.kernels.attention.wave import RUN, Layout, instructions
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, rank
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
@@ -23,7 +25,7 @@ from ck_mlir.pipelines.tiled.lang.view import access_length
 from ck_mlir.targets import Mma, Target
 
 _LARGEST_HEAD, _MOST_WAVES = 128, 8
-_MOST_SUMS = 160
+_MOST_ACCUMULATORS = 160
 # The registers that tiles may take, and leave enough of 256 for addresses and masks.
 _COMFORTABLE = {"cdna": 152, "rdna": 152, "hopper": 160}
 # Queries, keys and waves, in order of preference.
@@ -41,22 +43,22 @@ class AttentionPlan(Plan):
         waves = schedule.waves or (next(n for n in (4, 2, 1) if queries % (16 * n) == 0 or n == 1), 1)
         mma = self._choose_mma(schedule, queries // waves[0])
         self.schedule = replace(schedule, pipeline="tiled", waves=waves, mma=mma.shape)
-        self._layout = Layout(mma, target.wave_size, keys, target.family)
+        self._product = WaveProduct(matrix_instruction(target, mma), queries // waves[0], waves[0])
         self._check_shape(block, waves, mma)
-        unit = max(self._layout.span, mma.n)
+        unit = max(self._product.span, mma.n)
         columns, threads = -(-int(problem.averaging.extents[N]) // unit) * unit, waves[0] * target.wave_size
         scoring, averaging = self._tilings = (
             Tiling(problem.scoring, block, grouped=False),
             Tiling(problem.averaging, (queries, columns, keys), grouped=False),
         )
-        self._tiles = (
-            TileLayout(scoring.operand(1, mma.a), depth, threads),
-            TileLayout(averaging.operand(1, mma.a), keys, threads),
+        self._copies = (
+            BlockCopy(scoring.operand(1, mma.a), depth, threads),
+            BlockCopy(averaging.operand(1, mma.a), keys, threads),
         )
-        self.dispatch = Dispatch("", averaging.tiles, threads, sum(tile.bytes for tile in self._tiles), mma)
+        self.dispatch = Dispatch("", averaging.tiles, threads, sum(copy.bytes for copy in self._copies), mma)
         for need, limit, what in (
             (self.dispatch.lds_bytes, target.lds_bytes, "bytes of LDS"),
-            (queries * (keys + columns) // threads, _MOST_SUMS, "accumulator registers per lane"),
+            (queries * (keys + columns) // threads, _MOST_ACCUMULATORS, "accumulator registers per lane"),
         ):
             if need > limit:
                 raise ScheduleError(
@@ -81,7 +83,7 @@ class AttentionPlan(Plan):
         return named[0]
 
     def _check_shape(self, block: tuple[int, int, int], waves: tuple[int, int], mma: Mma) -> None:
-        least, depth = max(self._layout.span, mma.n), _depth(self._problem)
+        least, depth = max(self._product.span, mma.n), _depth(self._problem)
         rules = {
             f"waves={waves} must be (1, 1) to ({_MOST_WAVES}, 1)": waves[0] <= _MOST_WAVES and waves[1] == 1,
             f"the block's M={block[0]} must be a multiple of {waves[0] * mma.m}": block[0] % (waves[0] * mma.m) == 0,
@@ -94,15 +96,13 @@ class AttentionPlan(Plan):
 
     @property
     def registers(self) -> int:
-        """An estimate, from the queries, the scores, the sums and the loads in flight."""
-        (scoring, averaging), mma = self._tilings, self._layout.mma
-        rows = scoring.block[M] * self._layout.sharers // self.dispatch.threads
-        scores, sums, queries = (
-            rows * width // self._layout.sharers for width in (scoring.block[N], averaging.block[N], scoring.block[K])
-        )
+        """An estimate, from the queries, the scores, the accumulator and the loads in flight."""
+        (scoring, averaging), mma = self._tilings, self._product.instruction.mma
+        widths = scoring.block[N], averaging.block[N], scoring.block[K]
+        scores, accumulator, queries = (scoring.block[M] * width // self.dispatch.threads for width in widths)
         lengths = {x: access_length(x, N, RUN) for x in loads(*scoring.guarded([self._problem.score]))}
         biases = sum(scores // n * max(n * load.type.width // 32, 1) for load, n in lengths.items())
-        return scores + sums + queries * mma.copies // 2 + biases + sum(tile.registers for tile in self._tiles)
+        return scores + accumulator + queries * mma.copies // 2 + biases + sum(copy.registers for copy in self._copies)
 
     @property
     def slack(self) -> int:
@@ -113,7 +113,7 @@ class AttentionPlan(Plan):
 
     def emit(self, launcher: Launcher, name: str) -> None:
         with launcher.kernel(replace(self.dispatch, symbol=name)) as kernel:
-            OnlineSoftmax(kernel, self._problem, self._tilings, self._tiles, self._layout).emit()
+            OnlineSoftmax(kernel, self._problem, self._tilings, self._copies, self._product).emit()
 
 
 def plans(graph: Graph, request: Request) -> list[AttentionPlan]:
@@ -143,6 +143,8 @@ def _depth(problem: Attention) -> int:
 def _instructions(problem: Attention, target: Target) -> list[Mma]:
     assert problem.scoring.operands
     dtype = mlir.dtype_of(problem.scoring.operands[0].type)
-    if not (found := instructions(target, dtype)):
+    # wgmma reads LDS by itself, and so leaves no choice of which lane gets which column.
+    found = [mma for mma in target.mmas if mma.a is mma.b is dtype and mma.waves == 1]
+    if not found or dtype not in INPUT_TYPES["attention"]:
         raise Unsupported(f"the fused attention kernel takes f16 and bf16, not {dtype}")
     return found

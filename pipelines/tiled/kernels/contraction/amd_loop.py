@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.arch.amd.direct import DirectLayout, obstacle
-from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, TileLayout
+from ck_mlir.pipelines.tiled.arch.amd.direct_copy import DirectCopy
+from ck_mlir.pipelines.tiled.arch.architectures import best_copy, matrix_instruction
+from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
-from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import Pipeline
+from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import AmdPipeline
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
@@ -24,6 +25,7 @@ _USUAL_THREADS = 256
 _VGPRS = 256  # that an instruction can name
 _ADDRESS_REGISTERS = 24
 _TEMPORARY_REGISTERS = 48  # for transposing, masking and converting
+_SPARE_REGISTERS = 40  # what the fragments and loads leave to the epilogue
 _LONGEST_RUN = 64
 
 
@@ -39,12 +41,12 @@ class AmdLoop(MainLoop):
         self.threads = waves[0] * waves[1] * target.wave_size
         self._check_shape()
         self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
-        self.fragment = FragmentLayout(mma, target.wave_size, block[2])
+        self._instruction = matrix_instruction(target, mma)
         operands = [tiling.operand(i, dtype) for i, dtype in enumerate((mma.a, mma.b))]
         stages = self._choose_stages(schedule, operands)
         self.schedule = replace(self.schedule, stages=stages)
-        self.layouts = [(DirectLayout if stages == 2 else TileLayout)(x, block[2], self.threads) for x in operands]
-        tile_bytes = stages * sum(layout.bytes for layout in self.layouts)
+        self._copies = [(DirectCopy if stages == 2 else BlockCopy)(x, block[2], self.threads) for x in operands]
+        tile_bytes = stages * sum(copy.bytes for copy in self._copies)
         if tile_bytes > target.lds_bytes:
             raise ScheduleError(
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
@@ -52,11 +54,11 @@ class AmdLoop(MainLoop):
             )
         by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
         self.resident = max(min(by_registers, target.workgroups_by_lds(tile_bytes)), 1)
-        self.load_effort = max(sum(layout.operand.accesses for layout in self.layouts) / 4, 1)
-        at_worst = self.registers + sum(layout.offsets for layout in self.layouts) + _TEMPORARY_REGISTERS
+        self.load_effort = max(sum(copy.operand.accesses for copy in self._copies) / 4, 1)
+        at_worst = self.registers + sum(copy.addresses for copy in self._copies) + _TEMPORARY_REGISTERS
         self.is_cramped = self.registers > _VGPRS or at_worst > target.simd.registers_per_wave
-        if target.split_registers and self.registers - self._sum_registers() <= target.simd.registers // 5:
-            # Without this, LLVM copies all sums to VGPRs at once, and only one wave fits.
+        if target.split_registers and self.registers - self._accumulator_registers() <= target.simd.registers // 5:
+            # Without this, LLVM copies all accumulators to VGPRs at once, and only one wave fits.
             self.attributes = {"amdgpu-waves-per-eu": 2}
         self.patch = self._choose_patch(output_axis(tiling.problem))
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
@@ -83,14 +85,13 @@ class AmdLoop(MainLoop):
 
     def _choose_stages(self, schedule: Schedule, operands: Sequence[TileOperand]) -> int:
         """With 1, tiles pass through registers. With 2, they are loaded straight into two buffers in LDS."""
-        obstacles = [f"{name} {why}" for name, x in zip("AB", operands, strict=True) if (why := obstacle(x))]
-        if not self._target.loads_into_lds:
-            obstacles = [f"{self._target} has no 16-byte load into LDS"]
+        target, is_direct = self._target, best_copy(self._target, *operands) is DirectCopy
         if schedule.stages is None:
-            size = 2 * sum(DirectLayout(x, self._block[2], self.threads).bytes for x in operands)
-            return 1 if obstacles or size > self._target.lds_bytes else 2
-        if schedule.stages > 2 or (schedule.stages == 2 and obstacles):
-            reason = obstacles[0] if obstacles else "the limit is 2"
+            size = 2 * sum(DirectCopy(x, self._block[2], self.threads).bytes for x in operands)
+            return 2 if is_direct and size <= target.lds_bytes else 1
+        if schedule.stages > 2 or (schedule.stages == 2 and not is_direct):
+            obstacles = ((name, DirectCopy.obstacle(x, target)) for name, x in zip("AB", operands, strict=True))
+            reason = next((f"{name} {why}" for name, why in obstacles if why), "the limit is 2")
             raise ScheduleError(f"stages={schedule.stages} needs loads straight into LDS, but {reason}. Use stages=1.")
         return schedule.stages
 
@@ -120,9 +121,9 @@ class AmdLoop(MainLoop):
                 f"Try K={max(least, 1 << block[2].bit_length() - 1)}."
             )
         limit = min(_VGPRS, self._register_budget() * 3 // 4)
-        if self._sum_registers() > limit:
+        if self._accumulator_registers() > limit:
             raise ScheduleError(
-                f"block={block} on waves={waves} needs {self._sum_registers()} accumulator registers per lane; "
+                f"block={block} on waves={waves} needs {self._accumulator_registers()} accumulator registers per lane; "
                 f"the limit is {limit}. Use a smaller block, or more waves."
             )
 
@@ -134,14 +135,14 @@ class AmdLoop(MainLoop):
         simd, waves = self._target.simd, -(-self.threads // (SIMDS * self._target.wave_size))
         return min(simd.registers // waves, simd.registers_per_wave)
 
-    def _sum_registers(self) -> int:
+    def _accumulator_registers(self) -> int:
         return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
 
     @property
     def registers(self) -> int:
-        """An estimate, from the sums, two slices of fragments and the loads in flight."""
-        fragments = 2 * sum(self.repeats) * self.fragment.bytes // 4
-        return self._sum_registers() + fragments + sum(x.registers for x in self.layouts) + _ADDRESS_REGISTERS
+        """An estimate, from the accumulators, two slices of fragments and the loads in flight."""
+        fragments = 2 * sum(self.repeats) * self._instruction.fragment_length(self._block[2]) * self.mma.a.size // 4
+        return self._accumulator_registers() + fragments + sum(x.registers for x in self._copies) + _ADDRESS_REGISTERS
 
     def _waves_per_simd(self) -> int:
         return min(self._target.simd.registers // self.registers, self._target.simd.wave_slots // 2)
@@ -159,10 +160,10 @@ class AmdLoop(MainLoop):
 
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes)
-        pipeline = Pipeline(kernel, lds, self.layouts, self.fragment, self.waves, self.patch)
+        pipeline = AmdPipeline(kernel, lds, self._copies, self._instruction, self.waves, self.patch.axis)
         with partition.work(kernel) as work:
-            sums = pipeline.multiply(work, self.schedule.scheduler == "interwave")
+            accumulator = pipeline.multiply(work, self.schedule.scheduler == "interwave")
             pipeline.barrier()  # the patches reuse the tiles' LDS
-            finish(work, pipeline.patches(sums))
+            finish(work, CShuffle(kernel, lds, 0, self.patch, pipeline.layout, _SPARE_REGISTERS), lambda: accumulator)
             if partition.repeats:
                 kernel.barrier()

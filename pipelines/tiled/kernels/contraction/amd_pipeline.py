@@ -1,25 +1,26 @@
-"""The K loop itself, and where the matrix instruction leaves its sums."""
+"""The K loop on AMD's chips: a timeline's events, as instructions."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import amdgpu, arith, rocdl
+from iree.compiler.dialects import arith, rocdl
 
 from ck_mlir import mlir
+from ck_mlir.dtypes import accumulator_for
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.arch.amd import direct
-from ck_mlir.pipelines.tiled.arch.amd.staged import FragmentLayout, Tile, TileLayout
-from ck_mlir.pipelines.tiled.graph.gemm import M, N
+from ck_mlir.pipelines.tiled.arch.amd.direct_copy import DirectCopy, wait_for_loads
+from ck_mlir.pipelines.tiled.arch.copy import Copy, OperandBuffer
+from ck_mlir.pipelines.tiled.arch.matrix import MatrixInstruction
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Patch, PatchShape, Sums
 from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (
     BARRIER,
     URGENT,
+    Block,
     Fragment,
     Multiply,
     Read,
@@ -28,68 +29,71 @@ from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (
 )
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.layout import Layout
+from ck_mlir.pipelines.tiled.lang.memory import Lds
+from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import Point
-from ck_mlir.symbolic import Index, index, minimum
+from ck_mlir.symbolic import Index, minimum
 
-_INSTRUCTIONS = {"MFMA": amdgpu.mfma, "WMMA": amdgpu.wmma}
-_SPARE_REGISTERS = 40  # what the fragments and loads leave behind
-
-# What the loop carries: sums by their repeats, fragments, and fetched blocks by ("block", operand, round).
+# What the loop carries: each instruction's accumulator by its repeats, fragments, and the blocks that are in flight.
 _State = dict[Any, list[Value]]
 
 
-class Pipeline:
+class AmdPipeline:
+    """Each wave repeats the instruction over its part of the tile. Its accumulator registers run along `along`."""
+
     def __init__(
         self,
         kernel: KernelBuilder,
         lds: Lds,
-        layouts: Sequence[TileLayout],
-        fragment: FragmentLayout,
+        copies: Sequence[Copy],
+        instruction: MatrixInstruction,
         waves: tuple[int, int],
-        patch: PatchShape,
+        along: str,
     ) -> None:
-        mma, self._lanes = fragment.mma, fragment.lanes
-        self._kernel, self._lds, self._mma, self._waves, self._patch = kernel, lds, mma, waves, patch
-        self._is_direct, both = isinstance(layouts[0], direct.DirectLayout), sum(x.bytes for x in layouts)
-        self._tiles = [
-            direct.DirectTile(kernel, x, lds, layouts[0].bytes * i, both, fragment)
-            if self._is_direct
-            else Tile(kernel, x, lds, layouts[0].bytes * i, fragment)
-            for i, x in enumerate(layouts)
+        self._kernel, self._copies, self._instruction, self._along = kernel, copies, instruction, along
+        mma, depth = instruction.mma, copies[0].depth
+        rows, columns = (x.operand.rows // (count * mma.m) for x, count in zip(copies, waves, strict=True))
+        one = instruction.accumulator(along, M if along == N else N)
+        wave = one.in_registers(N, columns).in_registers(M, rows)
+        self.layout = wave.across_threads(N, waves[1]).across_threads(M, waves[0])
+
+        length, wave_digits = (
+            instruction.fragment_length(depth),
+            Layout(threads=self.layout.threads[len(one.threads) :]),
+        )
+        self._fragments = [
+            Layout(x.registers, x.threads + wave_digits.without(other).threads)
+            for x, other in ((instruction.fragment(M, length), N), (instruction.fragment(N, length), M))
         ]
-        rows, columns = (x.operand.rows // (count * mma.m) for x, count in zip(layouts, waves, strict=True))
-        self._repeats, self._per_mma = (rows, columns), fragment.per_mma
+        starts = 0, copies[0].bytes
+        self._buffers = [x.buffer(kernel, lds, *rest) for x, *rest in zip(copies, starts, self._fragments, strict=True)]
+        self._is_direct = isinstance(copies[0], DirectCopy)
         self._timeline = Timeline(
-            self._repeats,
-            k_slices=fragment.k_slices,
-            parts=fragment.length // fragment.per_mma,
+            (rows, columns),
+            k_slices=depth // self._fragments[0].extent(K),
+            parts=length // instruction.k_per_lane,
             mma_cycles=mma.cycles,
-            blocks=[("block", i, round_) for i, layout in enumerate(layouts) for round_ in range(layout.rounds)],
+            blocks=[("block", i, round_) for i, copy in enumerate(copies) for round_ in range(copy.rounds)],
             is_direct=self._is_direct,
         )
 
-    def multiply(self, work: Work, interwave: bool) -> _State:
-        builder, timeline = self._kernel.builder, self._timeline
+    def multiply(self, work: Work, interwave: bool) -> Tile:
+        builder, timeline, mma = self._kernel.builder, self._timeline, self._instruction.mma
 
         def clamped(step: Index) -> Index:
             # Prefetching past the end reads the last tile again, which keeps branches out of the loop.
             return builder.settle(minimum(step, work.stop - 1))
 
-        state: _State = {
-            block: self._fetch(block, work.origin, work.first, work.first % 2) for block in timeline.blocks
-        }
+        state: _State = {block: self._fetch(block, work.origin, work.first, work.first) for block in timeline.blocks}
         first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.fragments(0)]
-        self._run(
-            [*map(Refill, timeline.blocks), BARRIER, *first_reads],
-            state,
-            work.origin,
-            work.first,
-            clamped(work.first + 1),
-        )
+        prologue = [*map(Refill, timeline.blocks), BARRIER, *first_reads]
+        self._run(prologue, state, work.origin, work.first, clamped(work.first + 1))
         self._advance(state)
-        zeros = mlir.constant(0, vectors.of(self._mma.m * self._mma.n // self._lanes, mlir.element(self._patch.dtype)))
-        state |= {place: [zeros] for place in itertools.product(*map(range, self._repeats))}
+        element, width = mlir.element(accumulator_for(mma.a, mma.b)), mma.m * mma.n // self._instruction.lanes
+        accumulator = Tile.full(self._kernel, self.layout, 0, element, width)
+        repeats = list(itertools.product(*map(range, timeline.repeats)))
+        state |= {repeat: [run] for repeat, run in zip(repeats, accumulator.runs, strict=True)}
 
         sizes = {key: len(values) for key, values in state.items()}
         with builder.loop(work.first + 1, work.stop, carry=_flattened(state, sizes)) as loop:
@@ -100,22 +104,21 @@ class Pipeline:
             loop.values = _flattened(state, sizes)
         state = _regrouped(loop.values, sizes)
         self._run(timeline.last_step(), state, work.origin, work.stop, work.stop)
-        return state
+        return accumulator.holding([state[repeat][0] for repeat in repeats])
 
     def _run(self, events: Sequence[Any], state: _State, origin: Point, staged: Index, fetched: Index) -> None:
         """Emit events in this very order. `Refill` writes step `staged` to LDS and loads step `fetched`."""
         for event, following in itertools.zip_longest(events, events[1:]):
             if isinstance(event, Multiply):
-                place = event.a.repeat, event.b.repeat
-                state[place] = [self._multiply(state[event.a][0], state[event.b][0], event.part, state[place][0])]
+                repeat = event.a.repeat, event.b.repeat
+                state[repeat] = [self._multiply(state[event.a][0], state[event.b][0], event.part, state[repeat][0])]
             elif isinstance(event, Read):
-                state[event if event.is_ahead else event.fragment] = [
-                    self._read(event.fragment, (staged + (not event.is_ahead)) % 2)
-                ]
+                fragment = self._read(event.fragment, staged + (not event.is_ahead))
+                state[event if event.is_ahead else event.fragment] = [fragment]
             elif isinstance(event, Refill):
                 _, operand, round_ = event.block
-                self._tiles[operand].stage(origin, staged, round_, state[event.block])
-                state[event.block] = self._fetch(event.block, origin, fetched, (staged + 1) % 2)
+                self._copies[operand].stage(self._buffer(operand, staged), origin, staged, round_, state[event.block])
+                state[event.block] = self._fetch(event.block, origin, fetched, staged + 1)
             elif event == BARRIER:
                 self.barrier()
             else:
@@ -125,66 +128,37 @@ class Pipeline:
 
     def barrier(self) -> None:
         if self._is_direct:
-            direct.wait_for_loads()
+            wait_for_loads()
         self._kernel.barrier()
 
     def _advance(self, state: _State) -> None:
         for fragment in self._timeline.fragments(0):
             state[fragment] = state.pop(Read(fragment, is_ahead=True))
 
-    def _fetch(self, block: Any, origin: Point, step: Index, buffer: Index) -> list[Value]:
+    def _buffer(self, operand: int, turn: Index) -> OperandBuffer:
+        """Loads that go straight to LDS use two buffers in turn. Those through registers need only one."""
+        both = sum(copy.bytes for copy in self._copies)
+        return self._buffers[operand].moved(turn % 2 * both if self._is_direct else 0)
+
+    def _fetch(self, block: Block, origin: Point, step: Index, turn: Index) -> list[Value]:
         _, operand, round_ = block
-        return self._tiles[operand].fetch(origin, step, round_, buffer)
+        return self._copies[operand].fetch(self._buffer(operand, turn), origin, step, round_)
 
-    def _wave_corner(self, thread: Index) -> list[Index]:
-        wave = thread // self._lanes
-        places = wave // self._waves[1], wave % self._waves[1]
-        return [place * repeats * self._mma.m for place, repeats in zip(places, self._repeats, strict=True)]
+    def _read(self, fragment: Fragment, turn: Index) -> Value:
+        layout, axis = self._fragments[fragment.operand], (M, N)[fragment.operand]
+        corner = {axis: fragment.repeat * self._instruction.mma.m, K: fragment.k_slice * layout.extent(K)}
+        return self._buffer(fragment.operand, turn).read_fragment(layout, corner)
 
-    def _read(self, fragment: Fragment, buffer: Index) -> Value:
-        row = self._wave_corner(self._kernel.thread)[fragment.operand] + fragment.repeat * self._mma.m
-        return self._tiles[fragment.operand].read(row, fragment.k_slice, buffer)
-
-    def _multiply(self, a: Value, b: Value, part: int, sums: Value) -> Value:
-        operands = []
-        for words, dtype in ((a, self._mma.a), (b, self._mma.b)):
-            per_word = getattr(words.type, "shape", [1])[0] * getattr(words.type, "element_type", words.type).width // 8
-            elements = vectors.bitcast(words, vectors.of(per_word // dtype.size, mlir.element(dtype)))
-            elements = vectors.take(elements, range(part * self._per_mma, (part + 1) * self._per_mma))
+    def _multiply(self, a: Value, b: Value, part: int, accumulator: Value) -> Value:
+        mma, count, operands = self._instruction.mma, self._instruction.k_per_lane, []
+        for words, dtype in ((a, mma.a), (b, mma.b)):
+            elements = vectors.bitcast(words, vectors.of(self._fragments[0].register_count, mlir.element(dtype)))
+            elements = vectors.take(elements, range(part * count, (part + 1) * count))
             if dtype.is_fp8:
-                elements = arith.bitcast(ir.VectorType.get([self._per_mma], mlir.element(dtype)), elements)
-            operands.append(elements if self._per_mma > 1 else vectors.item(elements, 0))
-        # A lane's sums run along the first operand's rows, so that one is the output's contiguous side.
-        if self._patch.axis == N:
-            operands.reverse()
-        return _INSTRUCTIONS[self._kernel.target.mma_name](*self._mma.shape, *operands, sums)
-
-    def patches(self, state: _State) -> Sums:
-        shape, size, thread = self._patch, self._mma.m, self._kernel.fresh_thread()
-        lane, along = thread % self._lanes, int(shape.axis == N)
-        # The lane groups' runs alternate, and each goes to LDS in as few writes as can be.
-        run, length = self._mma.run, min(self._mma.run, WIDEST // shape.dtype.size)
-        groups, together = self._lanes // size, shape.run // size
-
-        def pieces(first: tuple[int, int]) -> list[tuple[Point, Value]]:
-            found = []
-            for i in range(together):
-                (sums,) = state[first[0] + i * (1 - along), first[1] + i * along]
-                for j, piece in enumerate(vectors.split(sums, length)):
-                    number, within = divmod(j * length, run)
-                    position = i * size + (number * groups + lane // size) * run + within
-                    found.append(({shape.axis: position, shape.across: lane % size}, piece))
-            return found  # type: ignore[return-value]
-
-        corner = self._wave_corner(thread)
-        firsts = itertools.product(
-            *(range(0, n, together if side == along else 1) for side, n in enumerate(self._repeats))
-        )
-        patches = [
-            Patch({M: corner[0] + i * size, N: corner[1] + j * size}, functools.partial(pieces, (i, j)))
-            for i, j in firsts
-        ]
-        return Sums(shape, patches, self._lds, index(thread // self._lanes * shape.bytes), lane, _SPARE_REGISTERS)
+                elements = arith.bitcast(ir.VectorType.get([count], mlir.element(dtype)), elements)
+            operands.append(elements)
+        along, across = operands if self._along == M else operands[::-1]
+        return self._instruction.issue(along, across, accumulator)
 
 
 def _flattened(state: _State, sizes: dict[Any, int]) -> list[Value]:

@@ -1,27 +1,18 @@
-"""From sums to memory: the fused epilogue, or a slot for partial sums."""
+"""From a tile's finished sums to memory: the fused epilogue."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Protocol
 
-from iree.compiler.dialects import arith
-
-from ck_mlir import mlir
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Store
-from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N, RowReduction
-from ck_mlir.pipelines.tiled.lang import vectors
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView, M, N
+from ck_mlir.pipelines.tiled.kernels.contraction import row_totals
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.pipelines.tiled.lang.view import Point, View, contiguous_axis, run_length, runs, store_length, write_run
-from ck_mlir.symbolic import Index, Mask, ceil_div, within
+from ck_mlir.pipelines.tiled.lang.view import Point, View, contiguous_axis, store_length, write_run
 from ck_mlir.targets import Target
-
-PARTIAL_SUMS, PARTIAL_ROWS = "_sums", "_rows"  # the workspaces' names
 
 
 class Sink(Protocol):
@@ -69,72 +60,5 @@ class Epilogue:
         values = iter(self._view.finish(at, fetched, {self._problem.sum: sums}))
         for store in self._problem.stores:
             write_run(self._kernel, store, at, self.axis, self._tiling.inside(M, N), next(values))
-        for number, reduction in enumerate(self._problem.reductions):
-            self._reduce(number, reduction, at, next(values))
-
-    def _reduce(self, number: int, reduction: RowReduction, at: Point, terms: Value) -> None:
-        """Combine one run of a row. A last kernel combines the runs."""
-        inside, parts = self._tiling.inside(N), []
-        length = run_length(None, inside, N, self.count)
-        for start, piece in zip(runs(at, N, self.count, length), vectors.split(terms, length), strict=True):
-            part = _combine_all(reduction, [vectors.item(piece, i) for i in range(length)])
-            parts.append(
-                arith.select(self._kernel.builder.test(inside.substitute(start)), part, neutral(reduction, part.type))
-            )
-        own = _combine_all(reduction, parts)
-        total = across_lanes(self._kernel, reduction, own, self._run // self.count)
-        row = at[BATCH] * self._problem.extents[M] + at[M]
-        offset = row * runs_per_row(self._problem, self._run) + at[N] // self._run
-        mask = self._tiling.inside(M, N).substitute(at) & within(at[N] % self._run, 1)
-        self._kernel.memory.store(f"{PARTIAL_ROWS}{number}", offset, mask, vectors.pack([total]))
-
-
-class Slot:
-    """A tile of partial sums in the workspace, laid out as the output is."""
-
-    def __init__(self, kernel: KernelBuilder, tiling: Tiling, origin: Point, slot: Index, most: int) -> None:
-        self._memory, self._tiling, self._origin, self._slot = kernel.memory, tiling, origin, slot
-        self.axis, self._dtype = output_axis(tiling.problem), tiling.problem.accumulator
-        self.count = min(WIDEST // self._dtype.size, most)
-
-    def _place(self, at: Point) -> tuple[Index, Mask]:
-        block, across = self._tiling.block, M if self.axis == N else N
-        within_tile = (at[across] - self._origin[across]) * block[self.axis] + at[self.axis] - self._origin[self.axis]
-        return self._slot * block[M] * block[N] + within_tile, self._tiling.inside(M, N).substitute(at)
-
-    def fetch(self, at: Point) -> list[Value]:
-        return []
-
-    def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None:
-        self._memory.store(PARTIAL_SUMS, *self._place(at), sums)
-
-    def read(self, at: Point, count: int) -> Value:
-        """Beyond the problem's edge the values mean nothing."""
-        piece = vectors.of(self.count, mlir.element(self._dtype))
-        words = [
-            self._memory.load(PARTIAL_SUMS, *self._place(x), self.count) for x in runs(at, self.axis, count, self.count)
-        ]
-        return vectors.join([vectors.bitcast(word, piece) for word in words])
-
-
-def runs_per_row(problem: GemmView, run: int) -> Index:
-    return ceil_div(problem.extents[N], run)
-
-
-def neutral(reduction: RowReduction, value_type: mlir.Type) -> Value:
-    return mlir.constant(identity(reduction.combiner, value_type), value_type)
-
-
-def combine(reduction: RowReduction, x: Value, y: Value) -> Value:
-    return vectors.apply(reduction.combiner, x.type, x, y)
-
-
-def _combine_all(reduction: RowReduction, values: Sequence[Value]) -> Value:
-    return functools.reduce(lambda x, y: combine(reduction, x, y), values)
-
-
-def across_lanes(kernel: KernelBuilder, reduction: RowReduction, value: Value, lanes: int) -> Value:
-    """Every one of `lanes` consecutive lanes gets the combination of their values."""
-    for bit in range(lanes.bit_length() - 1):
-        value = combine(reduction, value, kernel.exchange(value, 1 << bit))
-    return value
+        for number, terms in enumerate(values):
+            row_totals.store_run(self._kernel, self._tiling, number, self._run, at, terms)

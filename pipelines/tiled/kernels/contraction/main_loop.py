@@ -1,4 +1,4 @@
-"""What the generator asks of a vendor's main loop."""
+"""What a plan asks of a vendor's main loop."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape, Sums
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
-Finish = Callable[[Work, Sums], None]
+# The last argument gives the accumulators. It may run the K loop itself, so that the epilogue's loads can start first.
+Finish = Callable[[Work, CShuffle, Callable[[], Tile]], None]
 
 
 class MainLoop(ABC):
@@ -35,4 +37,4 @@ class MainLoop(ABC):
 
     @abstractmethod
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
-        """Multiply each piece of the workgroup's work, and hand its sums to `finish`."""
+        """Multiply each piece of the workgroup's work, and hand its accumulators to `finish`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ck_mlir import mlir
@@ -12,21 +12,17 @@ from ck_mlir.pipelines.program import Dispatch, Workload
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
-from ck_mlir.pipelines.tiled.kernels.contraction import choice, followups
+from ck_mlir.pipelines.tiled.kernels.contraction import choice, row_totals
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
-from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import (
-    PARTIAL_ROWS,
-    PARTIAL_SUMS,
-    Epilogue,
-    Slot,
-    runs_per_row,
-)
+from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Epilogue
 from ck_mlir.pipelines.tiled.kernels.contraction.match import match
+from ck_mlir.pipelines.tiled.kernels.contraction.partial_sums import PARTIAL_SUMS, Slot, finish_tiles
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import Sums
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.symbolic import Index, maximum
 from ck_mlir.targets import Target
@@ -52,9 +48,9 @@ class _Launches:
             if self.partition.slots != 0:
                 area = self.tiling.block[M] * self.tiling.block[N]
                 self._need(PARTIAL_SUMS, problem.sum.type, self.partition.slots * area)
-        partial_rows = problem.extents[BATCH] * problem.extents[M] * runs_per_row(problem, self.run)
+        partial_rows = problem.extents[BATCH] * problem.extents[M] * row_totals.runs_per_row(problem, self.run)
         for number, reduction in enumerate(problem.reductions):
-            self._need(f"{PARTIAL_ROWS}{number}", reduction.result.type, partial_rows)
+            self._need(row_totals.workspace(number), reduction.result.type, partial_rows)
 
     def _need(self, name: str, element: mlir.Type, count: Index) -> None:
         self.workspaces[name] = Workspace(mlir.dtype_of(element), count)
@@ -67,30 +63,31 @@ class _Launches:
             with launcher.kernel(dispatch, loop.attributes) as kernel:
                 loop.emit(kernel, partition, functools.partial(self._finish, kernel))
             if partition.slots != 0:
-                followups.finish_tiles(launcher, f"{symbol}_add_up", self.tiling, self.run, partition)
+                finish_tiles(launcher, f"{symbol}_add_up", self.tiling, self.run, partition)
         elif not self.problem.is_empty:
-            followups.finish_tiles(launcher, f"{symbol}_fill", self.tiling, self.run, None)
+            finish_tiles(launcher, f"{symbol}_fill", self.tiling, self.run, None)
         if self.problem.row_stores and self.problem.extents[BATCH] * self.problem.extents[M] != 0:
-            followups.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
+            row_totals.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
 
-    def _finish(self, kernel: KernelBuilder, work: Work, sums: Sums) -> None:
-        most = sums.shape.per_lane(kernel.target.wave_size)
+    def _finish(self, kernel: KernelBuilder, work: Work, shuffle: CShuffle, multiply: Callable[[], Tile]) -> None:
+        most = shuffle.patch.per_lane(kernel.target.wave_size)
 
-        def whole() -> None:
-            sums.drain(kernel, work.origin, Epilogue(kernel, self.tiling, self.run, most))
+        def whole(multiply: Callable[[], Tile]) -> None:
+            shuffle.drain(work.origin, multiply, Epilogue(kernel, self.tiling, self.run, most))
 
-        def partial() -> None:
+        def partial(multiply: Callable[[], Tile]) -> None:
             assert work.slot is not None
-            sums.drain(kernel, work.origin, Slot(kernel, self.tiling, work.origin, work.slot, most))
+            shuffle.drain(work.origin, multiply, Slot(kernel, self.tiling, work.origin, work.slot, most))
 
         if work.is_whole is None:
-            partial()
+            partial(multiply)
         elif work.is_whole.is_always:
-            whole()
+            whole(multiply)
         else:
-            sums.multiply()
-            sums = replace(sums, multiply=lambda: None)
-            kernel.builder.branch(work.is_whole, whole, partial)
+            accumulator = multiply()  # once, and not in each branch
+            kernel.builder.branch(
+                work.is_whole, lambda: whole(lambda: accumulator), lambda: partial(lambda: accumulator)
+            )
 
 
 class ContractionPlan(Plan):

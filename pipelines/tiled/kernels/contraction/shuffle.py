@@ -1,6 +1,7 @@
-"""CK's CShuffle: sums leave the matrix instruction's layout through LDS, so that lanes store wide, adjacent runs.
+"""CK's CShuffle: accumulators leave the matrix instruction's layout through LDS, so that lanes store wide runs.
 
-Each wave has a part of LDS to itself and passes its sums through one patch at a time, with no workgroup barrier.
+Each wave has a part of LDS to itself, and passes its accumulators through it one patch at a time. That needs no
+barrier for the workgroup.
 """
 
 from __future__ import annotations
@@ -12,11 +13,13 @@ from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink
-from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.shared import SharedTile
+from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import Point
-from ck_mlir.symbolic import Index, Varies, index
+from ck_mlir.symbolic import Index, Varies
 
 _MOST_UNROLLED = 4  # passes over a patch; narrow stores need more, and get a loop
 
@@ -33,76 +36,72 @@ class PatchShape:
         return M if self.axis == N else N
 
     @property
+    def extents(self) -> dict[str, int]:
+        return {self.axis: self.run, self.across: self.lines}
+
+    @property
     def bytes(self) -> int:
         return self.run * self.lines * self.dtype.size
 
     def per_lane(self, wave_size: int) -> int:
         return min(self.run * self.lines // wave_size, self.run)
 
-
-@dataclass(frozen=True)
-class Patch:
-    corner: Point  # within the tile
-    pieces: Callable[[], Sequence[tuple[Point, Value]]]  # this lane's runs along the output's axis, within the patch
-
-
-@dataclass(frozen=True)
-class Sums:
-    """A wave's share of a tile, and its part of LDS."""
-
-    shape: PatchShape
-    patches: Sequence[Patch]
-    lds: Lds
-    start: Index
-    lane: Index
-    spare_registers: int  # for loads that are started ahead of their patch
-    multiply: Callable[[], object] = lambda: None  # the K loop, if it is to run after the first of those loads
-
-    def _address(self, line: Index, position: Index) -> Index:
+    def address(self, place: Place) -> Index:
         """Swizzled so that neither a column of the patch nor a line of it falls into few banks."""
-        line_bytes, byte = self.shape.run * self.shape.dtype.size, position * self.shape.dtype.size
+        line, line_bytes, byte = place[self.across], self.run * self.dtype.size, place[self.axis] * self.dtype.size
         chunk, twist = byte // WIDEST, line % 4 * 2 + line // 4 % 2
         chunk = chunk // 8 * 8 + (chunk % 8 ^ twist % (line_bytes // WIDEST) ^ chunk // 8 % 2)
-        return self.start + line * line_bytes + chunk * WIDEST + byte % WIDEST
+        return line * line_bytes + chunk * WIDEST + byte % WIDEST
 
-    def drain(self, kernel: KernelBuilder, origin: Point, sink: Sink) -> None:
-        shape, lanes = self.shape, kernel.target.wave_size
-        passes = shape.run * shape.lines // (lanes * sink.count)
-        width = min(sink.count, WIDEST // shape.dtype.size)
 
-        def place(number: Index | int) -> tuple[Index, Index]:
-            flat = (index(number) * lanes + self.lane) * sink.count
-            return flat // shape.run, flat % shape.run
+class CShuffle:
+    def __init__(
+        self, kernel: KernelBuilder, lds: Lds, start: int, patch: PatchShape, layout: Layout, spare_registers: int
+    ) -> None:
+        """`layout` is the accumulators'. The spare registers are for loads that start ahead of their patch."""
+        self._kernel, self.patch, self._spare_registers = kernel, patch, spare_registers
+        self._thread, self._lanes = kernel.fresh_thread(), kernel.target.wave_size
+        own = start + self._thread // self._lanes * patch.bytes
+        self._shared = SharedTile(kernel, lds, own, patch.dtype, patch.address, patch.axis, self._thread)
+        patches = layout.split(patch.extents)[1]
+        self._corners = [patches.at(self._thread, number) for number in range(patches.register_count)]
 
-        def point(patch: Patch, number: Index | int) -> Point:
-            local = dict(zip((shape.across, shape.axis), place(number), strict=True))
-            return {**origin, **{axis: origin[axis] + patch.corner[axis] + local[axis] for axis in (M, N)}}
+    def drain(self, origin: Point, multiply: Callable[[], Tile], sink: Sink) -> None:
+        """`multiply` gives the accumulators. It is called once the sink's first loads are on their way."""
+        kernel, layout = self._kernel, Layout.in_memory_order(self.patch.extents, sink.count)
+        passes = layout.thread_count // self._lanes
+
+        def thread(number: Index | int) -> Index:
+            return self._thread % self._lanes + number * self._lanes
+
+        def point(corner: Place, number: Index | int) -> Point:
+            return layout.at(thread(number)).shifted(corner).from_origin(origin)
 
         def read(number: Index | int) -> Value:
-            line, position = place(number)
-            addresses = (self._address(line, position + i) for i in range(0, sink.count, width))
-            return vectors.join([self.lds.read(address, width, shape.dtype) for address in addresses])
+            return self._shared.as_thread(thread(number)).read(layout, sink.count).runs[0]
 
         fetched: list[list[list[Value]]] = []
-        for done, patch in enumerate(self.patches):
-            while passes <= _MOST_UNROLLED and len(fetched) < len(self.patches) and self._may_fetch(fetched[done:]):
-                fetched.append([sink.fetch(point(self.patches[len(fetched)], number)) for number in range(passes)])
-            if not done:
-                self.multiply()
+
+        def fetch_ahead(done: int) -> None:
+            while passes <= _MOST_UNROLLED and len(fetched) < len(self._corners) and self._may_fetch(fetched[done:]):
+                fetched.append([sink.fetch(point(self._corners[len(fetched)], number)) for number in range(passes)])
+
+        fetch_ahead(0)
+        for done, (corner, part) in enumerate(zip(self._corners, multiply().parts(self.patch.extents), strict=True)):
+            fetch_ahead(done)
             kernel.wave_barrier()
-            for at, piece in patch.pieces():
-                self.lds.write(self._address(at[shape.across], at[shape.axis]), piece)
+            self._shared.write(part)
             kernel.wave_barrier()
             if passes <= _MOST_UNROLLED:
                 for number in range(passes):
-                    sink.finish(point(patch, number), read(number), fetched[done][number])
+                    sink.finish(point(corner, number), read(number), fetched[done][number])
             else:
                 with kernel.builder.loop(0, passes, varies=Varies.THREAD) as loop:
-                    at = point(patch, loop.index)
+                    at = point(corner, loop.index)
                     sink.finish(at, read(loop.index), sink.fetch(at))
 
     def _may_fetch(self, waiting: Sequence[Sequence[Sequence[Value]]]) -> bool:
         if not waiting:
             return True
         per_patch = sum(getattr(word.type, "shape", [1])[0] for words in waiting[0] for word in words)
-        return per_patch * (len(waiting) + 1) <= self.spare_registers
+        return per_patch * (len(waiting) + 1) <= self._spare_registers

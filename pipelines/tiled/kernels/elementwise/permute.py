@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ck_mlir import mlir
 from ck_mlir.errors import ScheduleError
-from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph
@@ -16,11 +15,13 @@ from ck_mlir.pipelines.tiled.graph.nodes import loads, rewrite
 from ck_mlir.pipelines.tiled.kernels.elementwise.match import Elementwise, match
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, rank
-from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.shared import SharedTile
+from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import View, access_length, run_length, write_run
-from ck_mlir.symbolic import ALWAYS, Index, Mask, delinearize, index, minimum, variable, within
+from ck_mlir.symbolic import ALWAYS, Index, delinearize, index, minimum, variable, within
 from ck_mlir.targets import BANK_BYTES, CACHE_LINE, MAX_THREADS, Target
 
 _PLACE = "_place"  # an element's number within the tile, in the order of one side
@@ -53,11 +54,15 @@ class _Side:
     def longest(self, count: int) -> int:
         return math.gcd(self.volume, count)
 
-    def places(self, kernel: KernelBuilder, count: int) -> Iterator[tuple[Index, Mask]]:
-        """Where this thread's runs of `count` start, and whether they are in the tile."""
-        for first in range(0, self.volume, kernel.threads * count):
-            place = first + kernel.thread * count
-            yield place, within(place, self.volume)
+    def layout(self, threads: int, width: int) -> Layout:
+        """Over `_PLACE`. The last threads may lie beyond the tile."""
+        first = Layout().in_registers(_PLACE, width).across_threads(_PLACE, threads)
+        return first.in_registers(_PLACE, -(-self.volume // (threads * width)))
+
+    def starts(self, kernel: KernelBuilder, width: int) -> list[Index]:
+        """Of this thread's runs."""
+        layout = self.layout(kernel.threads, width)
+        return [layout.at(kernel.thread, register)[_PLACE] for register in range(0, layout.register_count, width)]
 
 
 class PermutePlan(Plan):
@@ -123,42 +128,45 @@ class PermutePlan(Plan):
             _tile_number(loop): kernel.builder.settle(number, int(count) - 1) if count != 1 else index(0)
             for loop, number, count in zip(reversed(self._problem.extents), numbers, self._tiles, strict=True)
         }
-        runs = self._read(kernel, tile)
+        values = self._read(kernel, tile)
         if not self._is_direct:
-            runs = self._reorder(kernel, runs)
-        for (place, in_tile), run in zip(self._writing.places(kernel, self._stored), runs, strict=True):
-            with kernel.builder.when(in_tile):
-                write_run(kernel, self._writing.store, {**tile, _PLACE: place}, _PLACE, self._writing.inside, run)
+            values = self._reorder(kernel, values)
+        side = self._writing
+        for place, run in zip(side.starts(kernel, self._stored), values.runs, strict=True):
+            with kernel.builder.when(within(place, side.volume)):
+                write_run(kernel, side.store, {**tile, _PLACE: place}, _PLACE, side.inside, run)
 
-    def _read(self, kernel: KernelBuilder, tile: Mapping[str, Index]) -> list[Value]:
+    def _read(self, kernel: KernelBuilder, tile: Mapping[str, Index]) -> Tile:
         side, value = self._reading, self._reading.store.value
         inside = side.inside
         if side.volume % (kernel.threads * self._loaded):
             inside &= within(variable(_PLACE), side.volume)
         guards = dict.fromkeys((_PLACE, *tile), inside)
         view = View(kernel, [rewrite([value], {}, guards)[value]], _PLACE, self._loaded)
-        points = [{**tile, _PLACE: place} for place, _ in side.places(kernel, self._loaded)]
+        points = [{**tile, _PLACE: place} for place in side.starts(kernel, self._loaded)]
         fetched = [view.fetch(at) for at in points]
-        return [view.finish(at, words)[0] for at, words in zip(points, fetched, strict=True)]
+        runs = [view.finish(at, words)[0] for at, words in zip(points, fetched, strict=True)]
+        return Tile(kernel, side.layout(kernel.threads, self._loaded), runs)
 
-    def _reorder(self, kernel: KernelBuilder, runs: Sequence[Value]) -> list[Value]:
+    def _reorder(self, kernel: KernelBuilder, values: Tile) -> Tile:
         assert self.dispatch
-        reading, writing, lds = self._reading, self._writing, Lds(kernel.builder, self.dispatch.lds_bytes)
-        width = min(self._loaded, WIDEST // self._dtype.size)
-        for (place, in_tile), run in zip(reading.places(kernel, self._loaded), runs, strict=True):
-            with kernel.builder.when(in_tile):
-                for i, piece in enumerate(vectors.split(run, width)):
-                    lds.write(self._address(place + i * width), piece)
+        reading, writing, width = self._reading, self._writing, self._stored
+        lds = Lds(kernel.builder, self.dispatch.lds_bytes)
+        shared = SharedTile(
+            kernel, lds, index(0), self._dtype, lambda x: self._address(x[_PLACE]), _PLACE, kernel.thread
+        )
+        shared.write(values, within(variable(_PLACE), reading.volume))
         kernel.barrier()
         source = self._address(sum((writing.local[x] * reading.strides[x] for x in writing.order), index(0)))
 
-        def gather(place: Index) -> Value:
+        def in_output_order(place: Place) -> Index:
             # A thread past the end of the tile reads its last run again, and does not store it.
-            first = minimum(place // self._stored, writing.volume // self._stored - 1) * self._stored
-            addresses = (source.substitute({_PLACE: first + i}) for i in range(self._stored))
-            return vectors.join([lds.read(address, 1, self._dtype) for address in addresses])
+            run = minimum(place[_PLACE] // width, writing.volume // width - 1)
+            return source.substitute({_PLACE: run * width + place[_PLACE] % width})
 
-        return [gather(place) for place, _ in writing.places(kernel, self._stored)]
+        return replace(shared, address=in_output_order, contiguous=None).read(
+            writing.layout(kernel.threads, width), width
+        )
 
 
 def plans(graph: Graph, request: Request) -> list[PermutePlan]:

@@ -45,3 +45,24 @@ def test_a_digit_that_straddles_waves_is_split_into_lanes_and_waves():
     sharers = Sharers(Layout().across_threads("row", 8).across_threads("column", 24), "column", 64)
     assert (sharers.distances, sharers.waves, sharers.groups) == ([8, 16, 32], 3, 8)
     assert sharers.numbers(index(2 * 64 + 5 * 8 + 3)) == (3, 2, 5)
+
+
+def elements(layout, thread):
+    places = (layout.at(thread, register) for register in range(layout.register_count))
+    return [(int(place["row"]), int(place["column"])) for place in places]
+
+
+@pytest.mark.parametrize("extents", [{"column": 2}, {"column": 4, "row": 1}, {"column": 16, "row": 2}, {"row": 6}])
+def test_each_element_is_a_corner_plus_a_place_in_a_part(extents):
+    layout = EXAMPLE.in_registers("row", 3).in_registers("column", 5)
+    inner, outer = layout.split(extents)
+    assert {axis: inner.extent(axis) for axis in extents} == extents
+    for thread in range(layout.thread_count):
+        pairs = itertools.product(elements(outer, thread), elements(inner, thread))
+        assert sorted((i + di, j + dj) for (i, j), (di, dj) in pairs) == sorted(elements(layout, thread))
+
+
+def test_threads_in_memory_order_take_one_run_after_another():
+    layout = Layout.in_memory_order({"column": 12, "row": 5}, 4)
+    held = [element for thread in range(layout.thread_count) for element in elements(layout, thread)]
+    assert held == list(itertools.product(range(5), range(12)))

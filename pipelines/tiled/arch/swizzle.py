@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index
-from ck_mlir.targets import BANK_BYTES
+from ck_mlir.targets import BANK_BYTES, Target
 
 _WRITE_BANKS = 32  # also where reads have 64
-# For 16-byte reads, by the number of banks: the lanes that are served in the same cycle as lane 0.
+# For AMD's 16-byte reads, by the number of banks: the lanes that are served in the same cycle as lane 0.
 _WIDE_READ_LANES = {32: (*range(4), *range(20, 24)), 64: (*range(4), *range(12, 16), *range(20, 28))}
 
 
@@ -22,8 +22,11 @@ class Phase:
     banks: int
 
 
-def read_lanes(size: int, banks: int) -> Sequence[int]:
-    return _WIDE_READ_LANES[banks] if size == WIDEST else range(min(banks * BANK_BYTES // max(size, 4), 64))
+def read_lanes(target: Target, size: int) -> Sequence[int]:
+    """The lanes whose reads of `size` bytes LDS serves in the same cycle as lane 0's."""
+    if size == WIDEST and target.is_amd:
+        return _WIDE_READ_LANES[target.lds_banks]
+    return range(min(target.lds_banks * BANK_BYTES // max(size, 4), target.wave_size))
 
 
 def write_phase(addresses: Sequence[int], size: int) -> Phase:
