@@ -42,9 +42,9 @@ class Attention:
 
 
 def match(graph: Graph) -> Attention | None:
-    """None unless the graph has attention's reductions and one result, which no other family would take."""
-    kinds = sorted(map(_kind, graph.reductions))
-    if kinds != sorted([_DOT, "arith.maximumf", "arith.addf", _DOT]) or len(graph.signature.outputs) != 1:
+    """None unless the graph has two contractions, two other reductions and one result. No other family takes that."""
+    is_contraction = sorted(reduction.is_contraction for reduction in graph.reductions)
+    if is_contraction != [False, False, True, True] or len(graph.signature.outputs) != 1:
         return None
     store = graph.only_store
     _require(store, "it has run-time sizes or groups, or its result is accumulated or written in parts")

@@ -36,6 +36,7 @@ def mma_sync_by_shuffles(result_type, operands, *_, **__):
     number = functools.partial(mlir.constant, value_type=whole)
     thread = arith.index_castui(whole, gpu.thread_id(gpu.Dimension.x))
 
+    @functools.cache
     def two_k(word, first_lane, distance):
         lane = arith.addi(first_lane, number(distance))
         word = gpu.ShuffleOp(word, lane, number(32), gpu.ShuffleMode.IDX).shuffleResult
@@ -53,6 +54,7 @@ def mma_sync_by_shuffles(result_type, operands, *_, **__):
     return result
 
 
+@pytest.mark.filterwarnings("ignore:.*scratch")
 def test_attention_in_the_layouts_of_mma_sync(monkeypatch, tmp_path):
     """A Radeon also has 32 lanes, so it can stand in for Hopper in all but the instruction itself."""
     radeon = targets.as_target("gfx1201")
