@@ -143,3 +143,17 @@ def test_bad_time_limit_is_refused(value, monkeypatch):
     monkeypatch.setenv("CK_MLIR_COMPILE_TIMEOUT", value)
     with pytest.raises(Error, match=f"CK_MLIR_COMPILE_TIMEOUT={value} "):
         compiler.compile_module(KERNEL, AMD)
+
+
+@pytest.mark.parametrize("flags", [CPU, AMD])
+def test_paths_reach_the_linker_as_text(flags, tmp_path, monkeypatch):
+    awkward = tmp_path / "it's $(touch $MARK); a folder"
+    awkward.mkdir()
+    (awkward / "package").symlink_to(compiler._package())
+    monkeypatch.setattr(compiler, "_package", lambda: awkward / "package")
+    monkeypatch.setattr(tempfile, "tempdir", str(awkward))
+    monkeypatch.setenv("TMPDIR", str(awkward))
+    monkeypatch.setenv("MARK", str(tmp_path / "mark"))
+    monkeypatch.setenv("IREE_LLVM_EMBEDDED_LINKER_PATH", "touch $MARK;")
+    assert compiler.compile_module(KERNEL, flags).vmfb
+    assert not (tmp_path / "mark").exists()

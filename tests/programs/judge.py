@@ -9,13 +9,9 @@ import numpy as np
 import ck_mlir as ck
 from ck_mlir.interpreter import Leeway, interpret
 from ck_mlir.runtime import open_device
+from ck_mlir.targets import as_target
 from programs import data
 
-_LEEWAYS = {
-    "cpu": Leeway(flushed=frozenset({"f32", "f64", "bf16"})),
-    "gfx90a": Leeway(flushed=frozenset({"f16", "bf16"})),
-    "gfx1100": Leeway(exact_sums=False),
-}
 _NOT_OURS = ("iree-compile", "the MLIR is invalid", "IREE ignored")  # how the errors start that give no reason
 
 
@@ -61,10 +57,15 @@ def _judge(text, device, pipeline, drawn, inputs):
     return verdict
 
 
+def _leeway(target):
+    flushed = ("f32", "f64", "bf16") if target.family == "cpu" else (x.name for x in target.mma_flushes)
+    return Leeway(frozenset(flushed), target.sums_exactly)
+
+
 def _run(kernel, device, arguments, inputs, verdict):
     """What was wrong, if anything."""
     values = [value for value, _ in arguments]
-    expected = interpret(kernel.mlir, values, _LEEWAYS.get(kernel.target, Leeway()))
+    expected = interpret(kernel.mlir, values, _leeway(as_target(kernel.target)))
     before = [np.copy(value) for value in values], [None if x is None else x.tobytes() for _, x in arguments]
     out = tuple(values[inputs:])
     results = kernel(*values[:inputs], out=(out if len(out) > 1 else out[0]) if out else None, device=device)

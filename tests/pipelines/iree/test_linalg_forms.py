@@ -1,0 +1,166 @@
+"""Forms of linalg that IREE alone gets wrong, each against a value that is known without the interpreter."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+import ck_mlir as ck
+from ck_mlir import pipelines
+from ck_mlir.pipelines import host
+from ck_mlir.pipelines.iree import gpu, grids
+from ck_mlir.targets import as_target
+from support import bf16, f16, f32, random, target_of, wide
+
+IREE = ck.Schedule(pipeline="iree")
+
+
+def run(text, device, *arguments, **options):
+    return ck.compile(text, target_of(device), IREE)(*arguments, device=device, **options)
+
+
+def test_one_inserted_element_leaves_its_neighbours(cpu_or_gpu):
+    text = """!t = tensor<16x16xf32>
+        func.func @f(%a: !t, %value: f32) -> !t {
+          %zero = arith.constant dense<0.0> : !t
+          %square = linalg.matmul ins(%a, %a : !t, !t) outs(%zero : !t) -> !t
+          %i = arith.constant 5 : index
+          %r = tensor.insert %value into %square[%i, %i] : !t
+          return %r : !t }"""
+    a = np.rint(random(16, 16, dtype=f32))
+    expected = a @ a
+    expected[5, 5] = 0.25
+    np.testing.assert_array_equal(run(text, cpu_or_gpu, a, 0.25), expected)
+
+
+def test_an_output_keeps_what_the_function_leaves_alone(cpu_or_gpu):
+    text = """func.func @f(%x: tensor<3xi32>, %old: tensor<7xi32> {ck.role = "output"}) -> tensor<7xi32> {
+      %r = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (2 * i + 1)>],
+                           iterator_types = ["parallel"]} ins(%x : tensor<3xi32>) outs(%old : tensor<7xi32>) {
+      ^bb0(%new: i32, %unused: i32):
+        linalg.yield %new : i32
+      } -> tensor<7xi32>
+      return %r : tensor<7xi32> }"""
+    out = np.full(8, 9, np.int32)[1:]  # not aligned, so that the CPU cannot borrow it
+    run(text, cpu_or_gpu, np.int32([1, 2, 3]), out=out)
+    assert out.tolist() == [9, 1, 9, 2, 9, 3, 9]
+
+
+def test_a_tensor_that_a_branch_passes_on_is_still_there_afterwards(cpu_or_gpu):
+    text = """!t = tensor<40xf32>
+        func.func @f(%x: !t, %limit: f32) -> (!t, !t) {
+          %square = arith.mulf %x, %x : !t
+          %first = arith.constant 0 : index
+          %head = tensor.extract %x[%first] : !t
+          %is_low = arith.cmpf olt, %head, %limit : f32
+          %chosen = scf.if %is_low -> !t { scf.yield %square : !t } else {
+            %twice = arith.addf %square, %square : !t
+            scf.yield %twice : !t }
+          %negated = arith.negf %chosen : !t
+          return %negated, %square : !t, !t }"""
+    x = np.arange(40, dtype=f32)
+    np.testing.assert_array_equal(run(text, cpu_or_gpu, x, 1.0), [-x * x, x * x])
+    np.testing.assert_array_equal(run(text, cpu_or_gpu, x, -1.0), [-2 * x * x, x * x])
+
+
+def test_bf16_is_rounded_where_the_function_says(cpu_or_gpu):
+    x, identity = random(24, 24, dtype=f32), np.eye(24).astype(bf16)
+    rounded = ck.elementwise(lambda v: v, x, dtype=bf16)
+    result = ck.gemm(rounded, identity, out_dtype=f32, device=cpu_or_gpu, schedule=IREE)
+    np.testing.assert_array_equal(result, x.astype(bf16).astype(f32))
+
+
+def test_a_score_and_its_maximum_have_the_same_bits():
+    q, k, v = (random(40, 128) * f16(scale) for scale in (4000, 4000, 1))
+    best = np.argmax(np.matmul(*wide(q, k.T)), axis=1)  # scores this far apart leave one weight
+    np.testing.assert_array_equal(ck.attention(q, k, v, device="cpu"), v[best])
+
+
+def test_undefined_elements_do_not_end_the_process():
+    text = """!t = tensor<3xi32>
+        func.func @f(%x: !t, %y: !t) -> !t {
+          %quotient = arith.divsi %x, %y : !t
+          %r = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>],
+                               iterator_types = ["parallel"]} ins(%x : !t) outs(%quotient : !t) {
+          ^bb0(%where: i32, %q: i32):
+            %i = arith.index_cast %where : i32 to index
+            %far = tensor.extract %y[%i] : !t
+            %sum = arith.addi %far, %q : i32
+            linalg.yield %sum : i32
+          } -> !t
+          return %r : !t }"""
+    assert run(text, "cpu", np.int32([2**30, -(2**31), 2]), np.int32([0, -1, 2]))[2] == 3
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_reduction_is_shared_and_loses_no_term(cpu_or_gpu, axis):
+    shape = (70001 if cpu_or_gpu == "cpu" else 1001, 3)[:: 1 - 2 * axis]
+    text = f"""!t = tensor<{shape[0]}x{shape[1]}xf16>
+        func.func @f(%x: !t, %start: tensor<3xf16>) -> tensor<3xf16> {{
+          %r = linalg.reduce {{ arith.addf }} ins(%x : !t) outs(%start : tensor<3xf16>) dimensions = [{axis}]
+          return %r : tensor<3xf16> }}"""
+    x, start = np.sign(random(*shape)), f16([1, 2, 3])
+    np.testing.assert_array_equal(run(text, cpu_or_gpu, x, start), x.sum(axis, dtype=f32) + start)
+
+
+@pytest.mark.parametrize("name", ["../../up", "a\\22; touch mark", "\\FF", "_start", "x" * 300])
+def test_any_name_of_a_function_stays_text(name):
+    text = f'func.func @"{name}"(%x: tensor<4xf32>) -> tensor<4xf32> {{ return %x : tensor<4xf32> }}'
+    assert pipelines.lower(text, as_target("cpu"), IREE).entries[0].function == "kernel"
+
+
+REFUSED = {
+    "rounding mode": "%h = arith.truncf %x downward : !t to tensor<4xf16> %r = arith.extf %h : tensor<4xf16> to !t",
+    "read an integer as unsigned": """%u = tensor.bitcast %x : !t to tensor<4xui32>
+        %v = tensor.concat dim(0) %u, %u : (tensor<4xui32>, tensor<4xui32>) -> tensor<8xui32>
+        %w = tensor.extract_slice %v[1] [4] [1] : tensor<8xui32> to tensor<4xui32>
+        %r = tensor.bitcast %w : tensor<4xui32> to !t""",
+    "Use scf.for": "%r = scf.forall (%i) in (4) shared_outs(%o = %x) -> !t { scf.forall.in_parallel {} }",
+}
+
+
+@pytest.mark.parametrize("remedy", REFUSED)
+def test_what_cannot_be_lowered_is_refused_with_a_remedy(remedy):
+    with pytest.raises(ck.CompileError, match=remedy):
+        ck.compile(f"!t = tensor<4xf32> func.func @f(%x: !t) -> !t {{ {REFUSED[remedy]} return %r : !t }}", "cpu")
+
+
+@pytest.mark.parametrize("op", ["arith.addf", "arith.mulf"])
+@pytest.mark.parametrize("back", [0, 1, 10**6], ids=["itself", "the one before", "the first"])
+def test_the_code_grows_linearly_with_a_chain_of_ops(op, back):
+    def lines(count):
+        ops = "\n".join(f"%x{i + 1} = {op} %x{i}, %x{max(i - back, 0)} : !t" for i in range(count))
+        text = f"!t = tensor<8x8xf32>\nfunc.func @f(%x0: !t) -> !t {{ {ops}\n return %x{count} : !t }}"
+        return pipelines.lower(text, as_target("cpu"), IREE).module.count("\n")
+
+    assert 400 < lines(400) < 2.5 * lines(200)
+
+
+@pytest.mark.parametrize("dynamic", ["", "m"])
+def test_a_problem_that_is_too_large_for_one_launch_still_runs(dynamic, monkeypatch):
+    """With the limits lowered, a small problem is."""
+    monkeypatch.setattr(grids, "MOST_WORKGROUPS", 2)
+    for module in (gpu, host):
+        monkeypatch.setattr(module, "widest_grid", lambda *_: 2)
+    a, b = np.rint(random(3, 70, 19)), np.rint(random(3, 19, 41))
+    kernel = ck.compile(ck.Gemm.like(a, b, dynamic=dynamic), "gfx942", IREE)
+    with ck.record() as launches:
+        np.testing.assert_array_equal(kernel(a, b, device="emulator:gfx942"), a @ b)
+    assert max(math.prod(x.grid) for x in launches) == 2
+    assert ("more tiles than one launch" in kernel.note) == (not dynamic)
+
+
+def test_hips_limit_on_threads_in_a_launch_is_the_one_that_is_kept():
+    small = np.empty((2**26, 2, 2), f16)  # as many tiles, of 64 threads
+    assert "more tiles than one launch" in ck.compile(ck.Gemm.like(small, small), "gfx942", IREE).note
+    with pytest.raises(ck.ScheduleError, match="more tiles than one launch"):
+        ck.compile(ck.Gemm.like(small, small), "gfx942", "pipeline=iree,block=16x16x16")
+    assert grids.MOST_WORKGROUPS * grids.GPU_THREADS < 2**32
+
+
+def test_barriers_on_gfx908_cannot_be_copied_into_a_branch():
+    """MLIR's own `lds_barrier` is inline assembly there, which LLVM does not know to be convergent."""
+    llvm = ck.compile(ck.Gemm.like(random(67, 70), random(70, 45)), "gfx908", IREE).stages["llvm"]
+    assert "call void @llvm.amdgcn.s.barrier" in llvm
+    assert not re.search(r"asm .*s_barrier", llvm)
