@@ -209,6 +209,22 @@ def test_a_product_of_joined_operands_with_a_slice_and_an_element_replaced(devic
     np.testing.assert_array_equal(run(chain.text(e), device, *(x.data for x in chain.arguments)), e.data)
 
 
+def test_clamps_and_the_classes_of_floats(device):
+    real, flags, whole = (f"tensor<8x{x}>" for x in ("f32", "i1", "i8"))
+    tests = ("isnan", "isinf", "isfinite", "isnormal")
+    lines = (f"%{x} = math.{x} %x : {real}  %{x}8 = arith.extui %{x} : {flags} to {whole}\n" for x in tests)
+    text = f"""
+    func.func @f(%x: {real}, %low: {real}, %high: {real}) -> ({real}, {", ".join([whole] * 4)}) {{
+      %clamped = math.clampf %x to [%low, %high] : {real}
+      {"".join(lines)}
+      return %clamped, {", ".join(f"%{x}8" for x in tests)} : {real}, {", ".join([whole] * 4)}
+    }}"""
+    x, one = np.array([np.nan, np.inf, -np.inf, 0, 1e-40, -(2.0**-126), 0.5, -3], f32), np.ones(8, f32)
+    expected = np.clip(x, -1, 1), np.isnan(x), np.isinf(x), np.isfinite(x), np.arange(8) > 4
+    for result, wanted in zip(run(text, device, x, -one, one), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
 def test_a_quotient_of_integers_beside_padding(device):
     text = """
     func.func @f(%x: tensor<5xi32>, %y: tensor<5xi32>) -> tensor<9xi32> {

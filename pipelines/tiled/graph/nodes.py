@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType, f32
@@ -235,13 +236,16 @@ def choose(mask: Mask, inside: Node, outside: Node) -> Node:
     return Apply(inside.type, "arith.select", operands=(Test(mlir.integer(1), mask), inside, outside))
 
 
+def compared(predicate: arith.CmpFPredicate | arith.CmpIPredicate, x: Node, y: Node) -> Node:
+    name = "arith.cmpf" if isinstance(x.type, ir.FloatType) else "arith.cmpi"
+    attributes = {"predicate": ir.IntegerAttr.get(mlir.integer(64), int(predicate))}
+    return Apply(mlir.integer(1), name, attributes, operands=(x, y))
+
+
 def tied(value: Node, other: Node) -> Node:
     """`value`, in a form that depends on `other`. MLIR folds it back, as a choice between a value and itself."""
-    compare = "arith.cmpf" if isinstance(other.type, ir.FloatType) else "arith.cmpi"
-    test = Apply(
-        mlir.integer(1), compare, {"predicate": ir.IntegerAttr.get(mlir.integer(64), 1)}, operands=(other,) * 2
-    )
-    return Apply(value.type, "arith.select", operands=(test, value, value))
+    equal = arith.CmpFPredicate.OEQ if isinstance(other.type, ir.FloatType) else arith.CmpIPredicate.eq
+    return Apply(value.type, "arith.select", operands=(compared(equal, other, other), value, value))
 
 
 def widened(node: Node, dtype: DType) -> Node:

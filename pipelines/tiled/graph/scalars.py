@@ -15,6 +15,7 @@ from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Type
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test, choose
+from ck_mlir.pipelines.tiled.graph.rewrites import REFUSED, REWRITES
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
 
@@ -204,6 +205,10 @@ def _on_nodes(op: Operation, operands: list[Node]) -> Node:
         raise Unsupported(f"{op.name} computes in fp8; extend its operands to f32 first")
     if not mlir.rounds_to_nearest(op):
         raise Unsupported(f"{op.name} does not round to nearest even")
+    if op.name in REFUSED:
+        raise Unsupported(f"it has no code for {op.name}")
+    if op.name in REWRITES:
+        return REWRITES[op.name](*operands)
     if op.name == "arith.andi" and (left := as_mask(operands[0])) and (right := as_mask(operands[1])):
         return Test(result, left & right)
     if op.name == "arith.select" and (mask := as_mask(operands[0])):

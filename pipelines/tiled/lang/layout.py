@@ -35,9 +35,11 @@ class Digit:
 
     def split(self, extents: Mapping[str, int]) -> tuple[tuple[Digit, ...], tuple[Digit, ...]]:
         """The part of it that stays within `extents`, and the part that steps beyond them. Either may be empty."""
-        within = min(-(-extents[self.axis] // self.stride), self.size) if self.axis in extents else self.size
-        assert self.size % within == 0, f"{extents} cuts {self} unevenly"
-        low, high = replace(self, size=within), Digit(self.axis, self.size // within, self.stride * within)
+        if self.axis is None or self.axis not in extents:
+            return (self,), ()
+        steps = min(-(-extents[self.axis] // self.stride), self.size)
+        assert self.size % steps == 0, f"{extents} cuts {self} unevenly"
+        low, high = replace(self, size=steps), Digit(self.axis, self.size // steps, self.stride * steps)
         return (low,) * (low.size > 1), (high,) * (high.size > 1)
 
 

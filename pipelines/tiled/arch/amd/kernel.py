@@ -13,7 +13,7 @@ from ck_mlir.pipelines.tiled.lang.memory import Region
 
 # DPP lets an instruction read another lane of its row of 16, with no trip through the LDS unit.
 # These controls, applied in turn, reach the lane at each xor distance.
-_DPP = {
+_DPP: dict[str, dict[int, tuple[int, ...]]] = {
     "cdna": {
         1: (0xB1,),  # quad_perm:[1,0,3,2]
         2: (0x4E,),  # quad_perm:[2,3,0,1]

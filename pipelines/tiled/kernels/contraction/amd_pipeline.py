@@ -66,8 +66,7 @@ class AmdPipeline:
             Layout(x.registers, x.threads + wave_digits.without(other).threads)
             for x, other in ((instruction.fragment(M, length), N), (instruction.fragment(N, length), M))
         ]
-        starts = 0, copies[0].bytes
-        self._buffers = [x.buffer(kernel, lds, *rest) for x, *rest in zip(copies, starts, self._fragments, strict=True)]
+        self._buffers = [x.buffer(kernel, lds, i * copies[0].bytes, self._fragments[i]) for i, x in enumerate(copies)]
         self._is_direct = isinstance(copies[0], DirectCopy)
         self._timeline = Timeline(
             (rows, columns),

@@ -148,8 +148,13 @@ def test_a_graph_that_would_double_with_each_op_is_refused(step, message):
             %y = arith.addf %total, %t : f32""",
             "computes in f128",
         ),
+        (
+            """%n = arith.fptosi %x : f32 to i32  %t = math.fpowi %x, %n : f32, i32
+            %y = arith.addf %total, %t : f32""",
+            "no code for math.fpowi",
+        ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_the_graph_cannot_say_is_refused(body, message):
     text = f"""
