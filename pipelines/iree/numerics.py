@@ -74,8 +74,14 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
         return [abs(x).compare("OGE", least) & (abs(x) < math.inf)]
     if name in ("arith.maximumf", "arith.minimumf") and target.family != "cpu":
         return [_extreme(name, *operands)]
+    if (
+        name in ("arith.maxnumf", "arith.minnumf") and target.family == "cpu"
+    ):  # LLVM may call fmaxf, which is not linked
+        y = operands[1]
+        return [((x > y if name == "arith.maxnumf" else x < y) | y.compare("UNO", y)).select(x, y)]
     if name == "math.clampf":
-        return [_extreme("arith.maximumf", _extreme("arith.minimumf", x, operands[2]), operands[1])]
+        capped = (x > operands[2]).select(operands[2], x)
+        return [(capped < operands[1]).select(operands[1], capped)]
     if name == "math.sincos":
         return [_real(part, operands, target) for part in ("math.sin", "math.cos")]
     if name == "math.fpowi":
