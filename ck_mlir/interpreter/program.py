@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -126,15 +127,16 @@ def _attribute(attribute: Any) -> Any:
 def _dense(attribute: Any, kind: Element) -> Array:
     if attribute.is_splat:
         return np.broadcast_to(_attribute(attribute.get_splat_value()), attribute.type.shape)
-    if isinstance(kind, Float) and kind.bits < 32:  # the bindings cannot read those, but MLIR can print their bits
-        literal = str(attribute).partition("dense<")[2].partition(">")[0]
-        if literal.startswith('"'):
-            return np.frombuffer(bytes.fromhex(literal.strip('"')[2:]), kind.numpy).reshape(attribute.type.shape)
-        words = literal.replace("[", "").replace("]", "").split(",") if literal.strip("[], ") else []
-        numbers = [ir.Attribute.parse(f"{word.strip()} : {kind.name}").value for word in words]
-    else:
-        numbers = list(itertools.islice(attribute, len(attribute)))
-    return np.array(numbers).reshape(attribute.type.shape)
+    # The bindings cannot read every type, but MLIR prints them all: a long list as its bytes.
+    literal, shape = str(attribute).partition("dense<")[2].partition(">")[0], attribute.type.shape
+    if literal.startswith('"'):
+        data = bytes.fromhex(literal.strip('"')[2:])
+        stored = kind.numpy if isinstance(kind, Float) else f"i{len(data) // math.prod(shape)}"
+        return np.frombuffer(data, stored).reshape(shape)
+    name = attribute.type.element_type
+    words = re.findall(r"[^][, ]+", literal)
+    numbers = [ir.Attribute.parse(x if x in ("true", "false") else f"{x} : {name}").value for x in words]
+    return np.array(numbers).reshape(shape)
 
 
 def _subscript(expression: Any, dimensions: int) -> Subscript:

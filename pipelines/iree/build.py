@@ -40,6 +40,13 @@ def empty(shape: Sequence[Size], element: Type) -> Value:
     return tensor.empty([size if isinstance(size, int) else size.value for size in shape], element)
 
 
+def in_memory(element: Type) -> Type:
+    """The type that holds an element. IREE would pack those of less than a byte, and has no size for an index."""
+    if isinstance(element, ir.IntegerType):
+        return mlir.integer(max(8, 1 << (element.width - 1).bit_length()))
+    return mlir.integer(64) if element == mlir.index_type() else element
+
+
 def zeros(shape: Sequence[Size], element: Type) -> Value:
     return linalg.fill(mlir.constant(0, element), outs=[empty(shape, element)])
 

@@ -15,7 +15,10 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.iree import build, fusion, scalar
 from ck_mlir.pipelines.iree.build import extract, mixed, shape_of
+from ck_mlir.pipelines.iree.elements import ElementReader
 from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
+
+_MOST_PARTS = 8
 
 Position = list[Scalar]
 Formula = tuple[Sequence[Size], Callable[[Position], Scalar]]  # a shape, and the element at a position
@@ -26,6 +29,9 @@ def generalize(module: ir.Module) -> None:
     for op in list(build.nested(function)):
         if op.operation.name == "tensor.extract":
             _keep_inside(op)
+    for op in list(build.on_host(function)):
+        if op.operation.name == "tensor.concat":
+            _shorten(op)
     for op in list(build.on_host(function)):
         name = op.operation.name
         with ir.InsertionPoint(op):
@@ -47,6 +53,23 @@ def _keep_inside(op: Operation) -> None:
     with ir.InsertionPoint(op):
         for axis, size in enumerate(shape_of(op.tensor), 1):
             op.operands[axis] = Scalar(op.operands[axis]).apply("arith.minui", scalar.at_least_one(size) - 1).value
+
+
+def _shorten(concat: Operation) -> None:
+    """A kernel takes few tensors, so many are joined in a tree."""
+    parts, axis = list(concat.inputs), concat.dim.value
+
+    def joined(group: Sequence[Value]) -> Value:
+        shape, sizes = list(group[0].type.shape), [x.type.shape[axis] for x in group]
+        shape[axis] = min(sizes) if min(sizes) < 0 else sum(sizes)  # negative if it is left to run time
+        return mlir.create(
+            "tensor.concat", ir.RankedTensorType.get(shape, group[0].type.element_type), *group, dim=concat.dim
+        )
+
+    with ir.InsertionPoint(concat):
+        while len(parts) > _MOST_PARTS:
+            parts = [joined(parts[i : i + _MOST_PARTS]) for i in range(0, len(parts), _MOST_PARTS)]
+        build.replace(concat, [mlir.create("tensor.concat", concat.result.type, *parts, dim=concat.dim)])
 
 
 def _tabulate(like: Value, shape: Sequence[Size], at: Callable[[Position], Scalar]) -> Value:
@@ -94,7 +117,7 @@ def _either(
 
 
 def _body_at(op: Operation, position: Position) -> Scalar:
-    return fusion.Reader().inline(op, position)[0]
+    return ElementReader().inline(op, position)[0]
 
 
 def _window(op: Operation) -> list[list[Size]]:

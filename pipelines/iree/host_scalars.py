@@ -6,7 +6,8 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines.iree import build, fusion
+from ck_mlir.pipelines.iree import build
+from ck_mlir.pipelines.iree.elements import ElementReader
 from ck_mlir.pipelines.iree.scalar import Scalar
 
 # What the host computes, if its operands are there too. Sizes are made of these.
@@ -52,7 +53,7 @@ def lift(module: ir.Module) -> None:
             continue
         with ir.InsertionPoint(op):
             for number, result in enumerate(op.results):
-                copy = build.tabulate([], result.type, lambda _, op=op, n=number: fusion.Reader().copy(op)[n])  # type: ignore[misc]
+                copy = build.tabulate([], result.type, lambda _, op=op, n=number: ElementReader().copy(op)[n])  # type: ignore[misc]
                 lifted[result] = copy
     moved = list(dict.fromkeys(value.owner for value in lifted))
     for op in reversed(moved):

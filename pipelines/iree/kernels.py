@@ -11,11 +11,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import flow, func, stream
 
 from ck_mlir import mlir
+from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation, Type, Value
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.grids import GPU_THREADS
 from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
 from ck_mlir.targets import Target
+
+_CPU_BUFFERS, _GPU_BUFFERS, _MOST_WORDS = 32, 16, 64  # the arguments that IREE's runtime can give a kernel
 
 
 class Launcher:
@@ -34,6 +37,7 @@ class Launcher:
             body()
             func.ReturnOp([])
         operands = _isolate(kernel, destinations)
+        _check_arguments(operands, _CPU_BUFFERS if self._target.family == "cpu" else _GPU_BUFFERS)
 
         def sizes(values: Sequence[Value]) -> list[Value]:
             return [size for x in filter(build.is_tensor, values) for size in build.dynamic(build.shape_of(x))]
@@ -78,7 +82,7 @@ class Launcher:
 
 
 def store(element: Scalar, destination: Value, position: Sequence[Size]) -> None:
-    element = element.cast("arith.extui", _in_memory(element.type))
+    element = _resized(element, build.in_memory(element.type))
     mlir.effect("memref.store", element.value, destination, *(index(x).value for x in position))
 
 
@@ -110,14 +114,29 @@ def _isolate(kernel: Operation, destinations: Sequence[Value]) -> list[Value]:
             op.operands[number] = inside.get(operand, operand)
         if name := {"tensor.extract": "memref.load", "tensor.dim": "memref.dim"}.get(op.operation.name):
             with ir.InsertionPoint(op):
-                loaded = Scalar(mlir.create(name, _in_memory(op.result.type), *op.operands))
-                build.replace(op, [loaded.cast("arith.trunci", op.result.type).value])
+                loaded = Scalar(
+                    mlir.create(
+                        name, op.result.type if name == "memref.dim" else build.in_memory(op.result.type), *op.operands
+                    )
+                )
+                build.replace(op, [_resized(loaded, op.result.type).value])
     return operands
 
 
-def _in_memory(element: Type) -> Type:
-    """IREE gives each i1 of a tensor a byte, but would pack those of a memref."""
-    return mlir.integer(8) if element == mlir.integer(1) else element
+def _resized(x: Scalar, result: Type) -> Scalar:
+    if x.type == result or mlir.index_type() in (x.type, result):
+        return x.cast("arith.index_cast", result)
+    return x.cast("arith.extui" if result.width > x.type.width else "arith.trunci", result)
+
+
+def _check_arguments(operands: Sequence[Value], most_buffers: int) -> None:
+    buffers = sum(build.producer(x, "hal.tensor.import") is not None for x in operands)
+    words = sum(1 + (getattr(x.type, "width", 64) == 64) for x in operands if not build.is_tensor(x))
+    if buffers > most_buffers or words > _MOST_WORDS:
+        raise CompileError(
+            f"one op reads {buffers} tensors and {words} words of scalars, sizes and strides; IREE's runtime "
+            f"gives a kernel {most_buffers} and {_MOST_WORDS}. Split the op."
+        )
 
 
 def _memref(tensor: Type) -> Type:
@@ -125,4 +144,6 @@ def _memref(tensor: Type) -> Type:
     unknown = ir.ShapedType.get_dynamic_stride_or_offset()
     faster = (tensor.shape[axis + 1 :] for axis in range(tensor.rank))
     strides = [unknown if min(sizes, default=0) < 0 else math.prod(sizes) or 1 for sizes in faster]
-    return ir.MemRefType.get(tensor.shape, _in_memory(tensor.element_type), ir.StridedLayoutAttr.get(unknown, strides))
+    return ir.MemRefType.get(
+        tensor.shape, build.in_memory(tensor.element_type), ir.StridedLayoutAttr.get(unknown, strides)
+    )

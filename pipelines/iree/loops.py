@@ -17,6 +17,7 @@ from iree.compiler.dialects import flow, hal
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.iree import build, fusion, grids, reductions, scalar
+from ck_mlir.pipelines.iree.elements import ElementReader
 from ck_mlir.pipelines.iree.kernels import Launcher, store
 from ck_mlir.pipelines.iree.reductions import Nest, Position
 from ck_mlir.pipelines.iree.scalar import Range, Scalar, Size
@@ -61,6 +62,7 @@ def outline(module: ir.Module, target: Target) -> None:
                 build.replace(op, outliner.generic(op))
     build.run_passes(module, "cse")
     _pin_what_control_carries(function)
+    _retype_for_memory(function)
 
 
 def _pin_what_control_carries(function: Operation) -> None:
@@ -77,6 +79,18 @@ def _pin_what_control_carries(function: Operation) -> None:
                 if user.operation.name not in ("tensor.dim", "util.optimization_barrier"):
                     with ir.InsertionPoint(user):
                         user.operands[number] = build.barrier(value)
+
+
+def _retype_for_memory(function: Operation) -> None:
+    """Only kernels look at elements now, and each converts them. IREE itself gives an i1 a byte."""
+    for op in build.on_host(function):
+        arguments = [x for region in op.regions for block in region.blocks for x in block.arguments]
+        for value in filter(build.is_tensor, (*op.results, *arguments)):
+            element = value.type.element_type
+            if element not in (mlir.integer(1), build.in_memory(element)):
+                value.set_type(ir.RankedTensorType.get(value.type.shape, build.in_memory(element)))
+                if op.operation.name == "arith.constant":
+                    op.attributes["value"] = mlir.attribute(f"{str(op.value).rpartition(':')[0]}: {value.type}")
 
 
 def _copy_what_is_updated(function: Operation) -> None:
@@ -98,7 +112,7 @@ def _copy_what_is_updated(function: Operation) -> None:
 class _Outliner:
     def __init__(self, launcher: Launcher, fused: set[Value], on_cpu: bool) -> None:
         self._launcher, self._fused, self._on_cpu = launcher, fused, on_cpu
-        self._reader = fusion.Reader(fused)
+        self._reader = ElementReader(fused)
 
     def place(self, alias: Operation) -> list[Value]:
         value, sizes = alias.source, list(alias.source_dims)

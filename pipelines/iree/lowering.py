@@ -20,6 +20,7 @@ from ck_mlir.pipelines.iree import (
     loops,
     numerics,
     refusals,
+    sequential,
     spec,
     storage,
 )
@@ -51,7 +52,8 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         signature, name = mlir.read_signature(function), mlir.symbol_of(function)
         flags = (*host.select_target(module, target), *_FLAGS, *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
 
-        build.run_passes(module, "linalg-generalize-named-ops")
+        build.run_passes(module, "linalg-generalize-named-ops,lower-affine")
+        sequential.serialize(function)
         refusals.check(function)
         host_scalars.carry_in_tensors(module)
         generics.generalize(module)

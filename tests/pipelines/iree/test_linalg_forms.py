@@ -11,6 +11,7 @@ from ck_mlir import pipelines
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.iree import gpu, grids
 from ck_mlir.targets import as_target
+from programs import judge_text
 from support import bf16, f16, f32, random, target_of, wide
 
 IREE = ck.Schedule(pipeline="iree")
@@ -110,13 +111,81 @@ def test_any_name_of_a_function_stays_text(name):
     assert pipelines.lower(text, as_target("cpu"), IREE).entries[0].function == "kernel"
 
 
+RARE = {
+    "forall": """%r = scf.forall (%i, %j) = (0, 1) to (4, 6) step (2, 3) shared_outs(%o = %x) -> !t {
+        %part = tensor.extract_slice %x[%i, %j] [2, 2] [1, 1] : !t to tensor<2x2xf32>
+        %twice = arith.addf %part, %part : tensor<2x2xf32>
+        scf.forall.in_parallel { tensor.parallel_insert_slice %twice into %o[%i, %j] [2, 2] [1, 1] : tensor<2x2xf32> into !t } }""",
+    "while": """%limit = arith.constant 50.0 : f32
+        %r = scf.while (%t = %x) : (!t) -> !t {
+          %i = arith.constant 1 : index
+          %e = tensor.extract %t[%i, %i] : !t
+          %low = arith.cmpf olt, %e, %limit : f32
+          scf.condition(%low) %t : !t
+        } do { ^bb0(%t: !t):
+          %twice = arith.addf %t, %t : !t
+          scf.yield %twice : !t }""",
+    "indices in a tensor": """%whole = arith.fptosi %x : !t to tensor<4x6xi32>
+        %at = arith.index_cast %whole : tensor<4x6xi32> to tensor<4x6xindex>
+        %zero = arith.constant dense<[1, 2, 3, 4]> : tensor<4xindex>
+        %sums = linalg.reduce { arith.addi } ins(%at : tensor<4x6xindex>) outs(%zero : tensor<4xindex>) dimensions = [1]
+        %wide = linalg.broadcast ins(%sums : tensor<4xindex>) outs(%at : tensor<4x6xindex>) dimensions = [1]
+        %back = arith.index_cast %wide : tensor<4x6xindex> to tensor<4x6xi32>
+        %r = arith.sitofp %back : tensor<4x6xi32> to !t""",
+    "four bits": """%whole = arith.fptosi %x : !t to tensor<4x6xi32>
+        %bits = arith.trunci %whole : tensor<4x6xi32> to tensor<4x6xi4>
+        %start = arith.constant dense<[1, 2, 3, 4]> : tensor<4xi4>
+        %sums = linalg.reduce { arith.addi } ins(%bits : tensor<4x6xi4>) outs(%start : tensor<4xi4>) dimensions = [1]
+        %wide = linalg.broadcast ins(%sums : tensor<4xi4>) outs(%bits : tensor<4x6xi4>) dimensions = [1]
+        %r = arith.sitofp %wide : tensor<4x6xi4> to !t""",
+    "a size that depends on data": """%i = arith.constant 0 : index
+        %j = arith.constant 3 : index
+        %e = tensor.extract %x[%i, %j] : !t
+        %whole = arith.fptosi %e : f32 to i32
+        %n = arith.index_cast %whole : i32 to index
+        %rows = tensor.extract_slice %x[0, 0] [%n, 6] [1, 1] : !t to tensor<?x6xf32>
+        %r = tensor.insert_slice %rows into %x[1, 0] [%n, 6] [1, 1] : tensor<?x6xf32> into !t""",
+    "a loop for each element": """%r = tensor.generate { ^bb0(%i: index, %j: index):
+        %first = arith.constant 0 : index
+        %one = arith.constant 1 : index
+        %zero = arith.constant 0.0 : f32
+        %sum = scf.for %k = %first to %j step %one iter_args(%total = %zero) -> f32 {
+          %e = tensor.extract %x[%i, %k] : !t
+          %next = arith.addf %total, %e : f32
+          scf.yield %next : f32 }
+        tensor.yield %sum : f32 } : !t""",
+}
+
+
+@pytest.mark.parametrize("form", RARE)
+def test_forms_that_the_generator_leaves_out(form, cpu_or_gpu):
+    text = f"!t = tensor<4x6xf32> func.func @f(%x: !t) -> !t {{ {RARE[form]} return %r : !t }}"
+    verdict = judge_text(text, cpu_or_gpu, np.arange(24, dtype=f32).reshape(4, 6), pipeline="iree")
+    assert (verdict.outcome, verdict.detail, verdict.sharp) == ("right", "iree", 24)
+
+
+@pytest.mark.parametrize(("count", "rank"), [(70, 0), (12, 4)])
+def test_one_op_may_read_many_tensors_with_run_time_strides(count, rank, cpu_or_gpu):
+    def notes(name):
+        sizes, strides = ([f"{prefix}{axis}" for axis in range(rank)] for prefix in ("n", f"{name}_"))
+        return f"ck.shape = {sizes}, ck.strides = {strides}".replace("'", '"')
+
+    arguments = ", ".join(f"%x{i}: !t {{{notes(f'x{i}')}}}" for i in range(count))
+    sums = " ".join(f"%s{i} = arith.addf {f'%s{i - 1}' if i > 1 else '%x0'}, %x{i} : !t" for i in range(1, count))
+    text = f"""!t = tensor<{"?x" * rank}f32>
+        func.func @f({arguments}, %out: !t {{{notes("out")}, ck.role = "output"}}) -> !t {{ {sums} return %s{count - 1} : !t }}"""
+    terms, out = [np.array(np.rint(random(*[3] * rank, dtype=f32))) for _ in range(count)], np.empty([3] * rank, f32)
+    np.testing.assert_array_equal(run(text, cpu_or_gpu, *terms, out=out), sum(terms))
+
+
 REFUSED = {
     "rounding mode": "%h = arith.truncf %x downward : !t to tensor<4xf16> %r = arith.extf %h : tensor<4xf16> to !t",
-    "read an integer as unsigned": """%u = tensor.bitcast %x : !t to tensor<4xui32>
+    "such as arith.extui": """%u = tensor.bitcast %x : !t to tensor<4xui32>
         %v = tensor.concat dim(0) %u, %u : (tensor<4xui32>, tensor<4xui32>) -> tensor<8xui32>
         %w = tensor.extract_slice %v[1] [4] [1] : tensor<8xui32> to tensor<4xui32>
         %r = tensor.bitcast %w : tensor<4xui32> to !t""",
-    "Use scf.for": "%r = scf.forall (%i) in (4) shared_outs(%o = %x) -> !t { scf.forall.in_parallel {} }",
+    "Use tensor.extract": """%at = arith.constant dense<1> : tensor<4x1xindex>
+        %r = tensor.gather %x[%at] gather_dims([0]) : (!t, tensor<4x1xindex>) -> !t""",
 }
 
 
