@@ -34,4 +34,4 @@ def how(op: str, dtype: DType, target: Target) -> DType | str:
         return COPIES
     if found := matrix_instructions(target, dtype, dtype):
         return found[0].a
-    return REFUSED if target.is_amd else THROUGH_IREE
+    return THROUGH_IREE

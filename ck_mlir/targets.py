@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from ck_mlir.dtypes import DType, bf8_fnuz, bf8_ocp, bf16, f16, f32, f64, fp8_fnuz, fp8_ocp, i8
 from ck_mlir.errors import DeviceError
@@ -44,9 +44,17 @@ class Simd:
     wave_slots: int = 8
 
 
+class _Device(Protocol):
+    @property
+    def target(self) -> str | None: ...
+
+    @property
+    def compute_units(self) -> int | None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
-    name: str
+    name: str  # of the instruction set, which decides where a kernel can run
     family: str  # "cdna", "rdna", "hopper" or "cpu"
     compute_units: int = 1  # on RDNA, the pairs of them (WGPs) that workgroups run on
     lds_bytes: int = 0
@@ -67,6 +75,12 @@ class Target:
     mma_flushes: tuple[DType, ...] = ()  # its matrix instructions take subnormal factors of these types for zero
     sums_exactly: bool = True  # whether they give the true sum of products that are small integers
     buffer_flags: int = 0x27000  # a buffer descriptor's last word: 32-bit data, no swizzle
+    product: str = ""  # if it is too unlike the chip's usual product to share that one's schedules
+
+    @property
+    def label(self) -> str:
+        """The name that `as_target` gives this target for."""
+        return self.product or self.name
 
     @property
     def is_amd(self) -> bool:
@@ -76,6 +90,10 @@ class Target:
     def mma_name(self) -> str:
         """What the vendor calls the matrix instructions."""
         return {"cdna": "MFMA", "rdna": "WMMA", "hopper": "wgmma"}.get(self.family, "matrix instruction")
+
+    def stands_for(self, device: _Device) -> bool:
+        """Whether times on this device count for it. A chip's name stands for all its products."""
+        return device.target == self.name and (not self.product or device.compute_units == self.compute_units)
 
     def workgroups_by_lds(self, lds_bytes: int) -> int:
         """How many workgroups that each ask for this much a compute unit has room for."""
@@ -123,23 +141,27 @@ _RDNA4 = tuple(
 _WGMMA = tuple(Mma(64, n, 16, t, t, n // 2, waves=4) for t in (f16, bf16) for n in range(16, 257, 16))
 _MMA_SYNC = tuple(Mma(16, 8, 16, t, t, 4, run=2) for t in (f16, bf16))
 
-# RDNA's descriptor has a reserved bit that must be set, and has to ask for the range check on byte offsets.
-_RADEON: dict[str, Any] = {
-    "simd": Simd(1536, 256, 24, 16),
-    "lds_pools": 2,
-    "lds_granule": 1024,
-    "buffer_flags": 0x31027000,
-}
 _MIB = 2**20
 
+_GFX942 = Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8, l2_bytes=32 * _MIB)
+_MI308X = replace(_GFX942, product="mi308x", compute_units=80, l2_caches=4, l2_bytes=16 * _MIB)
+# RDNA's descriptor has a reserved bit that must be set, and has to ask for the range check on byte offsets.
+_RADEON = Target(
+    "", "rdna", 1, 65536, 32, simd=Simd(1536, 256, 24, 16), lds_pools=2, lds_granule=1024, buffer_flags=0x31027000
+)
+_GFX11 = replace(_RADEON, mmas=_RDNA3, mma_flushes=(bf16,), sums_exactly=False)
+_GFX12 = replace(_RADEON, mmas=_RDNA4, fp8=_OCP)
+_FEWER_REGISTERS = Simd(1024, 256, 16, 16)
+
 TARGETS = {
-    target.name: target
+    target.label: target
     for target in (
         Target(
             "gfx908", "cdna", 120, 65536, 64, _CDNA1, l2_bytes=8 * _MIB, split_registers=True, barriers_back_off=False
         ),
         Target("gfx90a", "cdna", 104, 65536, 64, _CDNA2, l2_bytes=8 * _MIB, mma_flushes=(f16, bf16)),
-        Target("gfx942", "cdna", 304, 65536, 64, _CDNA3, fp8=_FNUZ, l2_caches=8, l2_bytes=32 * _MIB),
+        _GFX942,
+        _MI308X,
         Target(
             "gfx950",
             "cdna",
@@ -154,19 +176,13 @@ TARGETS = {
             lds_granule=1280,
             loads_into_lds=True,
         ),
-        Target(
-            "gfx1100",
-            "rdna",
-            48,
-            65536,
-            32,
-            _RDNA3,
-            l2_bytes=6 * _MIB,
-            mma_flushes=(bf16,),
-            sums_exactly=False,
-            **_RADEON,
-        ),
-        Target("gfx1201", "rdna", 32, 65536, 32, _RDNA4, fp8=_OCP, l2_bytes=8 * _MIB, **_RADEON),
+        replace(_GFX11, name="gfx1100", compute_units=48, l2_bytes=6 * _MIB),
+        replace(_GFX11, name="gfx1101", compute_units=30, l2_bytes=4 * _MIB),
+        replace(_GFX11, name="gfx1102", compute_units=16, l2_bytes=2 * _MIB, simd=_FEWER_REGISTERS),
+        replace(_GFX11, name="gfx1150", compute_units=8, l2_bytes=2 * _MIB, simd=_FEWER_REGISTERS),
+        replace(_GFX11, name="gfx1151", compute_units=20, l2_bytes=2 * _MIB),
+        replace(_GFX12, name="gfx1200", compute_units=16, l2_bytes=4 * _MIB),
+        replace(_GFX12, name="gfx1201", compute_units=32, l2_bytes=8 * _MIB),
         Target(
             "sm_90a",
             "hopper",
@@ -189,6 +205,11 @@ PRODUCTS = {
     **dict.fromkeys(("mi300a", "mi300x", "mi325x"), "gfx942"),
     **dict.fromkeys(("mi350x", "mi355x"), "gfx950"),
     **dict.fromkeys(("rx7900xt", "rx7900xtx", "w7800", "w7900"), "gfx1100"),
+    **dict.fromkeys(("rx7700xt", "rx7800xt", "v710", "w7700"), "gfx1101"),
+    "rx7600": "gfx1102",
+    "890m": "gfx1150",
+    "8060s": "gfx1151",
+    **dict.fromkeys(("rx9060", "rx9060xt"), "gfx1200"),
     **dict.fromkeys(("rx9070", "rx9070xt", "r9700"), "gfx1201"),
     **dict.fromkeys(("h100", "h200"), "sm_90a"),
 }
@@ -201,8 +222,14 @@ def as_target(name: str | Target) -> Target:
         return name
     chip = str(name).strip().lower().partition(":")[0]
     if _NO_MATRIX_CORES.fullmatch(chip):
-        amd = ", ".join(x.name for x in TARGETS.values() if x.is_amd)
+        amd = ", ".join(x.label for x in TARGETS.values() if x.is_amd)
         raise DeviceError(f"{chip} has no matrix cores (MFMA or WMMA), which these kernels need. Use one of {amd}.")
     if (target := TARGETS.get(PRODUCTS.get(chip, chip))) is None:
         raise DeviceError(f"{name!r} is not a supported target. Use one of {', '.join([*TARGETS, *PRODUCTS])}.")
     return target
+
+
+def target_of(device: _Device) -> Target:
+    """What to compile for. The driver gives one name to all products of a chip, so their sizes tell them apart."""
+    alike = (x for x in TARGETS.values() if (x.name, x.compute_units) == (device.target, device.compute_units))
+    return next(alike, None) or as_target(str(device.target))

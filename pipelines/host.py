@@ -22,9 +22,11 @@ _HOPPER = """[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-n
 _AMD = """[#hal.device.target<"hip", [#hal.executable.target<"rocm", "rocm-hsaco-fb", {{abi = "hip", ukernels = "none",
   iree_codegen.target_info = #iree_gpu.target<arch = "{name}", features = "", wgp = <
     compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic,
-    subgroup_size_choices = [{wave_size}], max_workgroup_sizes = [1024, 1024, 1024],
+    {mmas}subgroup_size_choices = [{wave_size}], max_workgroup_sizes = [1024, 1024, 1024],
     max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = {lds_bytes},
     max_workgroup_counts = [{workgroups}, 65535, 65535], max_load_instruction_bits = 128>>}}>]> : !hal.device]"""
+# IREE's table lacks these chips, though its LLVM has them. Each is stated in full, with its matrix instructions.
+_UNLISTED = {"gfx1102": "mma = [<WMMAR3_F32_16x16x16_F16>, <WMMAR3_F32_16x16x16_BF16>, <WMMAR3_I32_16x16x16_I8>], "}
 
 
 def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
@@ -32,6 +34,9 @@ def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
     flags = ("--iree-input-demote-f64-to-f32=false",)
     if target.family == "hopper":
         module.operation.attributes["hal.device.targets"] = mlir.attribute(_HOPPER)
+        return flags
+    if target.name in _UNLISTED:
+        limit_grids(module, target)
         return flags
     if target.is_amd:
         return (*flags, "--iree-hal-target-device=hip", f"--iree-rocm-target={target}")
@@ -42,7 +47,8 @@ def select_target(module: ir.Module, target: Target) -> tuple[str, ...]:
 def limit_grids(module: ir.Module, target: Target) -> None:
     """Tell IREE of HIP's limit. Its kernels then loop over the tiles of a run-time size that a launch cannot hold."""
     workgroups = widest_grid(target, MAX_THREADS)
-    text = _AMD.format(name=target.name, wave_size=target.wave_size, lds_bytes=target.lds_bytes, workgroups=workgroups)
+    sizes = {"wave_size": target.wave_size, "lds_bytes": target.lds_bytes, "workgroups": workgroups}
+    text = _AMD.format(name=target.name, mmas=_UNLISTED.get(target.name, ""), **sizes)
     module.operation.attributes["hal.device.targets"] = mlir.attribute(text)
 
 

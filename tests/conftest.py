@@ -3,7 +3,6 @@ import os
 import pytest
 
 import support
-from ck_mlir import ScheduleError
 from ck_mlir.runtime import open_device
 
 CDNA = ("gfx908", "gfx90a", "gfx942", "gfx950")
@@ -51,17 +50,6 @@ def target(device):
 @pytest.fixture(autouse=True)
 def _same_random_data():
     support.reseed(0)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    """With --device, skip the types that the chip lacks. test_capabilities.py checks which those are."""
-    try:
-        return (yield)
-    except ScheduleError as refusal:
-        if item.config.getoption("--device") and "no wider type" in str(refusal) and "test_cell" not in item.name:
-            pytest.skip(str(refusal))
-        raise
 
 
 def pytest_collection_modifyitems(config, items):

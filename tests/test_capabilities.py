@@ -1,5 +1,6 @@
 """Every cell of the table of ops, types and chips does what it says."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -19,10 +20,18 @@ OPS = {
 }
 
 
+# Chips with the same matrix instructions share a column.
+COLUMNS = {}
+for chip in TARGETS.values():
+    COLUMNS.setdefault(chip.mmas, {}).setdefault(chip.name, chip)
+
+
 def pytest_generate_tests(metafunc):
     if "where" in metafunc.fixturenames:
         given = metafunc.config.getoption("--device")
-        devices = [given] if given else [f"emulator:{name}" for name, target in TARGETS.items() if target.is_amd]
+        # test_radeon.py runs the other chips of a column.
+        chips = [min(column) for column in COLUMNS.values() if TARGETS[min(column)].is_amd]
+        devices = [given] if given else [f"emulator:{name}" for name in chips]
         # A permute only moves bytes, so one type of each size stands for the rest.
         cells = [
             (op, dtype, device)
@@ -36,11 +45,13 @@ def pytest_generate_tests(metafunc):
 def test_cell(op, dtype, where):
     target = TARGETS[target_of(where)]
     promised, problem = capabilities.how(op, dtype, target), OPS[op](dtype.numpy)
-    if promised == capabilities.REFUSED:
-        with pytest.raises(ck.ScheduleError, match=f"{target} has no {target.mma_name} for {dtype}"):
-            ck.compile(problem, target.name)
-    elif promised == capabilities.THROUGH_IREE:
-        ck.verify(ck.compile(problem, target.name, "pipeline=iree"), device=where)
+    if promised == capabilities.THROUGH_IREE:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            kernel = ck.compile(problem, target.name)
+        reason = f"because {target} has no {target.mma_name}"
+        assert target.family == "cpu" or (reason in str(kernel) and reason in str(caught[0].message))
+        ck.verify(kernel, device=where)
     else:
         kernel = ck.compile(problem, target.name)
         launch = ck.verify(kernel, device=where).launches[0]
@@ -62,11 +73,11 @@ def markdown():
         promised = capabilities.how(op, dtype, target)
         return "yes" if promised is dtype else promised if isinstance(promised, str) else f"as {promised}"
 
-    rows = {}
+    rows, chips = {}, [TARGETS[min(column)] for column in COLUMNS.values()]
     for op, types in capabilities.INPUT_TYPES.items():
         for dtype in types:
-            rows.setdefault((op, *(cell(op, dtype, target) for target in TARGETS.values())), []).append(dtype.name)
-    lines = [["Op", "Input type", *TARGETS], ["---"] * (2 + len(TARGETS))]
+            rows.setdefault((op, *(cell(op, dtype, target) for target in chips)), []).append(dtype.name)
+    lines = [["Op", "Input type", *map(", ".join, COLUMNS.values())], ["---"] * (2 + len(chips))]
     lines += [[op, ", ".join(names), *cells] for (op, *cells), names in rows.items()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

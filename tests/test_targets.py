@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 
+import ck_mlir as ck
 from ck_mlir.targets import TARGETS
+from support import random
 
 
 @pytest.mark.parametrize(
@@ -22,9 +25,24 @@ def test_lds_is_given_out_in_whole_units(chip, lds_bytes, workgroups):
     assert TARGETS[chip].workgroups_by_lds(lds_bytes) == workgroups
 
 
-@pytest.mark.parametrize("target", [x for x in TARGETS.values() if x.lds_bytes], ids=str)
+@pytest.mark.parametrize("target", [x for x in TARGETS.values() if x.lds_bytes], ids=lambda x: x.label)
 def test_a_share_of_lds_is_the_most_that_fits(target):
     for workgroups in range(target.lds_pools, 17):
         share = target.lds_for_each_of(workgroups)
         assert target.workgroups_by_lds(share + 1) < workgroups <= target.workgroups_by_lds(share)
     assert target.lds_for_each_of(1) == target.lds_bytes
+
+
+def test_an_mi308x_has_its_own_defaults_and_runs_any_gfx942_kernel(tmp_path):
+    a, b, schedule = random(32, 64), random(64, 32), ck.Schedule(block=(32, 32, 64), stream_k=ck.StreamK())
+    with ck.record() as launches:
+        for device in ("emulator:gfx942", "emulator:mi308x"):
+            ck.gemm(a, b, schedule=schedule, device=device)
+    assert launches[0].schedule.stream_k.grid * 80 == launches[-1].schedule.stream_k.grid * 304
+
+    for target, device in (("mi308x", "emulator:gfx942"), ("gfx942", "emulator:mi308x")):
+        ck.compile(ck.Gemm.like(a, b), target, schedule).save(tmp_path / target)
+        loaded = ck.load(tmp_path / target)
+        assert loaded.target == "gfx942"
+        assert f" for {target}:" in repr(loaded)
+        np.testing.assert_allclose(loaded(a, b, device=device), a.astype(float) @ b.astype(float), atol=0.02)

@@ -20,7 +20,7 @@ from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.runtime import open_device
-from ck_mlir.targets import Target, as_target
+from ck_mlir.targets import Target, as_target, target_of
 
 _REMEMBERED_KERNELS = 512
 
@@ -104,7 +104,7 @@ class Kernel:
         return dumps.write(as_path(folder, "folder"), self._parts)
 
     def __repr__(self) -> str:
-        return f"<Kernel {self._parts.title} for {self.target}: {self.schedule}>"
+        return f"<Kernel {self._parts.title} for {self._program.target.label}: {self.schedule}>"
 
     def __str__(self) -> str:
         return explain(self._parts, self.resources)
@@ -124,7 +124,8 @@ def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | 
         raise OperandError(
             f"ck.compile takes an op, such as ck.Gemm.like(a, b), or MLIR as text, not a {type(op).__name__}."
         )
-    return compile_for(op, as_target(open_device("auto").target if target is None else target), as_schedule(schedule))
+    chip = target_of(open_device("auto")) if target is None else as_target(target)
+    return compile_for(op, chip, as_schedule(schedule))
 
 
 def as_schedule(schedule: Schedule | str | None) -> Schedule:

@@ -22,7 +22,7 @@ from ck_mlir.ops.operands import as_tensor, flatten
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
-from ck_mlir.targets import Target, as_target
+from ck_mlir.targets import Target, target_of
 
 Scheduled = Schedule | str | None
 
@@ -71,7 +71,7 @@ def _choose(op: Op, arguments: Sequence[Any], out: Any, device: str, schedule: S
     if out is None and all(isinstance(x, np.ndarray) for x in tensors):
         for result in (p.tensor for p in op._signature.outputs if p.tensor.is_static):
             new_result(None, result)  # whose pages stay untouched; one that cannot be had is refused before compiling
-    return kernel_for(op, as_target(chosen.target), as_schedule(schedule), arguments), chosen.name
+    return kernel_for(op, target_of(chosen), as_schedule(schedule), arguments), chosen.name
 
 
 def kernel_for(op: Op, target: Target, schedule: Schedule, arguments: Sequence[Any]) -> Kernel:

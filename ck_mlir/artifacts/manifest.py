@@ -32,6 +32,7 @@ def describe(program: Program) -> Fields:
     writer = _Writer(program)
     return {
         "target": program.target.name,
+        "product": program.target.product or None,
         "schedule": str(program.schedule),
         "note": program.note,
         "grouped": program.signature.grouped,
@@ -108,7 +109,7 @@ def restore(fields: Fields) -> Program:
     signature = Signature(tuple(map(_restore_parameter, fields["parameters"])), fields["grouped"])
     return Program(
         signature,
-        as_target(fields["target"]),
+        as_target(fields.get("product") or fields["target"]),
         Schedule.parse(fields["schedule"]),
         stages={},
         flags=(),

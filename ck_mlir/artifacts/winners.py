@@ -46,7 +46,7 @@ class Winner(NamedTuple):
 
 def path_of(op: Op, linalg: str, target: Target) -> Path:
     """Where new measurements go."""
-    return _folder() / f"{target}-{key_of(op)}-{digest(linalg)}.json"
+    return _folder() / f"{target.label}-{key_of(op)}-{digest(linalg)}.json"
 
 
 def exist() -> bool:
@@ -56,13 +56,26 @@ def exist() -> bool:
 def files_of(op: Op | None, linalg: str, target: Target) -> list[Path]:
     """Those that are certainly this op's, the surest first. Without an op, those of its linalg."""
     text = digest(linalg)
-    patterns = [f"{target}-{key_of(op)}-*.json"] if op else []
-    patterns += [f"{target}-*-{text}.json", f"{target}-{text}.json"]
+    return _files(target, *([f"{key_of(op)}-*"] if op else []), f"*-{text}", text)
+
+
+def _files(target: Target, *patterns: str) -> list[Path]:
+    """A product has files of its own, and those of its chip that were timed on it."""
     try:
         names = sorted(os.listdir(_folder()))
     except OSError:  # as when nothing was ever tuned
         return []
-    return list(dict.fromkeys(_folder() / name for x in patterns for name in fnmatch.filter(names, x)))
+
+    def named(prefix: str) -> list[Path]:
+        return [_folder() / name for x in patterns for name in fnmatch.filter(names, f"{prefix}-{x}.json")]
+
+    def was_timed_on_product(path: Path) -> bool:
+        with contextlib.suppress(Error):  # a damaged one is for the chip's own kernels to refuse
+            return bool((record := read(path)) and target.product in record.device.lower())
+        return False
+
+    shared = filter(was_timed_on_product, named(target.name)) if target.product else ()
+    return list(dict.fromkeys([*named(target.label), *shared]))
 
 
 def winner(op: Op | None, linalg: str, target: Target) -> Winner | None:
@@ -77,7 +90,7 @@ def winner(op: Op | None, linalg: str, target: Target) -> Winner | None:
 
 def _winner_by_title(op: Op, target: Target) -> Winner | None:
     """Once an op's linalg has changed, all that ties it to a file of the first release is the title inside."""
-    files = sorted(_folder().glob(f"{target}-{'[0-9a-f]' * 32}.json"))
+    files = _files(target, "[0-9a-f]" * 32)
     kind: type = type(op)
     if not files or not first_release.is_restated(kind):
         return None

@@ -1,6 +1,6 @@
 """The chips that the emulator models, and how they differ."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -90,6 +90,7 @@ class Chip:
     float8: dict[str, type]  # What its instructions mean by "fp8" and "bf8".
     queues: Queues = _GFX9_QUEUES
     wave_size: int = 64  # RDNA's wave64 mode is not modelled.
+    registers: int = 512  # Per lane of a SIMD, which its waves share.
     packs_workitem_ids: bool = True  # x, y and z share v0, ten bits each.
     mfma_flushes: tuple[str, ...] = ()  # Input types whose MFMAs turn subnormals into zero.
     ids_in_ttmp: bool = False  # Workgroup and wave ids arrive in the trap handler's registers.
@@ -100,17 +101,26 @@ class Chip:
         return self.name.startswith("gfx1")
 
 
+_GFX1100 = Chip("gfx1100", 48, 64 << 10, *_WAVE32_LDS, {}, _GFX11_QUEUES, 32, 1536, wmma_copies=2)
+_GFX1201 = Chip("gfx1201", 32, 64 << 10, *_WAVE32_LDS, _OCP, _GFX12_QUEUES, 32, 1536, ids_in_ttmp=True, wmma_copies=1)
+
 CHIP_TABLE = {
     chip.name: chip
     for chip in (
-        Chip("gfx908", 120, 64 << 10, _READS_32_BANKS, _WRITES, {}, packs_workitem_ids=False),
+        Chip("gfx908", 120, 64 << 10, _READS_32_BANKS, _WRITES, {}, registers=256, packs_workitem_ids=False),
         Chip("gfx90a", 110, 64 << 10, _READS_32_BANKS, _WRITES, {}, mfma_flushes=("f16", "bf16")),
         Chip("gfx942", 304, 64 << 10, _READS_32_BANKS, _WRITES, _FNUZ),
         Chip("gfx950", 256, 160 << 10, _READS_64_BANKS, _WRITES, _OCP),
-        Chip("gfx1100", 48, 64 << 10, *_WAVE32_LDS, {}, _GFX11_QUEUES, 32, wmma_copies=2),
-        Chip("gfx1201", 32, 64 << 10, *_WAVE32_LDS, _OCP, _GFX12_QUEUES, 32, ids_in_ttmp=True, wmma_copies=1),
+        _GFX1100,
+        replace(_GFX1100, name="gfx1101", compute_units=30),
+        replace(_GFX1100, name="gfx1102", compute_units=16, registers=1024),
+        replace(_GFX1100, name="gfx1150", compute_units=8, registers=1024),
+        replace(_GFX1100, name="gfx1151", compute_units=20),
+        replace(_GFX1201, name="gfx1200", compute_units=16),
+        _GFX1201,
     )
 }
+CHIP_TABLE["mi308x"] = replace(CHIP_TABLE["gfx942"], compute_units=80)
 
 CHIPS = tuple(CHIP_TABLE)
 """The chips' names. A chip's position is its device ordinal in the stand-in HIP library."""

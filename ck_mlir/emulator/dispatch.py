@@ -22,6 +22,7 @@ _LANES_PER_BATCH = 8192
 _PRELOAD_PROLOGUE_BYTES = 256
 _MOST_WORK_ITEMS = 2**32 - 1  # The dispatch packet counts each axis in threads, in 32 bits.
 _MOST_PACKED_IDS = 2**16  # Where a workgroup's y and z share one register.
+_SIMDS = 4  # That share a workgroup's waves.
 _SWIZZLED = 1 << 31  # In the second word of a buffer descriptor. Only scratch is swizzled.
 
 
@@ -94,6 +95,7 @@ class Dispatch:
             tally=tally,
             checks=options.checks,
         )
+        waves.flushing = (1 << waves.count) - 1 if self._program.starts_flushing else 0
         self._start_scalar_registers(waves, workgroups)
         self._start_vector_registers(waves)
         entry = self._kernel.address + (_PRELOAD_PROLOGUE_BYTES if self._preloaded() else 0)
@@ -111,6 +113,11 @@ class Dispatch:
         if self._lds_bytes > chip.lds_bytes:
             raise EmulatorFault(
                 f"{kernel.name} needs {self._lds_bytes} bytes of LDS; {chip.name} has {chip.lds_bytes}."
+            )
+        if (needed := -(-self._waves_per_group // _SIMDS) * kernel.vgprs) > chip.registers:
+            raise EmulatorFault(
+                f"a workgroup of {kernel.name} needs {needed} registers per lane of a SIMD; "
+                f"{chip.name} has {chip.registers}."
             )
         for axis, count, size in zip("xyz", self._grid, self._block, strict=True):
             if count == 0 or count * size > _MOST_WORK_ITEMS:

@@ -88,8 +88,8 @@ class HipLibrary:
     def _load(self, image: int, size: int, device: int) -> int:
         try:
             chip = load_module(ctypes.string_at(image, size)).chip.name
-            if chip != CHIPS[device]:
-                raise EmulatorFault(f"This code object is for {chip}, but the device is a {CHIPS[device]}.")
+            if chip != (own := CHIP_TABLE[CHIPS[device]].name):
+                raise EmulatorFault(f"This code object is for {chip}, but the device is a {own}.")
         except BaseException as error:  # Nothing can propagate through C.
             self._record(error)
             return 1

@@ -11,11 +11,11 @@ from ck_mlir.emulator.chips import CHIP_TABLE, CHIPS, Chip
 from ck_mlir.emulator.disassembler import Instruction, disassemble_kernel
 from ck_mlir.emulator.faults import Unsupported
 from ck_mlir.emulator.isa import Step, decode
+from ck_mlir.emulator.isa.float_mode import FLUSHES_F32, KEEPS_SUBNORMALS
 from ck_mlir.emulator.syntax import REGISTERS_PER_FILE, register_count
 from ck_mlir.errors import EmulatorFault
 
 _ENDS_BLOCK = ("s_barrier", "s_barrier_wait", "s_endpgm", "s_setpc_b64")
-_IEEE_FLOAT_MODE = 0xF0  # Round to nearest even and keep subnormals, in every precision.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +56,9 @@ class Program:
         self.register_counts["v"] = REGISTERS_PER_FILE if indexes else max(self.register_counts["v"], 3)
         if kernel.wave_size != chip.wave_size:
             self.refusals = {"wave": f"waves of {kernel.wave_size} lanes: only wave{chip.wave_size} is modelled"}
-        if (mode := kernel.descriptor.rsrc1 >> 12 & 0xFF) != _IEEE_FLOAT_MODE:
-            self.refusals["mode"] = f"float mode {mode:#x}: it must round to nearest and keep subnormals"
+        if (mode := kernel.descriptor.rsrc1 >> 12 & 0xFF) not in (KEEPS_SUBNORMALS, FLUSHES_F32):
+            self.refusals["mode"] = f"float mode {mode:#x}: it must round to nearest, and may flush only f32"
+        self.starts_flushing = mode == FLUSHES_F32
 
     def block(self, start: int) -> Block | None:
         """The block that starts at an address, or None if no instruction does."""

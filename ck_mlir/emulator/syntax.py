@@ -93,6 +93,11 @@ def _operand(token: str) -> Operand | None:
     return None
 
 
+def _is_modifier(token: str, comma: str) -> bool:
+    """Modifiers follow the operands, but for the hardware register that `s_setreg` names first."""
+    return token.startswith("hwreg(") or not (comma or token.startswith(("src_", "ttmp")))
+
+
 class Statement:
     """An instruction being decoded.
 
@@ -111,7 +116,7 @@ class Statement:
         for token, comma in _TOKEN.findall(_SEPARATOR.sub("", rest)):
             if (operand := _operand(token)) and (chip.ids_in_ttmp or not token.startswith("ttmp")):
                 self.operands.append(operand)
-            elif not comma and not token.startswith(("src_", "ttmp")) and (match := _MODIFIER.fullmatch(token)):
+            elif _is_modifier(token, comma) and (match := _MODIFIER.fullmatch(token)):
                 self.modifiers[match[1]] = match[2] or match[3] or ""
             else:
                 raise Unsupported(f"operand {token}")

@@ -60,6 +60,7 @@ class Waves:
         self.exec = self.files["s"][EXEC.index : EXEC.index + self.size // 32]
         self.scc = np.zeros((count, 1), bool)
         self.indexed_operands: frozenset[str] = frozenset()  # Set by s_set_gpr_idx_on.
+        self.flushing = 0  # The waves whose float mode turns f32 subnormals into zero.
         self.memory = memory
         self.lds = lds
         self.scratch = Memory(poisoned(count * self.size * scratch_bytes))

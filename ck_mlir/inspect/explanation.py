@@ -21,7 +21,7 @@ Row = tuple[str, str]  # a label and its text
 
 def explain(parts: Parts, resources: Resources) -> str:
     program = parts.program
-    rows = [("target", program.target.name), ("schedule", str(program.schedule)), ("note", program.note)]
+    rows = [("target", program.target.label), ("schedule", str(program.schedule)), ("note", program.note)]
     lines = [parts.title, *_table(rows)]
     dispatches = {x.symbol: x for entry in program.entries for x in entry.dispatches}
     for symbol in dispatches or resources.kernels:

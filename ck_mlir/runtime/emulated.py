@@ -45,9 +45,12 @@ def _checked(name: str, value: Any) -> Any:
 
 def emulated_chips() -> list[DeviceInfo]:
     """One device for each chip that the emulator knows, in the order of the stand-in's ordinals."""
-    from ck_mlir.emulator import CHIPS
+    from ck_mlir.emulator.chips import CHIP_TABLE
 
-    return [DeviceInfo(f"emulator:{chip}", chip, f"instruction-level emulator of {chip}") for chip in CHIPS]
+    return [
+        DeviceInfo(f"emulator:{name}", chip.name, f"instruction-level emulator of {name}", chip.compute_units)
+        for name, chip in CHIP_TABLE.items()
+    ]
 
 
 class EmulatedDevice(Device):

@@ -83,7 +83,7 @@ def compile_all(
     """The kernels in the order of their schedules, and why the others have none. All end up in the local cache."""
     kernels, problems = {}, {}
     with nullcontext(executor) if executor else ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = {pool.submit(_compile, linalg, target.name, str(schedule)): schedule for schedule in schedules}
+        jobs = {pool.submit(_compile, linalg, target.label, str(schedule)): schedule for schedule in schedules}
         try:
             for job in bar.track(as_completed(jobs), len(jobs), description="Compiling"):
                 try:

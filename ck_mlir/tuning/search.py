@@ -17,7 +17,7 @@ from ck_mlir.errors import DeviceError, OperandError, ScheduleError, Verificatio
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.runtime import Device, list_devices, open_device
-from ck_mlir.targets import Target, as_target
+from ck_mlir.targets import Target, as_target, target_of
 from ck_mlir.tuning.bench import Bench, run_time_sizes
 from ck_mlir.tuning.candidates import compile_all, progress_bar, propose
 from ck_mlir.tuning.results import Trial, Tuning
@@ -57,7 +57,7 @@ def tune(
                 bench = Bench(op, opened.name, sizes)
                 for schedule in bar.track(list(kernels), description="Verifying"):
                     _verify(bench, schedule, kernels[schedule], problems)
-            return Tuning(chip.name, _ranking(schedules, {}, problems), None, None)
+            return Tuning(chip.label, _ranking(schedules, {}, problems), None, None)
 
         path, earlier = winners.path_of(op, linalg, chip), winners.files_of(op, linalg, chip)
         record = _resumed(earlier[0] if earlier else path, winners.Record(repr(op), opened.description, sizes))
@@ -72,7 +72,7 @@ def tune(
     record.winner = trials[0].schedule
     winners.write(path, record, earlier)
     specialization.forget()
-    return Tuning(chip.name, trials, opened.description, path)
+    return Tuning(chip.label, trials, opened.description, path)
 
 
 def _place(target: str | None, device: str) -> tuple[Device | None, Target]:
@@ -82,15 +82,15 @@ def _place(target: str | None, device: str) -> tuple[Device | None, Target]:
         raise ScheduleError("the CPU takes no schedule, so there is nothing to tune. Name a GPU's target or device.")
     if device == "auto":
         gpus = [x for x in list_devices() if x.available and x.name.startswith(("hip", "cuda"))]
-        if not (fitting := [x.name for x in gpus if chip is None or x.target == chip.name]):
+        if not (fitting := [x.name for x in gpus if chip is None or chip.stands_for(x)]):
             chip = chip or as_target(_USUAL_TARGET)
-            warnings.warn(f"there is no {chip} here, so ck.tune ranks by the static model.", stacklevel=3)
+            warnings.warn(f"there is no {chip.label} here, so ck.tune ranks by the static model.", stacklevel=3)
             return None, chip
         device = fitting[0]
     opened = open_device(device)
-    if chip and chip.name != opened.target:
-        raise DeviceError(f"the target is {chip}, but {opened.name} is a {opened.target}. Leave one of them out.")
-    return opened, as_target(opened.target)
+    if chip and not chip.stands_for(opened):
+        raise DeviceError(f"the target is {chip.label}, but {opened.name} is a {opened.target}. Leave one of them out.")
+    return opened, chip or target_of(opened)
 
 
 def _resumed(path: Path, fresh: winners.Record) -> winners.Record:

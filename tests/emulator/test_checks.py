@@ -1,11 +1,15 @@
 """Each check must catch its mistake, and let the corrected code pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from emulator.toolchain import LDS_BYTES, assemble, compile_ir, run
 
 from ck_mlir import emulator
 from ck_mlir.code_object import read_code_object
+from ck_mlir.emulator.dispatch import Dispatch
+from ck_mlir.emulator.program import Program, load_module
 from ck_mlir.errors import DeviceError, EmulatorFault
 
 LOAD = "global_load_dword v0, v1, s[16:17]"
@@ -206,3 +210,16 @@ def test_gfx12_has_sixteen_bits_for_a_workgroups_y() -> None:
     assert emulator.launch(hsaco, [0, 0], grid=(1, 2**16), block=(32,), options=last).instructions
     with pytest.raises(EmulatorFault, match="up to 65536 workgroups along y and z"):
         emulator.launch(hsaco, [0, 0], grid=(1, 2**16 + 1), block=(32,), options=last)
+
+
+def test_a_workgroup_must_fit_the_chips_register_file() -> None:
+    """LLVM would not compile such a kernel, so this one's metadata is changed."""
+
+    def dispatch(chip: str) -> Dispatch:
+        program = load_module(assemble("", chip)).program(None)
+        greedy = Program(replace(program.kernel, vgprs=160), program.chip, program.image)
+        return Dispatch(greedy, (1,), (1024,), [bytes(8)] * 2)
+
+    assert dispatch("gfx1151").run([], emulator.Options()).instructions
+    with pytest.raises(EmulatorFault, match="needs 1280 registers per lane of a SIMD; gfx1150 has 1024"):
+        dispatch("gfx1150")

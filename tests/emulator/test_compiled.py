@@ -6,7 +6,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 import pytest
-from emulator.toolchain import compile_ir
+from emulator.toolchain import UNLIKE_CHIPS, compile_ir
 
 from ck_mlir import emulator
 
@@ -128,7 +128,7 @@ def _inputs(dtype: type) -> np.ndarray:
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("chip", emulator.CHIPS)
+@pytest.mark.parametrize("chip", UNLIKE_CHIPS)
 @pytest.mark.parametrize("number", range(len(CASES)), ids=[case[1] for case in CASES])
 def test_matches_numpy(number: int, chip: str) -> None:
     elements, _, reference, ulps = CASES[number]
@@ -147,7 +147,7 @@ def test_matches_numpy(number: int, chip: str) -> None:
             )
 
 
-@pytest.mark.parametrize("chip", emulator.CHIPS)
+@pytest.mark.parametrize("chip", [name for name in emulator.CHIPS if name.startswith("gfx")])
 def test_the_abi_gives_ids_sizes_constants_and_scratch(chip: str) -> None:
     """Each thread of a 3-D launch writes its ids, and table[x] by way of a private array."""
     ids = [f"workitem.id.{axis}" for axis in "xyz"] + [f"workgroup.id.{axis}" for axis in "xyz"]
@@ -181,7 +181,7 @@ def test_the_abi_gives_ids_sizes_constants_and_scratch(chip: str) -> None:
     assert (report.grid, report.block, report.global_bytes_written) == ((4, 2, 3), (5, 7, 2), out.nbytes)
 
 
-@pytest.mark.parametrize("chip", emulator.CHIPS)
+@pytest.mark.parametrize("chip", UNLIKE_CHIPS)
 def test_compare_and_swap_loops_end_through_a_table_of_addresses(chip: str) -> None:
     hsaco = compile_ir(
         """define amdgpu_kernel void @k(ptr addrspace(1) %table) {

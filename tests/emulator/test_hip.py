@@ -11,7 +11,7 @@ import iree.compiler
 import iree.runtime
 import numpy as np
 import pytest
-from emulator.toolchain import assemble
+from emulator.toolchain import UNLIKE_CHIPS, assemble
 
 from ck_mlir import emulator
 from ck_mlir.errors import EmulatorFault
@@ -61,7 +61,7 @@ def _invoke(config: iree.runtime.Config, chip: str) -> list[np.ndarray]:
     return [result.to_host() for result in context.modules.module["main"](A, B)]
 
 
-@pytest.mark.parametrize("chip", emulator.CHIPS)
+@pytest.mark.parametrize("chip", UNLIKE_CHIPS)
 def test_an_iree_program_matches_numpy(library: emulator.HipLibrary, configs: dict, chip: str) -> None:
     with library.watch(emulator.Options()) as reports:
         c, sums = _invoke(configs[chip], chip)
@@ -90,7 +90,7 @@ def test_devices_have_their_chips_lds(hip: ctypes.CDLL) -> None:
     for ordinal in range(len(emulator.CHIPS)):
         assert hip.hipDeviceGetAttribute(byref(value), max_shared_memory, ordinal) == 0
         sizes.append(value.value >> 10)
-    assert sizes == [64, 64, 64, 160, 64, 64]
+    assert sizes == [160 if chip == "gfx950" else 64 for chip in emulator.CHIPS]
 
 
 @pytest.mark.parametrize("size", [100, (5 << 30) + 100])

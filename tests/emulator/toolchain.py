@@ -15,6 +15,8 @@ from ck_mlir import emulator
 from ck_mlir.emulator.chips import CHIP_TABLE
 from ck_mlir.emulator.disassembler import llvm
 
+# One for each instruction set and ABI. The rest differ from these only in size.
+UNLIKE_CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201")
 TRIPLE = b"amdgcn-amd-amdhsa"
 LANE = np.arange(64)
 LDS_BYTES = 4096

@@ -45,7 +45,7 @@ def test_unknown_device_is_refused_with_the_choices(name):
 def test_list_has_every_kind():
     infos = list_devices()
     assert {info.name.partition(":")[0] for info in infos} == {"hip", "cuda", "cpu", "emulator"}
-    assert [info.target for info in infos if info.name.startswith("emulator")] == list(emulator.CHIPS)
+    assert [x.name for x in infos if x.name.startswith("emulator")] == [f"emulator:{x}" for x in emulator.CHIPS]
 
 
 def test_stand_in_is_never_taken_for_a_gpu():

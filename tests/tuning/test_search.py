@@ -54,6 +54,25 @@ def eager_block():
     return launches[0].schedule.block
 
 
+@pytest.mark.parametrize(
+    ("prefix", "product", "users"),
+    [
+        ("mi308x", "AMD Instinct MI308X", ["mi308x"]),
+        ("gfx942", "AMD Instinct MI300X", ["gfx942"]),
+        ("gfx942", "AMD Instinct MI308X", ["gfx942", "mi308x"]),  # tuned there, under the chip's name
+    ],
+)
+def test_a_product_takes_only_the_winners_that_were_timed_on_it(prefix, product, users):
+    linalg, best = dialects.build(OP), ck.Schedule(block=(32, 32, 32))
+    winners.write(winners.path_of(OP, linalg, as_target(prefix)), winners.Record(repr(OP), product, {}, {}, best))
+    assert [x for x in ("gfx942", "mi308x") if winners.winner(OP, linalg, as_target(x))] == users
+
+
+def test_a_product_is_not_tuned_on_another_of_its_chip():
+    with pytest.raises(ck.DeviceError, match="the target is mi308x, but emulator:gfx942"):
+        ck.tune(OP, "mi308x", device="emulator:gfx942")
+
+
 def test_without_a_gpu_the_model_ranks_and_says_so():
     with pytest.warns(UserWarning, match="no gfx908 here.*static model"):
         result = ck.tune(OP, "mi100", candidates=2, progress=False)

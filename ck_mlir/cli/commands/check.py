@@ -77,7 +77,7 @@ def _examine(instance: Instance, target: Target, sizes: Mapping[str, int]) -> Re
     try:
         schedule = ck.Schedule.parse(ck_instances.printed_schedule(instance, target))
         op = instance_problem.op_of(instance, target, sizes)
-        kernel = ck.compile(op, target.name, schedule)
+        kernel = ck.compile(op, target.label, schedule)
     except ck.ScheduleError as error:
         return record | {"error": str(error)}
     return record | {

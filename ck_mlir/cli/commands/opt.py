@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     linalg, stage = options.read_text(arguments.file), arguments.stop_after
     if stage in _COMPILED:
-        stages = ck.compile(linalg, arguments.target.name, arguments.schedule).stages
+        stages = ck.compile(linalg, arguments.target.label, arguments.schedule).stages
         _require(stage, stages)
     else:
         program = pipelines.lower(linalg, arguments.target, arguments.schedule or ck.Schedule())

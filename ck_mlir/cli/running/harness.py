@@ -17,7 +17,7 @@ from ck_mlir.cli.problems import inits
 from ck_mlir.cli.problems.problem import Problem
 from ck_mlir.launch.recording import Launch
 from ck_mlir.runtime import Device, list_devices, open_device
-from ck_mlir.targets import Target, as_target
+from ck_mlir.targets import Target, target_of
 from ck_mlir.timing import MAX_REPEATS, time_kernel
 from ck_mlir.verification import samples
 from ck_mlir.verification.checker import Checker, Verification
@@ -50,17 +50,17 @@ def choose_place(arguments: argparse.Namespace) -> Place:
     if target and name == "auto":
         if arguments.compile_only:
             return Place(target, None)
-        able = [info.name for info in list_devices() if info.target == target.name]  # hardware comes first
+        able = [info.name for info in list_devices() if target.stands_for(info)]  # hardware comes first
         if not able:
-            raise ck.DeviceError(f"no device here runs {target}. Add --compile-only, or see ck-mlir devices.")
+            raise ck.DeviceError(f"no device here runs {target.label}. Add --compile-only, or see ck-mlir devices.")
         name = able[0]
-        note = f"This machine has no {target} GPU, so that chip is emulated." * name.startswith("emulator")
+        note = f"This machine has no {target.label} GPU, so that chip is emulated." * name.startswith("emulator")
     elif name == "auto" and open_device(name).kind == "cpu":
         note = "This machine has no GPU. For AMD's kernel on an emulator, add --target gfx942."
     device = open_device(name)
     if target and target.name != device.target:
         raise ck.DeviceError(f"--target is {target}, but {device.name} runs {device.target}. Leave one of them out.")
-    return Place(as_target(device.target), None if arguments.compile_only else device, note)
+    return Place(target or target_of(device), None if arguments.compile_only else device, note)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Harness:
         return Checker(op._signature, op, samples.given_inputs(op._signature, arguments), np.random.default_rng(0))
 
     def compile(self, schedule: ck.Schedule) -> ck.Kernel:
-        return ck.compile(self.problem.op, self.place.target.name, schedule)
+        return ck.compile(self.problem.op, self.place.target.label, schedule)
 
     def run(self, kernel: ck.Kernel) -> KernelRun:
         if self.place.device is None:

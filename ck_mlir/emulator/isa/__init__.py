@@ -7,6 +7,7 @@ from ck_mlir.emulator.isa import (  # noqa: F401
     cross_lane,
     ds,
     dual,
+    float_mode,
     floating,
     integer,
     mfma,

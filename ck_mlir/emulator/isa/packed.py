@@ -6,6 +6,7 @@ import numpy as np
 
 from ck_mlir.emulator.faults import Unsupported
 from ck_mlir.emulator.isa import floating, integer  # noqa: F401 (they fill OPS)
+from ck_mlir.emulator.isa.float_mode import evaluator
 from ck_mlir.emulator.isa.numerics import Array, clamp_unit, elements, fma, pack
 from ck_mlir.emulator.isa.operands import TYPES, Reader, reader, to_bits, write_bits, writer
 from ck_mlir.emulator.isa.registry import Run, instruction
@@ -47,9 +48,10 @@ def _two_at_once(statement: Statement, name: str) -> Run:
             (statement.per_operand("op_sel_hi", default=1), statement.per_operand("neg_hi")),
         )
     ]
+    evaluators = [evaluator(statement, function, readers, result) for readers in halves]
 
     def run(waves: Waves) -> None:
-        values = (np.asarray(function(*[read(waves) for read in readers])) for readers in halves)
+        values = (np.asarray(evaluate(waves)) for evaluate in evaluators)
         write_bits(waves, destination, pack(*(to_bits(value, result) for value in values)))
 
     return run
@@ -71,9 +73,10 @@ def _mixed_fma(statement: Statement, result: str) -> Run:
     else:
         statement.use_half(0, int(result == "hi_f16"))
         write = field_writer(destination, "f16", "WORD_1" if result == "hi_f16" else "WORD_0", "UNUSED_PRESERVE")
+    evaluate = evaluator(statement, fma, readers, "f32")
 
     def run(waves: Waves) -> None:
-        value = fma(*[read(waves) for read in readers]).astype(np.float32)
+        value = evaluate(waves).astype(np.float32)
         write(waves, clamp_unit(value) if clamps else value)
 
     return run

@@ -8,6 +8,7 @@ import numpy as np
 
 from ck_mlir.emulator.faults import Fault, first_lane
 from ck_mlir.emulator.isa import numerics
+from ck_mlir.emulator.isa.float_mode import evaluator
 from ck_mlir.emulator.isa.numerics import Array
 from ck_mlir.emulator.isa.operands import TYPES, bits_reader, reader, to_bits, write_bits, writer
 from ck_mlir.emulator.isa.registry import Run, instruction, register
@@ -64,13 +65,13 @@ def _build(statement: Statement, sources: list[str], result: str, function: Func
         return reader(explicit.pop(0), kind)
 
     readers = [source(kind) for kind in sources]
+    evaluate = evaluator(statement, function, readers, result)
 
     def run(waves: Waves) -> None:
-        values = [read(waves) for read in readers]
-        exact = function(*values)
+        exact = evaluate(waves)
         bits = to_bits(exact, result)
         if scc:
-            waves.set_scc(scc(exact, bits, *values))
+            waves.set_scc(scc(exact, bits, *(read(waves) for read in readers)))
         write_bits(waves, destination, bits)
 
     return run

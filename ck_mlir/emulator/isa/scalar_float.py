@@ -1,9 +1,10 @@
-"""gfx12's floating point in the scalar ALU, which computes what the vector ALU does."""
+"""Floating point in the scalar ALU of gfx1150 and later, which computes what the vector ALU does."""
 
 import numpy as np
 
 from ck_mlir.emulator.isa import convert, floating, scalar  # noqa: F401 (the first two fill OPS)
 from ck_mlir.emulator.isa.compare import FLOAT_RELATIONS
+from ck_mlir.emulator.isa.float_mode import evaluator
 from ck_mlir.emulator.isa.numerics import elements
 from ck_mlir.emulator.isa.operands import reader
 from ck_mlir.emulator.isa.registry import Run, instruction
@@ -25,5 +26,5 @@ scalar.define("cvt_hi_f32_f16", "b32 -> f32", lambda x: elements(x, np.float16)[
 
 @instruction(f"s_cmp_({'|'.join(FLOAT_RELATIONS)})_(f16|f32)")
 def _compare(statement: Statement, relation: str, type_name: str) -> Run:
-    left, right = (reader(operand, type_name) for operand in statement.operands)
-    return lambda waves: waves.set_scc(FLOAT_RELATIONS[relation](left(waves), right(waves)))
+    holds = evaluator(statement, FLOAT_RELATIONS[relation], [reader(x, type_name) for x in statement.operands], "mask")
+    return lambda waves: waves.set_scc(holds(waves))

@@ -12,6 +12,7 @@ import numpy as np
 from ck_mlir.emulator.faults import Unsupported
 from ck_mlir.emulator.isa import numerics
 from ck_mlir.emulator.isa.dpp import Dpp, take_dpp
+from ck_mlir.emulator.isa.float_mode import evaluator
 from ck_mlir.emulator.isa.numerics import Array
 from ck_mlir.emulator.isa.operands import (
     TYPES,
@@ -81,12 +82,13 @@ def build(statement: Statement, op: Op, op_sel: list[int] | None = None) -> Run:
     if dpp:
         readers[0] = dpp.permuted(readers[0])
     write = _writer(statement, op, destinations[0], op_sel[-1], dpp)
+    evaluate = evaluator(statement, function, readers, op.results[0])
     if len(op.results) == 1:
-        return lambda waves: write(waves, function(*[read(waves) for read in readers]))  # type: ignore[arg-type]
+        return lambda waves: write(waves, evaluate(waves))
     writers = [write, writer(destinations[1], "mask")]
 
     def run(waves: Waves) -> None:
-        for write, value in zip(writers, function(*[read(waves) for read in readers]), strict=True):
+        for write, value in zip(writers, evaluate(waves), strict=True):
             write(waves, value)
 
     return run

@@ -1,4 +1,4 @@
-"""gfx1100 and gfx1201: the tiled pipeline on WMMA, run on the emulator."""
+"""RDNA chips: the tiled pipeline on WMMA, run on the emulator."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ import pytest
 import ck_mlir as ck
 
 CHIPS = ("gfx1100", "gfx1201")
+SIBLINGS = ("gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")
 
 
 def like(*shape: int, dtype: type = np.float16) -> np.ndarray:
@@ -68,12 +69,40 @@ def test_matches_numpy_on_wmma(case: str, chip: str) -> None:
         assert executed <= ({"v_wmma_f32_16x16x16_bf16"} if chip == "gfx1100" else {"v_wmma_f32_16x16x16_bf8_fp8"})
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+OTHER_FAMILIES = {
+    "attention": ck.Attention.like(*[like(1, 2, 40, 32)] * 3, causal=True),
+    "layer_norm": ck.LayerNorm.like(like(5, 200), like(200), like(200)),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "chip"),
+    [
+        *(("bilinear", chip) for chip in SIBLINGS),
+        *((case, "gfx1150") for case in ("grouped conv", *OTHER_FAMILIES)),  # RDNA 3.5 has instructions of its own
+        ("iree pipeline", "gfx1102"),  # which IREE does not list
+    ],
+)
+def test_siblings_run_each_family(case: str, chip: str) -> None:
+    op, schedule = CASES.get(case) or (OTHER_FAMILIES[case], None)
+    kernel = ck.compile(op, target=chip, schedule=schedule)
+    launches = ck.verify(kernel, device=f"emulator:{chip}").launches
+    assert kernel.resources.scratch_bytes == 0
+    assert any(launch.mma_count for launch in launches) == (case != "layer_norm")
+
+
+@pytest.mark.parametrize(("chip", "waves"), [("gfx1151", 6), ("gfx1150", 4)])
+def test_the_register_file_decides_occupancy(chip: str, waves: int) -> None:
+    op, schedule = CASES["bilinear"]
+    assert ck.compile(op, chip, schedule).resources.waves_per_simd == waves
+
+
+@pytest.mark.parametrize("chip", [*CHIPS, "gfx1150"])
 def test_cks_default_problem_is_one_kernel_without_scratch(chip: str) -> None:
     op = ck.Gemm.like(like(3840, 4096), like(4096, 4096).T, like(3840, 4096), 0.5, 0.5, epilogue=bilinear)
     resources = ck.compile(op, target=chip).resources
     assert (len(resources.kernels), resources.scratch_bytes) == (1, 0)
-    assert 4 <= resources.waves_per_simd <= 1536 // resources.vgprs
+    assert resources.waves_per_simd >= 4
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -86,8 +115,7 @@ def test_bytes_that_are_loaded_singly_need_no_scratch(chip: str) -> None:
 @pytest.mark.parametrize(
     ("dtype", "schedule", "complaint"),
     [
-        (np.float32, None, "gfx1201 has no WMMA for f32 times f32"),
-        (np.float64, None, "gfx1201 has no WMMA for f64 times f64"),
+        (np.float32, ck.Schedule(pipeline="tiled"), "gfx1201 has no WMMA .* for f32 times f32"),
         (np.float16, ck.Schedule(mma=(32, 32, 8)), r"no WMMA of shape \(32, 32, 8\).*Use mma=\(16, 16, 16\)"),
         (np.float16, ck.Schedule(block=(256, 128, 32), waves=(2, 2)), "256 accumulator registers"),
     ],
@@ -104,7 +132,7 @@ def test_chips_without_matrix_cores_are_refused(chip: str) -> None:
         ck.compile(CASES["bilinear"][0], target=chip)
 
 
-@pytest.mark.parametrize(("product", "chip"), [("rx7900xtx", "gfx1100"), ("R9700", "gfx1201")])
+@pytest.mark.parametrize(("product", "chip"), [("rx7900xtx", "gfx1100"), ("R9700", "gfx1201"), ("8060S", "gfx1151")])
 def test_product_names(product: str, chip: str) -> None:
     op, schedule = CASES["bilinear"]
     assert ck.compile(op, target=product, schedule=schedule).target == chip

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ck_mlir import capabilities, mlir
 from ck_mlir.dtypes import f16
-from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView
@@ -28,14 +27,7 @@ def _mmas(problem: GemmView, target: Target) -> list[Mma]:
     a, b = (mlir.dtype_of(operand.type) for operand in problem.operands)
     if found := capabilities.matrix_instructions(target, a, b):
         return found
-    if target.family == "cdna":
-        raise ScheduleError(f"{target} has no MFMA for {a} times {b}, and no wider type to use. Use gfx90a or later.")
-    if target.family == "rdna":
-        raise ScheduleError(
-            f"{target} has no WMMA for {a} times {b}, and no wider type to use. "
-            "Use f16 or bf16, or pipeline='iree' to multiply without the matrix cores."
-        )
-    raise Unsupported(f"the {target} main loop has no matrix instruction for {a} times {b}")
+    raise Unsupported(f"{target} has no {target.mma_name} that the main loop can use for {a} times {b}")
 
 
 def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
