@@ -225,6 +225,13 @@ def test_clamps_and_the_classes_of_floats(device):
         np.testing.assert_array_equal(result, wanted)
 
 
+def test_a_function_of_halves_is_rounded_once(device):
+    half = "tensor<8xf16>"
+    text = f"func.func @f(%x: {half}) -> {half} {{ %y = math.sinh %x : {half}  return %y : {half} }}"
+    x = np.array([-0.0, 0, 1e-4, -3e-3, 0.02, 0.5, -2, 11], np.float16)
+    assert run(text, device, x).tobytes() == np.sinh(*wide(x)).astype(x.dtype).tobytes()
+
+
 def test_a_quotient_of_integers_beside_padding(device):
     text = """
     func.func @f(%x: tensor<5xi32>, %y: tensor<5xi32>) -> tensor<9xi32> {

@@ -1,15 +1,17 @@
-"""The arith and math ops that IREE cannot compile for a GPU, in terms of those that it can."""
+"""The arith and math ops that IREE cannot compile well for a GPU, in terms of those that it can."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import ml_dtypes
 from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, compared
+from ck_mlir.dtypes import f32
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, compared, widened
 
 # These have no short equivalent.
 REFUSED = (
@@ -22,6 +24,7 @@ REFUSED = (
     "math.fpowi",
     "math.ipowi",
 )
+_EXACT = ("math.absf", "math.ceil", "math.copysign", "math.floor", "math.fma", "math.roundeven", "math.trunc")
 
 
 def _apply(name: str, *operands: Node) -> Node:
@@ -48,3 +51,11 @@ REWRITES: dict[str, Callable[..., Node]] = {
     "math.isfinite": _is_finite,
     "math.isnormal": _is_normal,
 }
+
+
+def in_f32(node: Apply) -> Node:
+    """A function of 16-bit floats, computed in f32 and rounded once. The libraries' own versions are coarse."""
+    if not (node.name.startswith("math.") and str(node.type) in ("f16", "bf16")) or node.name in _EXACT:
+        return node
+    wide = replace(node, type=mlir.element(f32), operands=tuple(widened(x, f32) for x in node.operands))
+    return Apply(node.type, "arith.truncf", operands=(wide,))
