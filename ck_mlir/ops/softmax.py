@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ck_mlir.epilogue import primitive
 from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.rows import check_floats, finish
@@ -17,7 +18,9 @@ def softmax(x: Any, *extras: Any, axes: Any = -1, epilogue: Epilogue = None) -> 
     """`exp(x) / exp(x).sum(axes)`, without overflow. A row that is all minus infinity gives NaN, as in torch."""
     check_floats(x, "x")
     axes = as_axes(axes, x, "axes")
-    weights = np.exp(x - x.max(axes, keepdims=True, initial=-math.inf))
+    shifted = x - x.max(axes, keepdims=True, initial=-math.inf)
+    # The chip's own exponential is a third of the work. Its error is far below the rounding of a 16-bit input.
+    weights = primitive("fast_exp2", shifted * math.log2(math.e)) if x.nominal.bits <= 16 else np.exp(shifted)
     return finish(weights * (1 / weights.sum(axes, keepdims=True)), x.nominal, epilogue, extras)
 
 

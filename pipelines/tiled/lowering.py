@@ -70,8 +70,7 @@ class Source:
         _run(self.module, "linalg-generalize-named-ops")
         self._function: Operation = mlir.only_function(self.module)
         self.signature: Signature = mlir.read_signature(self._function)
-        name = self._function.attributes["sym_name"].value
-        self.name = name if name.isascii() and name.isidentifier() else "kernel"
+        self.name = mlir.symbol_of(self._function)
         self._graph = functools.cache(self._read)
 
     def choices(self, request: Request) -> Sequence[Plan]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from iree.compiler.dialects import arith, gpu, llvm
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
-from ck_mlir.mlir import Value
+from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
 from ck_mlir.pipelines.tiled.lang.memory import GlobalMemory, Region
@@ -39,10 +40,17 @@ class KernelBuilder(ABC):
 
     def fresh_thread(self) -> Index:
         """The thread's number, hidden from LLVM, so that what follows is not hoisted over the K loop."""
-        thread, constraints = self.builder.integer(self.thread), f"={self._REGISTER},0"
-        hidden = llvm.inline_asm(mlir.integer(32), [thread], "", constraints, has_side_effects=True)
+        hidden = self._hidden(self.builder.integer(self.thread))
         llvm.intr_assume(arith.cmpi(arith.CmpIPredicate.ult, hidden, self.builder.integer(self.threads)), [], [])
         return self.builder.bind(hidden, Varies.THREAD, self.threads - 1)
+
+    def opaque(self, value: Value) -> Value:
+        """The same 32-bit words, hidden from LLVM, so that what was computed from them before is not reused."""
+        words = vectors.bitcast(value, vectors.of(getattr(value.type, "shape", [1])[0], mlir.integer(32)))
+        return vectors.bitcast(vectors.pack([self._hidden(x) for x in vectors.items(words)]), value.type)
+
+    def _hidden(self, word: Value) -> Value:
+        return llvm.inline_asm(word.type, [word], "", f"={self._REGISTER},0", has_side_effects=True)
 
     def uniform_thread(self) -> Index:
         """The wave's first thread, in a form that the compiler knows to be the same in all its lanes."""
@@ -58,6 +66,10 @@ class KernelBuilder(ABC):
         words = vectors.bitcast(value, vectors.of(bits // 32, mlir.integer(32)))
         moved = [self._exchange_word(vectors.item(words, i), distance) for i in range(bits // 32)]
         return vectors.bitcast(vectors.pack(moved), value.type)
+
+    def apply(self, name: str, result: Type, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
+        """An element-wise op of the arith or math dialect, on vectors."""
+        return vectors.apply(name, result, *operands, **attributes)
 
     def _exchange_word(self, word: Value, distance: int) -> Value:
         settings = self.builder.integer(distance), self.builder.integer(self.target.wave_size)

@@ -125,6 +125,10 @@ class Lds:
     def read(self, address: Index, count: int, dtype: DType) -> Value:
         return vectors.bitcast(self.read_words(address, count * dtype.size), vectors.of(count, mlir.element(dtype)))
 
+    def read_scalar(self, address: Index, scalar_type: Type) -> Value:
+        """LLVM may widen the read of a short vector into bytes that another wave is writing."""
+        return llvm.load(scalar_type, self.pointer(address), alignment=scalar_type.width // 8)
+
     def read_words(self, address: Index, size: int) -> Value:
         return llvm.load(vectors.words(size), self.pointer(address), alignment=size)
 

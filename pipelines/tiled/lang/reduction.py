@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout, place_values
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
-from ck_mlir.symbolic import Index, within
+from ck_mlir.symbolic import Index, index, within
 
 _FEW_WAVES = 4  # each lane reads so many waves' parts sooner than lanes can share them out
 
@@ -50,29 +49,35 @@ class Cluster(Protocol):
     size: int
     rank: Index  # this workgroup's number among them
 
-    def write(self, rank: Index, address: Index, value: Value) -> None: ...
+    def send(self, rank: Index, address: Index, value: Value, barrier: Index) -> None:
+        """Write to that workgroup's LDS, and count the bytes on its barrier."""
 
-    def barrier(self) -> None: ...
+    def receive(self, size: int, barrier: Index, turn: Index) -> None:
+        """Wait until so many bytes have arrived here. `turn` counts the earlier uses of the barrier."""
 
 
 @dataclass(frozen=True)
 class Mailbox:
-    """A part of LDS through which waves pass their parts of one reduction. A barrier must precede its reuse."""
+    """A part of LDS through which waves pass their parts of one reduction. It may be used again after another has been.
+
+    In a cluster it starts with a barrier, which the cluster must have been given.
+    """
 
     lds: Lds
     start: Index
     cluster: Cluster | None = None  # whose workgroups' tiles follow each other along the axis
+    turn: Index | int = 0  # how often it has been used
 
     @property
     def workgroups(self) -> int:
         return self.cluster.size if self.cluster else 1
 
     @staticmethod
-    def bytes(layout: Layout, axis: str, dtype: DType, wave_size: int, workgroups: int = 1) -> int:
+    def bytes(layout: Layout, axis: str, element_size: int, wave_size: int, workgroups: int = 1) -> int:
         sharers = Sharers(layout, axis, wave_size)
         parts = sharers.waves * workgroups
-        size = layout.without(axis).register_count * sharers.groups * parts * dtype.size
-        return -(-size // WIDEST) * WIDEST if parts > 1 else 0
+        size = layout.without(axis).register_count * sharers.groups * parts * element_size
+        return (-(-size // WIDEST) + (workgroups > 1)) * WIDEST if parts > 1 else 0
 
 
 def pairwise(combiner: str, values: Sequence[Value]) -> Value:
@@ -112,7 +117,11 @@ def _across_waves(
     dtype, parts, lanes = mlir.dtype_of(values[0].type), sharers.waves * mailbox.workgroups, 2 ** len(sharers.distances)
 
     def address(register: int, part: Index) -> Index:
-        return mailbox.start + ((register * parts + part) * sharers.groups + group) * dtype.size
+        return (
+            mailbox.start
+            + WIDEST * bool(mailbox.cluster)
+            + ((register * parts + part) * sharers.groups + group) * dtype.size
+        )
 
     if (cluster := mailbox.cluster) is None:
         with kernel.builder.when(within(lane, 1)):
@@ -120,17 +129,17 @@ def _across_waves(
                 mailbox.lds.write(address(register, wave), vectors.pack([value]))
         kernel.barrier()
     else:
-        own = cluster.rank * sharers.waves + wave
+        own, barrier = cluster.rank * sharers.waves + wave, mailbox.lds.start + mailbox.start
         for first in range(0, cluster.size, lanes):  # each lane writes to one workgroup of the cluster
             with kernel.builder.when(within(first + lane, cluster.size)):
                 for register, value in enumerate(values):
-                    cluster.write(first + lane, mailbox.lds.start + address(register, own), value)
-        cluster.barrier()
+                    cluster.send(first + lane, mailbox.lds.start + address(register, own), value, barrier)
+        cluster.receive(len(values) * parts * sharers.groups * dtype.size, barrier, index(mailbox.turn))
 
     readers = math.gcd(parts, lanes) if parts > _FEW_WAVES else 1
     totals = []
     for register in range(len(values)):
-        read = [mailbox.lds.read(address(register, lane % readers + i), 1, dtype) for i in range(0, parts, readers)]
-        total = pairwise(combiner, [vectors.item(part, 0) for part in read])
+        places = (address(register, lane % readers + first) for first in range(0, parts, readers))
+        total = pairwise(combiner, [mailbox.lds.read_scalar(place, values[0].type) for place in places])
         totals.append(_across_lanes(kernel, combiner, total, sharers.distances[: readers.bit_length() - 1]))
     return totals

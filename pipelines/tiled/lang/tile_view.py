@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.function import Store
@@ -30,17 +31,18 @@ class TileView:
         known: Mapping[Node, Tile] = {},
     ) -> None:
         """Memory is accessed in runs of up to `width` along `axis`."""
-        self._kernel, self._layout, self._axis, self._width, self._origin = kernel, layout, axis, width, origin
+        self._kernel, self.layout, self._axis, self.width, self._origin = kernel, layout, axis, width, origin
         self.known = dict(known)
         self._fetched: dict[Load, list[list[Value]]] = {}
+        self._view = functools.cache(self._new_view)
 
     def layout_of(self, variables: Iterable[str]) -> Layout:
-        return self._layout.without(*self._layout.axes.difference(variables))
+        return self.layout.without(*self.layout.axes.difference(variables))
 
     def _width_in(self, layout: Layout) -> int:
-        return self._width if self._axis in layout.axes else 1
+        return self.width if self._axis in layout.axes else 1
 
-    def _view(self, layout: Layout, *loads: Load) -> View:
+    def _new_view(self, layout: Layout, *loads: Load) -> View:
         return View(self._kernel, loads, self._axis, self._width_in(layout))
 
     def _points(self, layout: Layout) -> list[Point]:
@@ -65,33 +67,50 @@ class TileView:
             accesses = range(view.count // view.lengths[load])
             self._fetched[load] = [[next(words) for _ in accesses] for _ in range(layout.register_count // view.count)]
 
+    def start_over(self, keep: Callable[[Node], bool]) -> None:
+        """Compute all else again from the loaded words, which take fewer registers than their f32 values."""
+        self.known = {node: tile for node, tile in self.known.items() if keep(node)}
+        for runs in self._fetched.values():
+            runs[:] = [[x if _is_narrow(x) else self._kernel.opaque(x) for x in run] for run in runs]
+
     def evaluate(self, root: Node) -> Tile:
-        layout, whole = self.layout_of(root.variables), []
-        for node in walk([root], stop=self.known):
-            if node in self.known:
-                continue
-            if self.layout_of(node.variables) == layout:
-                whole.append(node)
+        layout, vector_nodes = self.layout_of(root.variables), []
+        for node in [node for node in walk([root], stop=self.known) if node not in self.known]:
+            if self._width_in(own := self.layout_of(node.variables)) == self._width_in(layout) > 1 or own == layout:
+                vector_nodes.append(node)
             else:
-                self._compute([node], self.layout_of(node.variables))
-        self._compute(whole, layout)
+                self._compute([node], own)
+        self._compute(vector_nodes, layout)
         return self.known[root]
 
     def _compute(self, nodes: Sequence[Node], layout: Layout) -> None:
-        """Run by run, so that few values are live at a time."""
-        loads = [node for node in nodes if isinstance(node, Load)]
-        self.fetch(load for load in loads if load not in self._fetched)
-        views, plain = {load: self._view(layout, load) for load in loads}, self._view(layout)
+        """Run by run, so that few values are live at a time. Runs that share a broadcast one follow each other."""
+        plain, points = self._view(layout), self._points(layout)
         given = dict.fromkeys(x for node in nodes for x in node.operands if x in self.known)
-        runs = {node: list(self.known[node].broadcast(layout, plain.count).runs) for node in given}
-        runs |= {node: [] for node in nodes}
-        for i, at in enumerate(self._points(layout) if nodes else ()):
+        runs = {node: self.known[node].broadcast(layout, plain.count).runs for node in given}
+        layouts = {node: self.layout_of(node.variables) for node in nodes}
+        computed: dict[Node, dict[int, Value]] = {node: {} for node in nodes}
+
+        def own_run(node: Node, run: int) -> int:
+            return layouts[node].registers_for(layout)[run * plain.count] // plain.count
+
+        for run in sorted(range(len(points)), key=lambda run: int(layout.at(0, run * plain.count)[self._axis])):
+            values = {node: runs[node][run] for node in given}
             for node in nodes:
-                if isinstance(node, Load):
-                    runs[node] += views[node].finish(at, self._fetched[node][i])
-                else:
-                    runs[node].append(plain.compute(node, at, [runs[operand][i] for operand in node.operands]))
-        self.known |= {node: Tile(self._kernel, layout, runs[node]) for node in nodes}
+                if (own := own_run(node, run)) not in computed[node]:
+                    operands = [values[operand] for operand in node.operands]
+                    computed[node][own] = (
+                        self._loaded(node, own, points[run])
+                        if isinstance(node, Load)
+                        else plain.compute(node, points[run], operands)
+                    )
+                values[node] = computed[node][own]
+        for node, found in computed.items():
+            self.known[node] = Tile(self._kernel, layouts[node], [found[run] for run in sorted(found)])
+
+    def _loaded(self, load: Load, run: int, at: Point) -> Value:
+        view = self._view(self.layout_of(load.variables), load)
+        return view.finish(at, self._fetched[load][run] if load in self._fetched else view.fetch(at))[0]
 
     def store(self, store: Store, tile: Tile, mask: Mask = ALWAYS) -> None:
         """Where several threads hold an element, one of them writes it."""
@@ -99,3 +118,7 @@ class TileView:
         mask &= layout.is_first_copy(self._kernel.thread)
         for at, run in zip(self._points(layout), tile.broadcast(layout, self._width_in(layout)).runs, strict=True):
             write_run(self._kernel, store, at, self._axis, mask, run)
+
+
+def _is_narrow(word: Value) -> bool:
+    return bool(getattr(word.type, "width", 32) < 32)

@@ -56,6 +56,10 @@ def item(value: Value, position: int) -> Value:
     return vector.extract(value, [], [position])
 
 
+def items(value: Value) -> list[Value]:
+    return [item(value, position) for position in range(length(value))]
+
+
 def take(value: Value, positions: Sequence[int]) -> Value:
     return value if list(positions) == list(range(length(value))) else vector.shuffle(value, value, list(positions))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from iree.compiler.dialects import arith
@@ -16,10 +17,20 @@ from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Pos
 from ck_mlir.pipelines.tiled.lang import small_floats, vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
-from ck_mlir.symbolic import Index, Mask, variable
+from ck_mlir.symbolic import Index, Mask, variable, within
 
 Point = Mapping[str, Index]  # a value for each coordinate
 _WIDEST_ATOMIC = 4  # bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Straddling(Node):
+    """A run that starts `shift` elements into one aligned run, and ends in the next. Those two are its operands."""
+
+    shift: Index
+
+    def _own_variables(self) -> frozenset[str]:
+        return self.shift.variables
 
 
 def run_length(offset: Index | None, mask: Mask, axis: str, limit: int) -> int:
@@ -129,12 +140,21 @@ class View:
                 [builder.integer(node.index.substitute(x), 64) for x in runs(at, self.axis, self.count, 1)]
             )
             return wide if wide.type == result else arith.trunci(result, wide)
+        if isinstance(node, Straddling):
+            return self._shifted(vectors.join(operands), node.shift.substitute(at))
         assert isinstance(node, Apply)
         if node.name in ("arith.extf", "arith.truncf"):
             return self._convert(node, operands[0])
         if node.name == "math.exp2" and node.type.width == 32 and "afn" in str(node.attributes.get("fastmath")):
             return vectors.pack([self._kernel.exp2(vectors.item(operands[0], i)) for i in range(self.count)])
-        return vectors.apply(node.name, result, *operands, **node.attributes)
+        return self._kernel.apply(node.name, result, operands, node.attributes)
+
+    def _shifted(self, both: Value, shift: Index) -> Value:
+        """Registers cannot be indexed at run time, so each bit of `shift` selects between two slices."""
+        for step in (1 << bit for bit in reversed(range(self.count.bit_length() - 1))):
+            stay, move = (vectors.take(both, range(i, i + self.count + step)) for i in (0, step))
+            both = arith.select(self._kernel.builder.test(within(shift // step % 2, 1)), stay, move)
+        return vectors.take(both, range(self.count))
 
     def _convert(self, node: Apply, value: Value) -> Value:
         source, result = mlir.dtype_of(node.operands[0].type), mlir.dtype_of(node.type)
@@ -143,6 +163,6 @@ class View:
             value, source = small_floats.decode(value, source, source in native), f32
         step = f32 if result.is_fp8 else result
         if step is not source:
-            convert = arith.extf if step.size > source.size else arith.truncf
-            value = convert(vectors.of(self.count, mlir.element(step)), value)
+            name = "arith.extf" if step.size > source.size else "arith.truncf"
+            value = self._kernel.apply(name, vectors.of(self.count, mlir.element(step)), [value], {})
         return small_floats.encode(value, result, result in native) if result.is_fp8 else value

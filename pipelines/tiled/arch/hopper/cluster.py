@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.symbolic import Index
+from ck_mlir.symbolic import Index, within
 
 
 class HopperCluster:
-    """Make one at the kernel's start, and call `wait_for_start` before the first `write`."""
+    """Make one at the kernel's start, and call `wait_for_start` before the first `send`.
 
-    def __init__(self, kernel: KernelBuilder, size: int, rank: Index) -> None:
+    Values travel by `st.async`. A cluster-wide barrier would wait for global stores, and empty the L1 cache.
+    """
+
+    def __init__(self, kernel: KernelBuilder, size: int, rank: Index, barriers: Iterable[Index]) -> None:
         self._builder, self.size, self.rank = kernel.builder, size, rank
+        self._is_leader = within(kernel.thread, 1)
+        with self._builder.when(self._is_leader):
+            for barrier in barriers:
+                ptx.instruction("mbarrier.init.shared::cta.b64 [$0], 1;", self._builder.integer(barrier))
+            ptx.instruction("fence.mbarrier_init.release.cluster;")
         ptx.instruction("barrier.cluster.arrive.relaxed;")
 
     @staticmethod
@@ -23,18 +33,21 @@ class HopperCluster:
         return {"nvvm.cluster_dim": f"{size},1,1"} if size > 1 else {}
 
     def wait_for_start(self) -> None:
-        """A workgroup has no shared memory until it runs."""
+        """Until every workgroup runs, and has set up its barriers."""
         ptx.instruction("barrier.cluster.wait;")
 
-    def write(self, rank: Index, address: Index, value: Value) -> None:
+    def send(self, rank: Index, address: Index, value: Value, barrier: Index) -> None:
         bits = value.type.width
         ptx.instruction(
-            f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, $1; st.shared::cluster.b{bits} [there], $2; }}",
-            self._builder.integer(address),
-            self._builder.integer(rank),
+            "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, $1, $0; "
+            "mapa.shared::cluster.u32 barrier, $2, $0; "
+            f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{bits} [place], $3, [barrier]; }}",
+            *map(self._builder.integer, (rank, address, barrier)),
             vectors.bitcast(value, mlir.integer(bits)),
         )
 
-    def barrier(self) -> None:
-        """All threads of the cluster have finished their writes."""
-        ptx.instruction("barrier.cluster.arrive; barrier.cluster.wait;")
+    def receive(self, size: int, barrier: Index, turn: Index) -> None:
+        place = self._builder.integer(barrier)
+        with self._builder.when(self._is_leader):
+            ptx.instruction(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", place)
+        ptx.wait(place, self._builder.integer(turn % 2))

@@ -2,70 +2,62 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import replace
 
-from ck_mlir import mlir
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
-from ck_mlir.pipelines.tiled.graph.nodes import Load
+from ck_mlir.pipelines.tiled.kernels.rows.ragged import Span
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Stage, Total
+from ck_mlir.pipelines.tiled.kernels.rows.traffic import Traffic, size_of
 from ck_mlir.pipelines.tiled.lang.layout import Layout
-from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
-from ck_mlir.pipelines.tiled.lang.view import access_length
-from ck_mlir.symbolic import Index, ceil_div, index, maximum
-from ck_mlir.targets import MAX_THREADS, Target
+from ck_mlir.symbolic import Index, ceil_div, index, maximum, minimum
+from ck_mlir.targets import MAX_THREADS, SIMDS, Target
 
-MOST_PER_THREAD = 128
+_MOST_PER_THREAD = 128
 _USUAL_THREADS = 256
-
-
-class Traffic:
-    """The accesses that a stage makes for each element, and the axis along which neighbouring lanes should lie."""
-
-    def __init__(self, stage: Stage) -> None:
-        stores = stage.element_stores or (stage.stores if stage.columns == 1 else ())
-        self.stores = [Load(x.value.type, x.tensor, (), x.offset, x.mask) for x in stores]
-        self.loads = stage.element_loads
-        leading = self.loads or self.stores
-        strides = {x: abs(nominal_stride(leading[0].offset, x)) if leading else 0 for x in (COLUMN, ROW)}
-        self.axis = ROW if stage.columns == 1 else min(strides, key=lambda axis: strides[axis] or math.inf)
-        # Where types differ, the narrowest gets full accesses, as long as the widest takes no more than two.
-        widest = 2 * WIDEST // max(map(size_of, self.loads + self.stores), default=WIDEST)
-        self.width = min(max((access_length(x, self.axis) for x in leading), default=1), widest)
+_HELD_AS_F32 = 32  # elements per thread
+_SPARE_REGISTERS = 24  # for addresses and temporaries
+_EXTRA_REGISTERS = 14  # for the ends of a ragged row, and for a loop over rows
+_MOST_WORKGROUPS = 32  # on one compute unit
 
 
 class Geometry:
     """`block` is the rows and columns that a workgroup holds at once, and `split_k` workgroups share each row.
 
     The first block of its columns stays in registers. Any further ones are loaded again in each pass.
-    With `workers`, so many workgroups or clusters stay and take the rows in turn.
+    With `stages=2` the workgroups stay, take the rows in turn, and load one block ahead. They can then also take
+    column totals, of which `riders` says how many there will be.
     """
 
-    def __init__(self, stage: Stage, traffic: Traffic, target: Target, schedule: Schedule, workers: int = 0) -> None:
+    def __init__(self, stage: Stage, traffic: Traffic, target: Target, schedule: Schedule, riders: int = 0) -> None:
         assert schedule.block
-        self.stage, self.axis, self.workers = stage, traffic.axis, workers
+        self.stage, self.axis, self._target = stage, traffic.axis, target
         self.block, self.parts = dict(zip((ROW, COLUMN), schedule.block, strict=False)), schedule.split_k or 1
-        waves = schedule.waves or (_USUAL_THREADS // target.wave_size, 1)
-        self.schedule = replace(schedule, pipeline="tiled", waves=waves, split_k=self.parts)
-        self.threads = math.prod(waves) * target.wave_size
-        self.width, self.layout = self._lay_out(traffic.width, target.wave_size)
-        self.steps = maximum(ceil_div(stage.columns, self.parts * self.block[COLUMN]), 1)
-        self.row_tiles = ceil_div(stage.rows, self.block[ROW])
+        waves, stages = schedule.waves or (_USUAL_THREADS // target.wave_size, 1), schedule.stages or 1
+        self.schedule = replace(schedule, pipeline="tiled", waves=waves, stages=stages, split_k=self.parts)
+        self.threads, self.stays = math.prod(waves) * target.wave_size, stages == 2
         self.cluster_size = self.parts if stage.totals and self.parts <= target.cluster_size else 1
-        self.mailboxes: dict[Total, int] = {}
-        self.lds_bytes = 0
-        for total in stage.totals:
-            self._add_mailbox(total, target.wave_size, self.cluster_size)
-        # Workers use two sets of mailboxes in turn, so that they need no barrier between one tile and the next.
-        self.second_set = self.lds_bytes
-        self.lds_bytes *= 2 if workers else 1
-        for total in stage.column_totals:
-            self._add_mailbox(total, target.wave_size, 1)
-        if self.lds_bytes > target.lds_bytes:
-            self._refuse(f"needs {self.lds_bytes} bytes of LDS; {target} has {target.lds_bytes}", "Use fewer rows")
+        if stages > 2 or (self.stays and self.cluster_size < self.parts):
+            self._refuse(f"cannot have stages={stages} with split_k={self.parts}", "Use stages=1")
+        self.width, self.layout = self._lay_out(traffic.width, target.wave_size)
+        self.spans = traffic.spans if self.width == traffic.width else [Span(stage.columns)]
+        self.steps = maximum(ceil_div(self.spans[0].columns, self.parts * self.block[COLUMN]), 1)
+        self.row_tiles = ceil_div(stage.rows, self.block[ROW])
+        # Between passes, many elements are held as they were loaded, and few as f32.
+        self.repacks = stage.passes > 1 and self.layout.register_count * len(traffic.loads) > _HELD_AS_F32
+        self.registers = self._estimate_registers(traffic, riders)
+        self.resident = self._count_resident(riders)
+        self._place_mailboxes()
+
+    def running(self, stage: Stage) -> Geometry:
+        """The same threads and workgroups, for a stage that was derived from this one."""
+        other = copy.copy(self)
+        other.stage = stage
+        other._place_mailboxes()
+        return other
 
     @property
     def needs_merging(self) -> bool:
@@ -76,9 +68,50 @@ class Geometry:
     def part_length(self) -> Index:
         return self.steps * self.block[COLUMN]
 
+    def terms_in(self, part: Index, extent: Index) -> Index:
+        """How many terms of a total one part has. The first part also has the ends of a ragged row."""
+        body, *ends = (span.length(extent) for span in self.spans)
+        own = maximum(minimum(body - part * self.part_length, self.part_length), 0)
+        return own + sum(ends) * (1 - minimum(part, 1))
+
+    @property
+    def layout_of_ends(self) -> Layout:
+        """The same threads for each row, with single columns."""
+        layout = Layout()
+        for digit in self.layout.threads:
+            layout = layout.across_threads(digit.axis, digit.size)
+        layout = layout.in_registers(COLUMN, -(-int(self.spans[1].columns) // layout.extent(COLUMN)))
+        return layout.in_registers(ROW, self.block[ROW] // layout.extent(ROW))
+
     @property
     def grid(self) -> Index:
-        return (index(self.workers) if self.workers else self.row_tiles) * self.parts
+        return (index(self.workers) if self.stays else self.row_tiles) * self.parts
+
+    @property
+    def workers(self) -> int:
+        """How many workgroups or clusters stay: what the chip holds at once, even if it cannot pack clusters well."""
+        units = self._target.compute_units if self.parts == 1 else self._target.compute_units * 10 // 11
+        return max(min(units * self.resident // self.parts, self.row_tiles.high), 1)
+
+    @property
+    def register_limit(self) -> int:
+        simd, waves = self._target.simd, -(-self.threads // (SIMDS * self._target.wave_size))
+        return min(simd.registers // waves, simd.registers_per_wave, 256)
+
+    def _estimate_registers(self, traffic: Traffic, riders: int) -> int:
+        held = traffic.words if self.repacks or self.stage.passes == 1 else max(traffic.words, len(traffic.loads))
+        held = max(held, self.stage.costly) * (self.stage.passes > 1 or self.steps == 1)
+        each = held + traffic.words * ((self.steps != 1) + self.stays) + 1.5 * riders
+        per_row = self.layout.without(COLUMN).register_count * len(self.stage.per_row)
+        spare = _SPARE_REGISTERS + _EXTRA_REGISTERS * (len(self.spans) - 1 + self.stays)
+        return math.ceil(spare + self.layout.register_count * each + per_row)
+
+    def _count_resident(self, riders: int) -> int:
+        """How many workgroups a compute unit holds. With riders each has partial totals to store, so few are wanted."""
+        simd = self._target.simd
+        waves = min(simd.registers // (-(-self.registers // simd.granule) * simd.granule), simd.wave_slots)
+        most = MAX_THREADS // self.threads if riders else _MOST_WORKGROUPS
+        return min(max(waves * SIMDS * self._target.wave_size // self.threads, 1), most)
 
     def _lay_out(self, widest: int, wave_size: int) -> tuple[int, Layout]:
         """Threads spread over the rows first, and those that remain share each row."""
@@ -97,9 +130,9 @@ class Geometry:
                 f"cannot be dealt out evenly to {threads} threads",
                 f"Use powers of two, and a block of at least {threads * (widest if self.axis == ROW else 1)} elements",
             )
-        if (each := rows * columns // threads) > MOST_PER_THREAD:
+        if (each := rows * columns // threads) > _MOST_PER_THREAD:
             self._refuse(
-                f"gives a thread {each} elements; the limit is {MOST_PER_THREAD}", "Use a smaller block, or more waves"
+                f"gives a thread {each} elements; the limit is {_MOST_PER_THREAD}", "Use a smaller block, or more waves"
             )
         if self.axis == ROW:
             width = rows // runs
@@ -111,13 +144,21 @@ class Geometry:
             layout = layout.in_registers(axis, self.block[axis] // layout.extent(axis))
         return width, layout
 
-    def _add_mailbox(self, total: Total, wave_size: int, workgroups: int) -> None:
-        self.mailboxes[total] = self.lds_bytes
-        self.lds_bytes += Mailbox.bytes(self.layout, total.axis, mlir.dtype_of(total.type), wave_size, workgroups)
+    def _place_mailboxes(self) -> None:
+        """Workgroups that stay use two sets in turn, so that they need no barrier between one tile and the next."""
+        self.mailboxes: dict[Total, int] = {}
+        self.lds_bytes = self.second_set = 0
+        for total in self.stage.totals + self.stage.column_totals:
+            self.mailboxes[total] = self.lds_bytes if total.axis == ROW else self.second_set
+            size = self.mailbox_bytes(total)
+            self.second_set += size * (total.axis == COLUMN)
+            self.lds_bytes += size * (2 if self.stays and total.axis == COLUMN else 1)
+        if self.lds_bytes > (limit := self._target.lds_bytes):
+            self._refuse(f"needs {self.lds_bytes} bytes of LDS; {self._target} has {limit}", "Use fewer rows")
+
+    def mailbox_bytes(self, total: Total) -> int:
+        workgroups = self.cluster_size if total.axis == COLUMN else 1
+        return Mailbox.bytes(self.layout, total.axis, size_of(total), self._target.wave_size, workgroups)
 
     def _refuse(self, fault: str, remedy: str) -> None:
         raise ScheduleError(f"over rows, block={self.schedule.block} on waves={self.schedule.waves} {fault}. {remedy}.")
-
-
-def size_of(access: Load) -> int:
-    return mlir.dtype_of(access.type).size

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper.cluster import HopperCluster
 from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Store
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, choose
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, choose, loads
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
-from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, PART, ROW, Total, inside
+from ck_mlir.pipelines.tiled.kernels.rows.ragged import Span
+from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, PART, ROW, Stage, Total, inside, is_costly
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
 from ck_mlir.pipelines.tiled.lang.tile import Tile, carrying
 from ck_mlir.pipelines.tiled.lang.tile_view import TileView
-from ck_mlir.symbolic import ALWAYS, Index, Varies, ceil_div, delinearize, index, minimum, within
+from ck_mlir.pipelines.tiled.lang.view import Point
+from ck_mlir.symbolic import ALWAYS, Index, Mask, Varies, ceil_div, delinearize, index, minimum, within
 
 
 class RowKernel:
     def __init__(self, kernel: KernelBuilder, geometry: Geometry) -> None:
         self._kernel, self._geometry, self._stage = kernel, geometry, geometry.stage
         self._lds = Lds(kernel.builder, geometry.lds_bytes) if geometry.lds_bytes else None
-        takers, parts = index(geometry.workers) if geometry.workers else geometry.row_tiles, index(geometry.parts)
+        takers, parts = index(geometry.workers) if geometry.stays else geometry.row_tiles, index(geometry.parts)
         # Consecutive workgroups make up a cluster, or else take neighbours in memory.
         if geometry.cluster_size > 1 or geometry.axis == COLUMN:
             taker, part = delinearize(kernel.workgroup, [takers, parts])
@@ -32,85 +36,126 @@ class RowKernel:
             index(0) if count == 1 else kernel.builder.settle(number, count.high - 1)
             for number, count in ((taker, takers), (part, parts))
         )
-        self._cluster = HopperCluster(kernel, geometry.cluster_size, self._part) if geometry.cluster_size > 1 else None
+        self._cluster = None
+        if self._lds and geometry.cluster_size > 1:
+            sets = (0, geometry.second_set) if geometry.stays else (0,)
+            barriers = [self._lds.start + geometry.mailboxes[x] + shift for x in self._stage.totals for shift in sets]
+            self._cluster = HopperCluster(kernel, geometry.cluster_size, self._part, barriers)
 
     def emit(self) -> None:
-        if self._geometry.workers:
+        if self._geometry.stays:
             self._take_rows_in_turn()
             return
-        held = self._view(self._taker)
-        held.fetch(self._stage.element_loads)
+        held = self._held(self._taker)
+        _fetch(held)
         if self._cluster:
             self._cluster.wait_for_start()
-        self._finish_rows(held, self._taker, index(0))
+        self._finish_rows(held, self._taker, turn=index(0))
 
-    def _finish_rows(self, held: TileView, row_tile: Index, mailboxes: Index) -> None:
+    def _finish_rows(self, held: Sequence[_Block], row_tile: Index, turn: Index) -> None:
         builder, steps = self._kernel.builder, self._geometry.steps
         for level in self._stage.levels:
-            parts = [self._own_part(held, total) for total in level]
+            parts = [held[0].own_part(total) for total in level]
+            for block in held[1:]:
+                parts = block.added_to(parts, level)
             if steps != 1:
                 with carrying(builder, 1, steps, parts) as loop:
-                    streamed = self._view(row_tile, loop.index, held)
-                    loop.tiles = [self._add(part, streamed, x) for part, x in zip(loop.tiles, level, strict=True)]
+                    loop.tiles = self._streamed(row_tile, loop.index, held[0]).added_to(loop.tiles, level)
                 parts = loop.tiles
-            for total, part in zip(level, parts, strict=True):
-                held.known[total] = part.reduce(total.combiner, COLUMN, self._mailbox(total, mailboxes))
-        self._store(held, [store for store in self._stage.stores if ROW in store.loops])
+            totals = {
+                x: part.reduce(x.combiner, COLUMN, self._mailbox(x, turn)) for x, part in zip(level, parts, strict=True)
+            }
+            for block in held:
+                block.view.known |= totals
+            if self._geometry.repacks:
+                held[0].view.start_over(keep=lambda node: COLUMN not in node.variables or is_costly(node))
+        held[0].store([store for store in self._stage.stores if ROW in store.loops], within(self._part, 1))
+        for block in held[1:]:
+            block.store(self._stage.element_stores)
         if steps != 1 and self._stage.element_stores:
             with builder.loop(1, steps) as later:  # backwards, since the last columns are likeliest to be in a cache
-                self._store(self._view(row_tile, steps - later.index, held), self._stage.element_stores)
+                self._streamed(row_tile, steps - later.index, held[0]).store(self._stage.element_stores)
 
     def _take_rows_in_turn(self) -> None:
         """The next tile's loads are in flight while this one is worked on. Column totals grow in registers."""
-        geometry, builder = self._geometry, self._kernel.builder
-        loads, totals = self._stage.element_loads, self._stage.column_totals
-        first = self._view(self._taker)
-        turns = builder.settle(
-            ceil_div(geometry.row_tiles - minimum(self._taker, geometry.row_tiles), geometry.workers)
-        )
-        parts = [first.evaluate(_identity(x)).broadcast(geometry.layout, geometry.width) for x in totals]
-        parts = [part.reduce_registers(x.combiner, ROW) for part, x in zip(parts, totals, strict=True)]
-        words = first.fetch(loads)
+        geometry, builder, totals = self._geometry, self._kernel.builder, self._stage.column_totals
+        first, left = self._held(self._taker), geometry.row_tiles - minimum(self._taker, geometry.row_tiles)
+        parts, words = [first[0].own_part(replace(total, term=_identity(total))) for total in totals], _fetch(first)
         if self._cluster:
             self._cluster.wait_for_start()
-        with carrying(builder, 0, turns, parts, words, Varies.TILE) as loop:
+        with carrying(builder, 0, builder.settle(ceil_div(left, geometry.workers)), parts, words, Varies.TILE) as loop:
             row_tile = builder.settle(self._taker + loop.index * geometry.workers, geometry.row_tiles.high - 1)
-            held = self._view(row_tile)
-            held.receive(loads, iter(loop.values))
-            loop.values = self._view(row_tile + geometry.workers).fetch(loads)  # masked, past the last tile
-            self._finish_rows(held, row_tile, loop.index % 2 * geometry.second_set)
-            loop.tiles = [self._add(part, held, x) for part, x in zip(loop.tiles, totals, strict=True)]
+            held, arrived = self._held(row_tile), iter(loop.values)
+            for block in held:
+                block.view.receive(block.loads, arrived)
+            loop.values = _fetch(self._held(row_tile + geometry.workers))  # masked, past the last tile
+            self._finish_rows(held, row_tile, loop.index)
+            loop.tiles = held[0].added_to(loop.tiles, totals)
         for total, part in zip(totals, loop.tiles, strict=True):
-            first.known[total] = part.reduce(total.combiner, ROW, self._mailbox(total, index(0)))
-        self._store(first, [store for store in self._stage.stores if ROW not in store.loops])
+            first[0].view.known[total] = part.reduce(total.combiner, ROW, self._mailbox(total, index(0)))
+        first[0].store([store for store in self._stage.stores if ROW not in store.loops])
 
-    def _view(self, row_tile: Index, step: Index | int = 0, held: TileView | None = None) -> TileView:
-        """Of one block. It takes over from `held` all that is the same along a row."""
+    def _origin(self, row_tile: Index, column: Index) -> Point:
+        part = self._taker if self._geometry.stays else self._part
+        return {ROW: row_tile * self._geometry.block[ROW], COLUMN: column, PART: part}
+
+    def _block(self, row_tile: Index, step: Index, known: Mapping[Node, Tile]) -> _Block:
         geometry = self._geometry
-        origin = {
-            ROW: row_tile * geometry.block[ROW],
-            COLUMN: self._part * geometry.part_length + step * geometry.block[COLUMN],
-            PART: self._taker if geometry.workers else self._part,
-        }
-        known = {node: tile for node, tile in held.known.items() if COLUMN not in node.variables} if held else {}
-        return TileView(self._kernel, geometry.layout, geometry.axis, geometry.width, origin, known)
+        origin = self._origin(row_tile, self._part * geometry.part_length + step * geometry.block[COLUMN])
+        view = TileView(self._kernel, geometry.layout, geometry.axis, geometry.width, origin, known)
+        return _Block(view, geometry.spans[0], self._stage)
 
-    def _own_part(self, view: TileView, total: Total) -> Tile:
-        terms = view.evaluate(choose(inside({total.axis: total.extent}), total.term, _identity(total)))
-        return terms.broadcast(self._geometry.layout, self._geometry.width).reduce_registers(total.combiner, total.axis)
+    def _held(self, row_tile: Index) -> list[_Block]:
+        """The first block, and the ends of a ragged row. For all parts but the first, those lie past their span."""
+        held = [self._block(row_tile, index(0), {})]
+        for ends in self._geometry.spans[1:]:
+            origin = self._origin(row_tile, self._part * ends.columns)
+            view = TileView(self._kernel, self._geometry.layout_of_ends, COLUMN, 1, origin)
+            held.append(_Block(view, ends, self._stage))
+        return held
 
-    def _add(self, part: Tile, view: TileView, total: Total) -> Tile:
-        return part.combine(total.combiner, self._own_part(view, total))
+    def _streamed(self, row_tile: Index, step: Index, held: _Block) -> _Block:
+        """A further block. It takes over all that is the same along a row."""
+        block = self._block(
+            row_tile, step, {x: tile for x, tile in held.view.known.items() if COLUMN not in x.variables}
+        )
+        _fetch([block])
+        return block
 
-    def _mailbox(self, total: Total, shift: Index) -> Mailbox | None:
-        cluster = self._cluster if total.axis == COLUMN else None
-        return self._lds and Mailbox(self._lds, shift + self._geometry.mailboxes[total], cluster)
+    def _mailbox(self, total: Total, turn: Index) -> Mailbox | None:
+        start = self._geometry.mailboxes[total] + turn % 2 * self._geometry.second_set
+        return self._lds and Mailbox(self._lds, start, self._cluster if total.axis == COLUMN else None, turn // 2)
 
-    def _store(self, view: TileView, stores: Sequence[Store]) -> None:
+
+class _Block:
+    """The stage's expressions over one tile of a span."""
+
+    def __init__(self, view: TileView, span: Span, stage: Stage) -> None:
+        self.view, self._span = view, span
+        self.loads = loads(*map(span.node, stage.element_loads))
+
+    def own_part(self, total: Total) -> Tile:
+        """This thread's terms of a total, combined."""
+        counts = inside({total.axis: self._span.length(total.extent)})
+        terms = self.view.evaluate(choose(counts, self._span.node(total.term), _identity(total)))
+        return terms.broadcast(self.view.layout, self.view.width).reduce_registers(total.combiner, total.axis)
+
+    def added_to(self, parts: Sequence[Tile], totals: Sequence[Total]) -> list[Tile]:
+        return [
+            part.combine(total.combiner, part.holding(self.own_part(total).runs))
+            for part, total in zip(parts, totals, strict=True)
+        ]
+
+    def store(self, stores: Sequence[Store], is_first_part: Mask = ALWAYS) -> None:
         """All loads come first, as none can be moved above a store."""
-        for store, tile in zip(stores, [view.evaluate(store.value) for store in stores], strict=True):
+        stores = [self._span.store(store) for store in stores]
+        for store, tile in zip(stores, [self.view.evaluate(store.value) for store in stores], strict=True):
             is_shared = COLUMN not in store.loops and PART not in store.offset.variables
-            view.store(store, tile, within(self._part, 1) if is_shared else ALWAYS)
+            self.view.store(store, tile, is_first_part if is_shared else ALWAYS)
+
+
+def _fetch(blocks: Sequence[_Block]) -> list[Value]:
+    return [word for block in blocks for word in block.view.fetch(block.loads)]
 
 
 def _identity(total: Total) -> Node:

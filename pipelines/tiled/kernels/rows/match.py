@@ -32,15 +32,14 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Scratch, Stage, Total, edges, inside, read_back
 from ck_mlir.symbolic import ALWAYS, Index, variable
 
-Shape = tuple[Index, Index]  # rows and columns
-
 _MOST_REDUCTIONS = 64
+_LEAST_REPEATS = 32
 _TOTAL_TYPES = ("f32", "f64", "i32", "i64")
 _STORABLE = {dtype.mlir_name for dtype in dtypes.ALL}
 
 
-def match(graph: Graph, scratch: Scratch, long_rows: Container[Shape] = ()) -> list[Stage]:
-    """The stages in order. Of `long_rows`, the totals are found by one stage and applied by another."""
+def match(graph: Graph, scratch: Scratch, split_rows: Container[Index] = ()) -> list[Stage]:
+    """The stages in order. For the row counts in `split_rows`, one stage finds totals and another applies them."""
     if graph.signature.grouped:
         raise Unsupported("only a contraction may have groups")
     if len(graph.reductions) > _MOST_REDUCTIONS:
@@ -48,7 +47,7 @@ def match(graph: Graph, scratch: Scratch, long_rows: Container[Shape] = ()) -> l
     for reduction in graph.reductions:
         if str(reduction.term.type) not in _TOTAL_TYPES:
             raise Unsupported(f"a reduction is in {reduction.term.type}, and not in {', '.join(_TOTAL_TYPES)}")
-    stages, stores = _Stages(scratch, long_rows), list(graph.stores)
+    stages, stores = _Stages(scratch, split_rows), list(graph.stores)
     if len({store.tensor for store in stores}) == len(stores):  # otherwise their order matters
         stores.sort(key=lambda store: not reduces(store.value))
     for store in stores:
@@ -57,9 +56,9 @@ def match(graph: Graph, scratch: Scratch, long_rows: Container[Shape] = ()) -> l
 
 
 class _Stages:
-    def __init__(self, scratch: Scratch, long_rows: Container[Shape]) -> None:
+    def __init__(self, scratch: Scratch, split_rows: Container[Index]) -> None:
         self.found: list[Stage] = []
-        self._scratch, self._long_rows = scratch, long_rows
+        self._scratch, self._split_rows = scratch, split_rows
         self._stored: dict[Reduction, Store] = {}
         self._totals: dict[tuple[object, ...], Node] = {}
 
@@ -70,7 +69,7 @@ class _Stages:
             return
         rows = {name: extent for name, extent in store.loops.items() if name in _place_variables(use)}
         columns = _volume(store.loops, but=rows)
-        if columns != 1 and (columns != _volume(use.reduction.over) or (_volume(rows), columns) in self._long_rows):
+        if columns != 1 and (columns != _volume(use.reduction.over) or _volume(rows) in self._split_rows):
             self._add_elementwise(self._with_stored_rows(store, rows))
             return
         guide = _main_offset(store.value, store.loops) if columns != 1 else None
@@ -91,6 +90,8 @@ class _Stages:
                 if fits and self._join(self._flat_store(store, rows, guide)):
                     return
         rows = _slowest_first(store.loops, store.offset)
+        if columns := _repeating_loops(store):
+            rows = [name for name in rows if name not in columns]
         while (count := symbolic.product(store.loops[name] for name in rows)).is_constant and int(count) > LONGEST:
             rows.pop()
         stage = self._flat_store(store, rows, store.offset)
@@ -103,8 +104,10 @@ class _Stages:
         first = max((i + 1 for i, stage in enumerate(self.found) if stage.writes(needed)), default=0)
         for i, stage in list(enumerate(self.found))[first:]:
             shares = not {*new.totals, *new.element_loads}.isdisjoint([*stage.totals, *stage.element_loads])
-            if stage.rows == new.rows and (shares or stage.columns == new.columns == 1):
-                self.found[i] = Stage(stage.rows, stage.stores + new.stores)
+            both = Stage(stage.rows, stage.stores + new.stores)
+            is_apart = both.rows in self._split_rows and both.totals and both.element_stores
+            if stage.rows == new.rows and (shares or stage.columns == new.columns == 1) and not is_apart:
+                self.found[i] = both
                 return True
         return False
 
@@ -193,6 +196,18 @@ def _with_split_loops(store: Store) -> Store:
                 outer, inner = counters(parts).values()
                 return _with_split_loops(store.over(loops, {name: outer * size + inner}))
     return store
+
+
+def _repeating_loops(store: Store) -> set[str]:
+    """Where most of what a store loads is broadcast, as batch norm's statistics are, the loops that it repeats along.
+
+    With those as the columns, a thread loads it once for many elements.
+    """
+    loops = {name for name, extent in store.loops.items() if extent != 1}
+    small = [load for load in loads(store.value) if loops > load.variables & loops != set()]
+    columns = loops.difference(*(load.variables for load in small))
+    is_long = _volume(store.loops, but=store.loops.keys() - columns).high >= _LEAST_REPEATS
+    return columns if is_long and 2 * len(small) > len(loads(store.value)) else set()
 
 
 def _place_variables(use: Reduce) -> set[str]:

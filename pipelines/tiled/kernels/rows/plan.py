@@ -15,11 +15,12 @@ from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.kernels.rows import column_totals
 from ck_mlir.pipelines.tiled.kernels.rows.choice import Chooser
-from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry, Traffic
+from ck_mlir.pipelines.tiled.kernels.rows.cost import Model
+from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.kernel import RowKernel
 from ck_mlir.pipelines.tiled.kernels.rows.match import match
 from ck_mlir.pipelines.tiled.kernels.rows.split import split
-from ck_mlir.pipelines.tiled.kernels.rows.stage import Scratch, Stage
+from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, Scratch, Stage
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, ceil_div, index
 
@@ -33,6 +34,10 @@ class RowsPlan(Plan):
         self._graph, self._request, self._chooser = graph, request, chooser
         self._main = chooser.geometry(schedule)
         self.schedule, self.cost = self._main.schedule, chooser.cost(self._main)
+
+    def estimate(self, model: Model) -> float:
+        """The cost under other figures, for fitting them."""
+        return self._chooser.estimate(self._main, self._chooser.takes_riders(self._main), model)
 
     def _chooser_of(self, stage: Stage) -> Chooser:
         return Chooser(stage, self._request.target, self._request.sizes)
@@ -48,26 +53,26 @@ class RowsPlan(Plan):
     def _expanded(self) -> tuple[list[Geometry], Scratch]:
         """Each launch, and what they hand on."""
         geometry = functools.cache(self._geometry)
-        stages = match(self._graph, scratch := Scratch())
-        if long_rows := {(x.rows, x.columns) for x in stages if x.element_stores and geometry(x).needs_merging}:
-            stages = match(self._graph, scratch := Scratch(), long_rows)
-        workers = self._chooser.workers(self._main) if self._chooser.takes_riders(self._main) else 0
-        for later in range(1, len(stages) if workers and not long_rows else 0):
+        stages, split_rows = match(self._graph, scratch := Scratch()), set[Index]()
+        while found := {x.rows for x in stages if x.element_stores and geometry(x).needs_merging}:
+            split_rows |= found
+            stages = match(self._graph, scratch := Scratch(), split_rows)
+        takes_riders = self._chooser.takes_riders(self._main) and not split_rows
+        for later in range(1, len(stages) if takes_riders else 0):
             if totals := column_totals.offered(stages, later):
-                stages[0], stages[later] = column_totals.taken_over(stages[0], stages[later], totals, workers, scratch)
+                both = column_totals.taken_over(stages[0], stages[later], totals, self._main.workers, scratch)
+                stages[0], stages[later] = both
 
-        launches, waiting = [], stages[::-1]
-        while waiting:
-            stage = waiting.pop()
+        launches = []
+        for stage in (stage for stage in stages if stage.rows != 0):
             if stage.column_totals:
-                launches.append(Geometry(stage, Traffic(stage), self._request.target, self.schedule, workers))
+                launches.append(self._main.running(stage))
             elif not (own := geometry(stage)).needs_merging:
                 launches.append(own)
             else:
-                for parts, merging in split(stage, own.parts, own.part_length, scratch):
-                    launches.append(Geometry(parts, Traffic(stage), self._request.target, own.schedule))
-                    launches.append(self._chooser_of(merging).best(Schedule(split_k=1)))
-        return [launch for launch in launches if launch.stage.rows != 0], scratch
+                for parts, merging in split(own, scratch):
+                    launches += [own.running(parts), self._chooser_of(merging).best(Schedule(split_k=1))]
+        return launches, scratch
 
     @functools.cached_property
     def _starts(self) -> list[Index]:
@@ -84,21 +89,29 @@ class RowsPlan(Plan):
         stages = [launch.stage for launch in self._expanded[0]]
         return [*(extent for stage in stages for extent in (stage.rows, stage.columns)), self._starts[-1]]
 
+    def _attributes(self, launch: Geometry) -> dict[str, object]:
+        """For LLVM. Left alone, NVIDIA's assembler takes so many registers that fewer rows are in flight."""
+        if self._request.target.is_amd:
+            return {}
+        is_tight = launch.stays or (launch.repacks and launch.layout.without(COLUMN).register_count == 1)
+        return HopperCluster.attributes(launch.cluster_size) | ({"nvvm.minctasm": launch.resident} if is_tight else {})
+
     def emit(self, launcher: Launcher, name: str) -> None:
         launches, scratch = self._expanded
         for number, launch in enumerate(launches):
             symbol = name if len(launches) == 1 else f"{name}_{number}"
             dispatch = Dispatch(symbol, launch.grid, launch.threads, launch.lds_bytes)
-            with launcher.kernel(dispatch, HopperCluster.attributes(launch.cluster_size)) as kernel:
+            with launcher.kernel(dispatch, self._attributes(launch)) as kernel:
                 for (tensor, space), start in zip(scratch.items(), self._starts, strict=False):
                     kernel.memory.add_part(tensor, space.region, _WORKSPACE, start * WIDEST)
                 RowKernel(kernel, launch).emit()
 
 
 def plans(graph: Graph, request: Request) -> Sequence[RowsPlan]:
-    request.refuse_fields("a function over rows", "block", "waves", "split_k")
+    request.refuse_fields("a function over rows", "block", "waves", "stages", "split_k")
     stages = match(graph, Scratch())
     main = max(stages, key=lambda stage: (stage.rows * stage.columns).evaluate(request.sizes))
-    riders = sum(len(column_totals.offered(stages, later)) for later in range(1, len(stages))) * (main is stages[0])
+    guests = range(1, len(stages)) if main is stages[0] else ()
+    riders = [total for later in guests for total in column_totals.offered(stages, later).values()]
     chooser = Chooser(main, request.target, request.sizes, riders)
     return rank(chooser.candidates(request.schedule), lambda schedule: [RowsPlan(graph, request, chooser, schedule)])

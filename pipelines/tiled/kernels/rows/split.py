@@ -14,6 +14,7 @@ import numpy as np
 from ck_mlir import mlir
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, replaced
+from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.stage import (
     COLUMN,
     PART,
@@ -25,15 +26,16 @@ from ck_mlir.pipelines.tiled.kernels.rows.stage import (
     read_back,
     totals_in,
 )
-from ck_mlir.symbolic import Index, index, maximum, minimum, variable
+from ck_mlir.symbolic import index, maximum, variable
 
 
-def split(stage: Stage, parts: int, length: Index, scratch: Scratch) -> Iterator[tuple[Stage, Stage]]:
-    """For each pass, the stage that takes parts of `length` columns, and the one that merges them."""
+def split(geometry: Geometry, scratch: Scratch) -> Iterator[tuple[Stage, Stage]]:
+    """For each pass, the stage that takes the parts, and the one that merges them."""
+    stage = geometry.stage
     assert not stage.element_stores
     rows, known = {ROW: stage.rows}, dict[Node, Node]()
     while True:
-        one_pass, merged = _Pass(stage.rows, parts, length, scratch), dict[Node, Node]()
+        one_pass, merged = _Pass(geometry, scratch), dict[Node, Node]()
         for total in (total for total in stage.totals if total not in known):
             if result := one_pass.merged(replace(total, term=replaced(total.term, known)), merged):
                 merged[total] = result
@@ -47,8 +49,9 @@ def split(stage: Stage, parts: int, length: Index, scratch: Scratch) -> Iterator
 
 
 class _Pass:
-    def __init__(self, rows: Index, parts: int, length: Index, scratch: Scratch) -> None:
-        self._rows, self._parts, self._length, self._scratch = rows, index(parts), length, scratch
+    def __init__(self, geometry: Geometry, scratch: Scratch) -> None:
+        self._geometry, self._scratch = geometry, scratch
+        self._rows, self._parts = geometry.stage.rows, index(geometry.parts)
         self._stores: dict[Node, Store] = {}
 
     @property
@@ -81,7 +84,7 @@ class _Pass:
         x, centre = shifted
 
         def count(part: str, least: int) -> Node:
-            terms = maximum(minimum(total.extent - variable(part) * self._length, self._length), least)
+            terms = maximum(self._geometry.terms_in(variable(part), total.extent), least)
             return Apply(x.type, "arith.sitofp", operands=(Position(mlir.integer(32), terms),))
 
         def part(centre: Node) -> Node:

@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 
 from ck_mlir import mlir
 from ck_mlir.pipelines.tiled.graph.function import Store
-from ck_mlir.pipelines.tiled.graph.nodes import Load, Loops, Node, loads, walk
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Load, Loops, Node, loads, walk
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, maximum, variable, within
 
@@ -68,6 +68,10 @@ class Stage:
     def totals(self) -> list[Total]:
         return [total for level in self.levels for total in level]
 
+    @property
+    def passes(self) -> int:
+        return max(len(self.levels) + bool(self.element_stores), 1)
+
     @cached_property
     def column_totals(self) -> list[Total]:
         return [total for total in totals_in(*(store.value for store in self.stores)) if total.axis == ROW]
@@ -95,6 +99,18 @@ class Stage:
         axes = {name for load in self.loads for name in load.offset.variables} & {ROW, COLUMN}
         return [load for load in self.loads if axes and axes <= load.offset.variables]
 
+    @cached_property
+    def costly(self) -> int:
+        """How many values of each element stay in registers from one pass to the next."""
+        return sum(map(is_costly, walk(total.term for total in self.totals))) if self.passes > 1 else 0
+
+    @cached_property
+    def per_row(self) -> list[Node]:
+        """The values of each row that its elements need, and its totals."""
+        users = (node for node in walk(self.roots) if COLUMN in node.variables)
+        used = (x for node in users for x in node.operands if x.variables & {ROW, COLUMN} == {ROW})
+        return list(dict.fromkeys([*self.totals, *used]))
+
     def writes(self, tensors: Iterable[str]) -> bool:
         return not {store.tensor for store in self.stores}.isdisjoint(tensors)
 
@@ -112,3 +128,10 @@ class Scratch(dict[str, Workspace]):
 def read_back(store: Store, values: Mapping[str, Index], mask: Mask) -> Load:
     """What a store to scratch wrote, at these values of its loops."""
     return Load(store.value.type, store.tensor, (), store.offset.substitute(values).recombined(), mask)
+
+
+def is_costly(node: Node) -> bool:
+    """Whether an element's value is better kept in a register for a later pass than computed again."""
+    if not (isinstance(node, Apply) and COLUMN in node.variables) or "afn" in str(node.attributes.get("fastmath")):
+        return False
+    return node.name == "arith.divf" or (node.name.startswith("math.") and node.name != "math.absf")

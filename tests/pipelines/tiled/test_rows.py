@@ -1,0 +1,129 @@
+"""Each way in which the rows family can share out its work, forced at small sizes, against float64."""
+
+import numpy as np
+import pytest
+
+import ck_mlir as ck
+from ck_mlir import emulator
+from support import bf16, f16, f32, is_emulated, is_hopper, random, shaped, target_of, wide
+
+SCHEDULES = {
+    "lanes share a row": "block=16x1024x1,waves=4x1",
+    "waves share a row": "block=1x1536x1,waves=6x1",
+    "rows in registers": "block=128x16x1,waves=1x1",
+    "streamed": "block=1x512x1,waves=1x1",
+    "few parts": "block=2x512x1,waves=2x1,split_k=3",
+    "few parts, streamed": "block=4x64x1,waves=1x1,split_k=2",
+    "many parts, some empty": "block=8x128x1,waves=1x1,split_k=11",
+    "workgroups stay": "block=1x1024x1,waves=2x1,stages=2",
+}
+
+
+def run(op, schedule, device, *arguments):
+    kernel = ck.compile(op, target_of(device), schedule)
+    assert kernel.schedule.pipeline == "tiled"
+    return kernel(*arguments, device=device)
+
+
+def layer_norm(x, weight, bias):
+    x, weight, bias = wide(x, weight, bias)
+    mean, rstd = x.mean(-1, keepdims=True), 1 / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+    return (x - mean) * rstd * weight + bias, mean[:, 0], rstd[:, 0]
+
+
+def launches(op, target, schedule=None):
+    return ck.compile(op, target, schedule)._program.entries[0].dispatches
+
+
+@pytest.mark.parametrize("columns", [1000, 1003], ids=["aligned", "ragged"])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_layer_norm_of_data_far_from_zero(name, columns, device):
+    arguments = (random(11, columns, dtype=f32) * 4 + 1000).astype(f16), random(columns), random(columns, dtype=f32)
+    results = run(ck.LayerNorm.like(*arguments, return_stats=True), SCHEDULES[name], device, *arguments)
+    for result, expected, tolerance in zip(results, layer_norm(*arguments), (2e-3, 1e-6, 1e-5), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance / 4)
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16])
+@pytest.mark.parametrize("name", ["few parts", "many parts, some empty"])
+def test_parts_of_a_softmax_merge_whatever_they_hold(name, dtype, device):
+    x = random(6, 1001, dtype=f32) * 10
+    x[0, :900], x[1], x[2, 700], x[3, 5], x[4] = -np.inf, -np.inf, np.inf, np.nan, x[4] - 1e30
+    (exact,) = wide(x := x.astype(dtype))
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(exact - exact.max(-1, keepdims=True))
+    result = run(ck.Softmax.like(x), SCHEDULES[name], device, x).astype(float)
+    np.testing.assert_allclose(result, weights / weights.sum(-1, keepdims=True), 1e-5 if dtype == f32 else 5e-3, 1e-30)
+
+
+def test_split_statistics_take_one_pass_and_an_argmax_two():
+    x, many = shaped(4, 4096), SCHEDULES["many parts, some empty"]
+    assert len(launches(ck.LayerNorm.like(x), "gfx942", many)) == len(launches(ck.Softmax.like(x), "gfx942", many)) == 3
+    assert len(launches(ck.Reduce.like(x, "max", axes=1, return_indices=True), "gfx942", many)) == 4
+
+
+def test_a_cluster_shares_a_row_in_one_launch():
+    kernel = ck.compile(ck.Softmax.like(shaped(512, 131072)), "sm_90a")
+    assert len(kernel.resources.kernels) == 1
+    assert f".reqnctapercluster {kernel.schedule.split_k}, 1, 1" in kernel.asm
+
+
+@pytest.mark.parametrize("schedule", ["block=1x512x1,waves=2x1", "block=16x64x1,waves=2x1", "block=1x64x1,split_k=4"])
+def test_column_totals_ride_on_the_pass_over_rows(schedule, device):
+    if "split_k" in schedule and not is_hopper(device):
+        pytest.skip("only a cluster can both share a row and stay")
+    rows, columns = (3000, 200) if is_hopper(device) else (5000, 40)  # more tiles than workgroups
+    dy, x, weight = random(rows, columns), random(rows, columns), random(columns, dtype=f32)
+    normal, *statistics = layer_norm(x, 1, 0)
+    arguments = dy, x, weight, *(value.astype(f32) for value in statistics)
+    op, schedule = ck.LayerNormBackward.like(*arguments), f"{schedule}{',waves=1x1' * ('split' in schedule)},stages=2"
+    with ck.record() as log:
+        dx, dweight, dbias = run(op, schedule, device, *arguments)
+    g = wide(dy)[0] * weight
+    expected = g - g.mean(-1, keepdims=True) - normal * (g * normal).mean(-1, keepdims=True)
+    np.testing.assert_allclose(dx, expected * statistics[1][:, None], rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(dweight, (dy * normal).sum(0), atol=1e-3)
+    np.testing.assert_allclose(dbias, wide(dy)[0].sum(0), atol=1e-3)
+    if is_emulated(device):
+        assert len(log) > 1
+        assert not any("f16" in opcode for launch in log[1:] for opcode in launch.opcodes)  # none reads dy or x again
+
+
+@pytest.mark.parametrize("columns", [512, 4096, 16384])
+def test_an_aligned_rms_norm_reads_its_input_once_in_16_bytes(columns):
+    """With the schedule that a full chip's worth of rows gets."""
+    schedule = ck.compile(ck.RmsNorm.like(shaped(2**26 // columns, columns), shaped(columns)), "gfx942").schedule
+    x, weight = random(2 * schedule.block[0], columns), random(columns)
+    kernel = ck.compile(ck.RmsNorm.like(x, weight), "gfx942", schedule)
+    with ck.record() as log:
+        kernel(x, weight, device="emulator:gfx942")
+    (launch,) = log
+    assert {x for x in launch.opcodes if x.startswith(("buffer", "global"))} == {
+        "buffer_load_dwordx4",
+        "buffer_store_dwordx4",
+    }
+    rows_per_thread = max(schedule.block[0] // launch.block[0], 1)  # which share their loads of the weight
+    assert launch.global_bytes_read == x.nbytes + len(x) // rows_per_thread * weight.nbytes
+    assert (launch.global_bytes_written, launch.lds_bank_conflicts, kernel.resources.scratch_bytes) == (x.nbytes, 0, 0)
+
+
+def test_ragged_rows_still_move_16_bytes_at_a_time():
+    kernel = ck.compile(ck.Softmax.like(shaped(4096, 4099)), "gfx942", "block=1x4096x1,waves=4x1")
+    stores = [x.mnemonic for x in emulator.disassemble(kernel.hsaco)["softmax"] if "buffer_store" in x.mnemonic]
+    assert sorted(stores) == ["buffer_store_dwordx4", "buffer_store_dwordx4", "buffer_store_short"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [
+        ("block=3x1000x1", "cannot be dealt out evenly to 256 threads"),
+        ("block=1x65536x1", "gives a thread 256 elements; the limit is 128"),
+        ("block=1x1024x8", "its K must be 1"),
+        ("block=1x1024x1,waves=32x1", "2048 threads"),
+        ("block=1x1024x1,stages=2,split_k=2", "Use stages=1"),
+        ("mma=16x16x16", "has no meaning for a function over rows"),
+    ],
+)
+def test_a_schedule_that_does_not_fit_is_refused(schedule, reason):
+    with pytest.raises(ck.ScheduleError, match=reason):
+        ck.compile(ck.Softmax.like(shaped(64, 1000)), "gfx942", schedule)
