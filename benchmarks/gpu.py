@@ -1,6 +1,6 @@
 """Time ck_mlir and its peers in turn on the same random data, on an NVIDIA or AMD GPU that torch can use.
 
-    python benchmarks/gpu.py [--only GROUP ...] [--json FILE] [--plot FILE]
+    python benchmarks/gpu.py [--only GROUP ...] [--seed N] [--schedules N] [--json FILE] [--plot FILE]
 
 Times are kernel times from torch's profiler: the median over the calls of the sum of each call's kernels.
 Every result is checked against torch in f32 first.
@@ -10,6 +10,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import random
 import statistics
 import sys
 import tempfile
@@ -19,12 +20,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from gpu_cases import Case, Problem, cases
+from gpu_cases import cases
+from problem import Case, Problem
 from rich.console import Console
 from rich.table import Table
+from row_cases import row_cases
 from torch.profiler import ProfilerActivity, profile
 
 import ck_mlir as ck
+from ck_mlir import dialects, pipelines
+from ck_mlir.runtime import open_device
+from ck_mlir.targets import as_target
 
 CALLS, WORKERS = 15, 12
 PAUSE = 100_000  # cycles of a kernel that keeps the calls apart in the profile
@@ -63,14 +69,25 @@ def check(kernel: Any, problem: Problem) -> None:
         torch.testing.assert_close(out.float(), wanted.float(), rtol=torch.finfo(out.dtype).eps, atol=limit)
 
 
-def build(case: Case, folder: Path) -> dict[str, Path]:
+def alternatives(op: Any, count: int) -> dict[str, str]:
+    """Schedules to time beside the default: half are the model's next choices, and half are drawn from later ones."""
+    ranked = pipelines.ranked(dialects.build(op), as_target(open_device("auto").target), ck.Schedule(), {})
+    names = [str(x.schedule) for x in ranked[: 5 * count]]
+    later = names[count // 2 :]
+    return {x: x for x in names[: count // 2] + random.Random(0).sample(later, min(count // 2, len(later)))}
+
+
+def build(case: Case, folder: Path, schedules: int) -> dict[str, Path]:
     """Compile, check and save a case's kernels. This runs in a worker, before anything is timed."""
     torch.backends.cudnn.allow_tf32 = False
     problem, saved = case.problem(), {}
-    for name, schedule in {"ck_mlir": None, **problem.schedules}.items():
-        kernel, saved[name] = ck.compile(problem.op, schedule=schedule), folder / name
+    others = alternatives(problem.op, schedules) if schedules else problem.schedules
+    for number, (name, schedule) in enumerate({"ck_mlir": None, **others}.items()):
+        kernel, saved[name] = ck.compile(problem.op, schedule=schedule), folder / str(number)
         check(kernel, problem)
         kernel.save(saved[name])
+    for peer in problem.peers.values():  # what they compile stays in their caches
+        peer()
     del problem
     torch.cuda.empty_cache()  # the other workers need the memory
     return saved
@@ -87,6 +104,7 @@ def measure(case: Case, saved: dict[str, Path]) -> dict[str, Any]:
         "group": case.group,
         "case": case.name,
         "schedule": str(kernels["ck_mlir"].schedule),
+        "linalg": kernels["ck_mlir"].mlir,
         "microseconds": times,
         "tflops": problem.flop / times["ck_mlir"] / 1e6,
         "peer": peer,
@@ -100,7 +118,13 @@ def report(rows: Sequence[dict[str, Any]], groups: dict[str, list[float]]) -> No
         times = dict(row["microseconds"])
         ours, peer = times.pop("ck_mlir"), times.pop(row["peer"])
         others = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
-        figures = f"{ours:.1f}", f"{row['tflops']:.0f}", row["peer"], f"{peer:.1f}", f"{row['speed']:.2f}"
+        figures = (
+            f"{ours:.1f}",
+            f"{row['tflops']:.0f}" if row["tflops"] else "",
+            row["peer"],
+            f"{peer:.1f}",
+            f"{row['speed']:.2f}",
+        )
         table.add_row(row["group"], row["case"], *figures, others)
     summary = Table("Group", "Cases", "Geomean speed", "Least", "Most", title=torch.cuda.get_device_name(), box=None)
     for group, speeds in groups.items():
@@ -125,14 +149,17 @@ def plot(groups: dict[str, list[float]], path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(case.group for case in cases())))
+    parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(x.group for x in (*cases(), *row_cases(0)))))
+    parser.add_argument("--seed", type=int, default=0, help="for the sizes that are drawn")
+    parser.add_argument("--schedules", type=int, default=0, help="how many other schedules to time too")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    chosen = [case for case in cases() if case.group in (arguments.only or [case.group])]
+    chosen = [case for case in (*cases(), *row_cases(arguments.seed)) if case.group in (arguments.only or [case.group])]
     with tempfile.TemporaryDirectory() as scratch:
         with ProcessPoolExecutor(min(os.cpu_count() or 1, WORKERS), multiprocessing.get_context("spawn")) as workers:
-            saved = list(workers.map(build, chosen, (Path(scratch, str(i)) for i in range(len(chosen)))))
+            folders = (Path(scratch, str(i)) for i in range(len(chosen)))
+            saved = list(workers.map(build, chosen, folders, [arguments.schedules] * len(chosen)))
         torch.backends.cudnn.benchmark = True
         rows = list(map(measure, chosen, saved))
     groups = {row["group"]: [x["speed"] for x in rows if x["group"] == row["group"]] for row in rows}

@@ -1,54 +1,25 @@
-"""The problems that gpu.py times, each with its peers in torch."""
+"""The GEMMs, convolutions, attention and transposes that gpu.py times, each with its peers in torch."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from problem import Case, Problem, eager_and_compiled, normal
 
 import ck_mlir as ck
 
 
-@dataclass
-class Problem:
-    op: Any
-    arguments: tuple[Any, ...]
-    out: Any
-    expected: Callable[[], Any]  # in f32
-    peers: dict[str, Callable[[], Any]]  # the speed is relative to the fastest of these
-    flop: int
-    others: dict[str, Callable[[], Any]] | None = None  # only reported
-    schedules: dict[str, str] = field(default_factory=dict)  # of ours, reported beside the default
-    tolerance: float = 3e-3  # beyond the result's rounding, as a share of its root mean square
-
-
-@dataclass(frozen=True)
-class Case:
-    group: str
-    name: str
-    make: Callable[..., Problem]
-    settings: tuple[Any, ...]
-
-    def problem(self) -> Problem:
-        torch.manual_seed(0)
-        return self.make(*self.settings)
-
-
-def _random(*shape: int, dtype: torch.dtype = torch.half) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
-
-
 def _matrix(rows: int, columns: int, layout: str, dtype: torch.dtype = torch.half) -> torch.Tensor:
-    return _random(rows, columns, dtype=dtype) if layout == "R" else _random(columns, rows, dtype=dtype).T
+    return normal(rows, columns, dtype=dtype) if layout == "R" else normal(columns, rows, dtype=dtype).T
 
 
 def _image(*shape: int) -> torch.Tensor:
-    return _random(*shape).contiguous(memory_format=torch.channels_last)
+    return normal(*shape).contiguous(memory_format=torch.channels_last)
 
 
 def gemm(m: int, n: int, k: int, layout: str = "RC", dtype: torch.dtype = torch.half) -> Problem:
-    a, b, out = _matrix(m, k, layout[0], dtype), _matrix(k, n, layout[1], dtype), _random(m, n, dtype=dtype)
+    a, b, out = _matrix(m, k, layout[0], dtype), _matrix(k, n, layout[1], dtype), normal(m, n, dtype=dtype)
     peers = {"torch.mm": lambda: a @ b}
     return Problem(ck.Gemm.like(a, b, out=out), (a, b), out, lambda: a.float() @ b.float(), peers, 2 * m * n * k)
 
@@ -62,7 +33,7 @@ def few_tiles_gemm(m: int, n: int, k: int) -> Problem:
 def bilinear(m: int, n: int, k: int) -> Problem:
     from triton_gemm import triton_bilinear
 
-    a, b, d, out = _random(m, k), _random(n, k).T, _random(m, n), _random(m, n)
+    a, b, d, out = normal(m, k), normal(n, k).T, normal(m, n), normal(m, n)
     arguments = a, b, d, 0.5, 0.5
     return Problem(
         ck.Gemm.like(*arguments, epilogue=lambda c, d, alpha, beta: alpha * c + beta * d, out=out),
@@ -75,18 +46,13 @@ def bilinear(m: int, n: int, k: int) -> Problem:
     )
 
 
-def _eager_and_compiled(function: Callable[..., Any], *arguments: Any) -> dict[str, Callable[[], Any]]:
-    compiled = torch.compile(function)
-    return {"torch eager": lambda: function(*arguments), "torch.compile": lambda: compiled(*arguments)}
-
-
 def add_add_fastgelu(m: int, n: int, k: int) -> Problem:
     def in_torch(a: Any, b: Any, bias: Any, d: Any) -> Any:
         return F.gelu(torch.addmm(bias, a, b) + d, approximate="tanh")
 
-    arguments, out = (_random(m, k), _random(n, k).T, _random(n), _random(m, n)), _random(m, n)
+    arguments, out = (normal(m, k), normal(n, k).T, normal(n), normal(m, n)), normal(m, n)
     op = ck.Gemm.like(*arguments, epilogue=lambda c, bias, d: ck.fast_gelu(c + bias + d), out=out)
-    peers = _eager_and_compiled(in_torch, *arguments)
+    peers = eager_and_compiled(in_torch, *arguments)
     return Problem(op, arguments, out, lambda: in_torch(*(x.float() for x in arguments)), peers, 2 * m * n * k)
 
 
@@ -95,14 +61,14 @@ def gemm_reduce(m: int, n: int, k: int) -> Problem:
         c = a @ b
         return c, c.mean(1, dtype=torch.float32), torch.linalg.vector_norm(c, dim=1, dtype=torch.float32) ** 2 / n
 
-    a, b = _random(m, k), _random(n, k).T
-    out = _random(m, n), _random(m, dtype=torch.float32), _random(m, dtype=torch.float32)
-    op, peers = ck.GemmReduce.like(a, b, out=out), _eager_and_compiled(in_torch, a, b)
+    a, b = normal(m, k), normal(n, k).T
+    out = normal(m, n), normal(m, dtype=torch.float32), normal(m, dtype=torch.float32)
+    op, peers = ck.GemmReduce.like(a, b, out=out), eager_and_compiled(in_torch, a, b)
     return Problem(op, (a, b), out, lambda: in_torch(a.float(), b.float()), peers, 2 * m * n * k)
 
 
 def conv(direction: str, n: int, c: int, k: int, size: int, taps: int, stride: int) -> Problem:
-    x, w, bias = _image(n, c, size, size), _image(k, c, taps, taps), _random(k)
+    x, w, bias = _image(n, c, size, size), _image(k, c, taps, taps), normal(k)
     geometry = {"stride": stride, "padding": taps // 2}
     y = _image(*F.conv2d(x, w, **geometry).shape)
     ours, flop = {"layout": "NCHW", **geometry}, 2 * y.numel() * c * taps * taps
@@ -147,8 +113,8 @@ def conv(direction: str, n: int, c: int, k: int, size: int, taps: int, stride: i
 
 def attention(batch: int, heads: int, length: int, size: int, has_bias: bool, causal: bool = False) -> Problem:
     """Every tensor is in CK's layout, [batch, sequence, heads, size]."""
-    q, k, v, out = (_random(batch, length, heads, size).transpose(1, 2) for _ in range(4))
-    bias = [_random(batch, length, heads, length).transpose(1, 2)] if has_bias else []
+    q, k, v, out = (normal(batch, length, heads, size).transpose(1, 2) for _ in range(4))
+    bias = [normal(batch, length, heads, length).transpose(1, 2)] if has_bias else []
 
     def in_torch(*tensors: Any) -> Any:
         return F.scaled_dot_product_attention(*tensors, is_causal=causal)
@@ -161,7 +127,7 @@ def attention(batch: int, heads: int, length: int, size: int, has_bias: bool, ca
 
 def transpose(shape: tuple[int, ...], dtype: torch.dtype) -> Problem:
     """NCDHW to NDHWC. Its peer moves the same bytes without reordering them."""
-    x, axes = _random(*shape, dtype=dtype), (0, 2, 3, 4, 1)
+    x, axes = normal(*shape, dtype=dtype), (0, 2, 3, 4, 1)
     out, plain = x.permute(axes).contiguous(), torch.empty_like(x)
     peers, others = {"plain copy": lambda: plain.copy_(x)}, {"torch": lambda: x.permute(axes).contiguous()}
     op = ck.Permute.like(x, axes, out=out)
