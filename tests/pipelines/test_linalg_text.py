@@ -7,7 +7,7 @@ import pytest
 from tensor_chains import Chain
 
 import ck_mlir as ck
-from support import ROOT, assert_close, f32, i8, random, reseed, target_of, wide
+from support import ROOT, assert_close, bf16, f32, i8, random, reseed, target_of, wide
 
 EXAMPLES = ROOT / "examples"
 
@@ -226,10 +226,16 @@ def test_clamps_and_the_classes_of_floats(device):
 
 
 def test_a_function_of_halves_is_rounded_once(device):
-    half = "tensor<8xf16>"
-    text = f"func.func @f(%x: {half}) -> {half} {{ %y = math.sinh %x : {half}  return %y : {half} }}"
-    x = np.array([-0.0, 0, 1e-4, -3e-3, 0.02, 0.5, -2, 11], np.float16)
-    assert run(text, device, x).tobytes() == np.sinh(*wide(x)).astype(x.dtype).tobytes()
+    """They start as bf16, and LLVM cannot compile the copysign inside sinh if it sees that."""
+    text = """
+    func.func @f(%x: tensor<7xbf16>) -> tensor<7xf16> {
+      %wide = arith.extf %x : tensor<7xbf16> to tensor<7xf32>
+      %half = arith.truncf %wide : tensor<7xf32> to tensor<7xf16>
+      %y = math.sinh %half : tensor<7xf16>
+      return %y : tensor<7xf16>
+    }"""
+    x = np.array([-0.0, 1e-4, -3e-3, 0.02, 0.5, -2, 11], bf16)
+    assert run(text, device, x).tobytes() == np.sinh(*wide(x)).astype(np.float16).tobytes()
 
 
 def test_a_quotient_of_integers_beside_padding(device):

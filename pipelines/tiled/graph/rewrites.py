@@ -53,7 +53,23 @@ REWRITES: dict[str, Callable[..., Node]] = {
 }
 
 
-def in_f32(node: Apply) -> Node:
+def mended(node: Apply) -> Node:
+    """The same op, in a form that avoids the known faults of LLVM and of the vendors' libraries."""
+    if node.name == "arith.truncf" and str(node.type) == "f16":
+        return replace(node, operands=tuple(map(_extended_by_bits, node.operands)))
+    return _in_f32(node)
+
+
+def _extended_by_bits(node: Node) -> Node:
+    """LLVM traces an f16's sign back through conversions, and aborts on a copysign if it arrives at a bf16."""
+    if not (isinstance(node, Apply) and node.name == "arith.extf" and str(node.operands[0].type) == "bf16"):
+        return node
+    half = Apply(mlir.integer(16), "arith.bitcast", operands=node.operands)
+    word = Apply(mlir.integer(32), "arith.extui", operands=(half,))
+    return Apply(mlir.element(f32), "arith.bitcast", operands=(_apply("arith.shli", word, Constant(word.type, 16)),))
+
+
+def _in_f32(node: Apply) -> Node:
     """A function of 16-bit floats, computed in f32 and rounded once. The libraries' own versions are coarse."""
     if not (node.name.startswith("math.") and str(node.type) in ("f16", "bf16")) or node.name in _EXACT:
         return node

@@ -15,7 +15,7 @@ from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Type
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test, choose
-from ck_mlir.pipelines.tiled.graph.rewrites import REFUSED, REWRITES, in_f32
+from ck_mlir.pipelines.tiled.graph.rewrites import REFUSED, REWRITES, mended
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
 
@@ -216,7 +216,7 @@ def _on_nodes(op: Operation, operands: list[Node]) -> Node:
     if op.name in _INTEGER_DIVISIONS and not isinstance(operands[1], Constant):
         operands = [operands[0], _never_zero(operands[1])]
     attributes = {name: op.attributes[name] for name in op.attributes}
-    return in_f32(Apply(result, op.name, attributes, operands=tuple(operands)))
+    return mended(Apply(result, op.name, attributes, operands=tuple(operands)))
 
 
 def _never_zero(divisor: Node) -> Node:
