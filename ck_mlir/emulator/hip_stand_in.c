@@ -52,8 +52,9 @@ int emulator_device_count;
 
 // A context is its device's ordinal plus one, so that it is never null.
 enum { CONTEXT_DEPTH = 32 };
-static _Thread_local int context_stack[CONTEXT_DEPTH], context_top;
-#define CURRENT_DEVICE context_stack[context_top]
+static _Thread_local int context_stack[CONTEXT_DEPTH];  // a ring: IREE does not pop all that it pushes
+static _Thread_local unsigned context_top;
+#define CURRENT_DEVICE context_stack[context_top % CONTEXT_DEPTH]
 
 static int is_device(int device) { return 0 <= device && device < emulator_device_count; }
 
@@ -129,7 +130,6 @@ Status hipCtxGetCurrent(intptr_t *context) { return hipDevicePrimaryCtxRetain(co
 Status hipCtxSetCurrent(intptr_t context) { return context ? hipSetDevice(context - 1) : SUCCESS; }
 
 Status hipCtxPushCurrent(intptr_t context) {
-  if (context_top + 1 == CONTEXT_DEPTH) return INVALID_VALUE;
   context_top++;
   return hipCtxSetCurrent(context);
 }

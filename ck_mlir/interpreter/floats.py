@@ -98,10 +98,7 @@ def apply(name: str, operands: Sequence[Bounds], kind: Float, leeway: Leeway, ap
     if rule.error:
         result = _widened(result, _error(name, operands, result, kind, approximate))
     elif name == "arith.mulf" and kind.bits == 64:
-        is_exact = _is_short(operands[0]) & _is_short(operands[1])
-        result = _widened(
-            result, [np.where(is_exact | (x == 0), 0, np.spacing(abs(x))) for x in (result.low, result.high)]
-        )
+        result = _unrounded_product(result, operands, kind)
     if rule.error is not None:
         result = rounded_or_not(result, kind)
     return flushed(result, kind) if flushes else result
@@ -159,9 +156,15 @@ def _error(name: str, operands: Sequence[Bounds], result: Bounds, kind: Float, a
     return [relative * (np.abs(end) + at_least) + 2 * kind.least * (end != 0) for end in (result.low, result.high)]
 
 
-def _is_short(x: Bounds) -> Array:
-    """Whether it has so few digits that a product of two is exact."""
-    return (F32.round(x.low) == x.low) & ~x.is_open
+def _unrounded_product(product: Bounds, factors: Sequence[Bounds], kind: Float) -> Bounds:
+    """numpy has rounded a product of two f64. Fused into a sum, it would have more digits and could not overflow."""
+    x, y = factors
+    is_exact = (F32.round(x.low) == x.low) & (F32.round(y.low) == y.low) & ~(x.is_open | y.is_open)
+    ends = product.low, product.high
+    product = _widened(product, [np.where(is_exact | (end == 0), 0, np.spacing(abs(end))) for end in ends])
+    may_be_finite = ~((x.low == np.inf) | (x.high == -np.inf) | (y.low == np.inf) | (y.high == -np.inf))
+    limit = np.where(may_be_finite, kind.largest, np.inf)
+    return replace(product, low=np.minimum(product.low, limit), high=np.maximum(product.high, -limit))
 
 
 def _widened(x: Bounds, margins: Sequence[Array]) -> Bounds:

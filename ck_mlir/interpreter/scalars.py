@@ -65,16 +65,18 @@ def _results(op: Instruction, operands: Sequence[Bounds], leeway: Leeway) -> lis
     if name in ("arith.cmpf", "arith.cmpi"):
         outcomes = (_CMPF if name == "arith.cmpf" else _CMPI)[op.attributes["predicate"]]
         x, y = (integers.as_unsigned(z, source) for z in operands) if "u" in outcomes else operands
-        return [_compare(outcomes, x, y)]
+        return [_compare(outcomes, x, y, is_same=op.operands[0] is op.operands[1])]
     if name in _CLASSES:
         return [_classify(_CLASSES[name], operands[0], source)]
     result = _convert(op, operands[0], source, kind)
     return [floats.flushed(result, kind) if isinstance(kind, Float) and kind.name in leeway.flushed else result]
 
 
-def _compare(outcomes: str, x: Bounds, y: Bounds) -> Bounds:
+def _compare(outcomes: str, x: Bounds, y: Bounds, is_same: bool) -> Bounds:
     may_equal = (x.low <= y.high) & (y.low <= x.high)
     possible = {"<": x.low < y.high, ">": x.high > y.low, "=": may_equal, "?": x.nan | y.nan}
+    if is_same:
+        del possible["<"], possible[">"]
     never = np.zeros(np.broadcast_shapes(x.shape, y.shape), bool)
 
     def any_of(holds: bool) -> Array:
