@@ -99,7 +99,7 @@ class Tape:
         if isinstance(length, int):
             return length
         return functools.reduce(
-            np.multiply, [self.record("size", INDEX, detail=x) for x in length.names], length.factor
+            operator.mul, [self.record("size", INDEX, detail=x) for x in length.names], length.factor
         )
 
     def positions(self, shape: Shape, axis: int) -> Traced:
