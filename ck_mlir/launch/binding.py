@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ck_mlir.dtypes import DType, f32
+from ck_mlir.dtypes import DType, f32, i32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import check_distinct_elements, is_scalar
 from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
-from ck_mlir.tracing import as_i32
+from ck_mlir.tracing import as_whole
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,10 @@ def scalar_bits(parameter: Parameter, value: Any) -> int:
     dtype: DType = parameter.dtype
     if dtype.is_float and isinstance(value, int) and abs(value) > sys.float_info.max:
         raise OperandError(f"{parameter.name} has {value.bit_length()} bits, too large for {dtype}. Pass math.inf.")
+    if not dtype.is_float:
+        value = as_whole(value, dtype if dtype.bits >= 32 else i32, parameter.name)
     with np.errstate(over="ignore"):
-        number = np.array(value if dtype.is_float else as_i32(value, parameter.name)).astype(dtype.numpy)
+        number = np.array(value).astype(dtype.numpy)
     return int(number.view(f"i{dtype.size}"))
 
 

@@ -6,7 +6,7 @@ from ck_mlir.tracing.elementwise import primitive
 from ck_mlir.tracing.reductions import first_position, flat_positions
 from ck_mlir.tracing.slices import fixed_length, gather, windows
 from ck_mlir.tracing.steps import PRIMITIVES, Function, Step
-from ck_mlir.tracing.tape import Tape, as_i32
+from ck_mlir.tracing.tape import Tape, as_i32, as_whole
 from ck_mlir.tracing.traced import ATTRIBUTES, Traced
 from ck_mlir.tracing.tracer import apply_elementwise, guarded, trace
 
@@ -22,6 +22,7 @@ __all__ = [
     "as_axes",
     "as_axis",
     "as_i32",
+    "as_whole",
     "first_position",
     "fixed_length",
     "flat_positions",

@@ -113,3 +113,21 @@ def test_the_manifest_stays_within_hips_limit(dynamic, tmp_path):
         x, y, z = (eval(str(count), {"b0": batches}) for count in launch["grid"])
         assert x * launch["block"][0] < 2**32 and y < 2**16 and z == 1
         assert x * (y - 1) < batches <= x * y
+
+
+@on_the_emulator
+@pytest.mark.parametrize(("kind", "value"), [("i64", -(2**40) - 1), ("u64", 2**64 - 2), ("u32", 2**32 - 2)])
+def test_an_integer_scalar_has_its_types_range(gpu, call, kind, value):
+    held, x = f"i{kind[1:]}", np.ones(4, f"{kind[0]}{int(kind[1:]) // 8}")
+    tensor, typed = f"tensor<4x{held}>", f'ck.dtype = "{kind}"'
+    linalg = f"""
+    func.func @f(%x: {tensor} {{{typed}}}, %y: {held} {{{typed}}}, %out: {tensor} {{{typed}, ck.role = "output"}})
+        -> {tensor} {{
+      %all = linalg.fill ins(%y : {held}) outs(%out : {tensor}) -> {tensor}
+      %sum = arith.addi %x, %all : {tensor}
+      return %sum : {tensor}
+    }}"""
+    kernel = ck.compile(linalg, gpu.target)
+    assert call(kernel, x, value).tolist() == [value + 1] * 4
+    with pytest.raises(ck.OperandError, match=f"{kind[1:]}-bit integer"):
+        call(kernel, x, value << 24)
