@@ -95,9 +95,12 @@ class Kernel:
     def resources(self) -> Resources:
         return read_resources(self._program, self.hsaco)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the binaries, and a manifest of their launches, for `ck.load` or a host of your own."""
-        export.write(as_path(folder, "folder"), self._parts)
+    def save(self, folder: str | os.PathLike[str], *, header: str | None = None) -> None:
+        """Write the binaries, and a manifest of their launches, for `ck.load` or a host of your own.
+
+        With `header="name"`, also write kernel.h, whose C function `name_launch` runs the kernel on a stream.
+        """
+        export.write(as_path(folder, "folder"), self._parts, header)
 
     def dump(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write every stage to a numbered file: the linalg, our stages, IREE's phases, LLVM IR, ISA and binaries."""

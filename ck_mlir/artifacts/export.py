@@ -7,7 +7,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from ck_mlir.artifacts import manifest, upgrades
+from ck_mlir.artifacts import header, manifest, upgrades
 from ck_mlir.artifacts.documents import Format
 from ck_mlir.artifacts.parts import Parts
 from ck_mlir.compiler import Binary
@@ -16,11 +16,13 @@ from ck_mlir.files import replace_file
 
 _FORMAT = Format("ck_mlir kernel", 2, "Pass a folder that kernel.save wrote, or save the kernel again.")
 _MANIFEST, _VMFB, _HSACO, _PTX, _MLIR = (f"kernel.{suffix}" for suffix in ("json", "vmfb", "hsaco", "ptx", "mlir"))
+_HEADER = "kernel.h"
 # The words of /proc/cpuinfo that name instructions which a compiler may use.
 _INSTRUCTION_SET = re.compile(r"(?:avx|amx|sse|ssse|fma|f16c|bmi|gfni|asimd|sve|sme|fphp|bf16|i8mm)\w*")
 
 
-def write(folder: Path, parts: Parts) -> None:
+def write(folder: Path, parts: Parts, header_name: str | None = None) -> None:
+    source = None if header_name is None else header.write(parts, header_name)
     family, binary = parts.program.target.family, parts.binary
     ptx = binary.assembly.encode() if family == "hopper" and binary.assembly else None
     contents = {_VMFB: binary.vmfb, _HSACO: binary.hsaco, _PTX: ptx, _MLIR: parts.linalg.encode()}
@@ -34,6 +36,7 @@ def write(folder: Path, parts: Parts) -> None:
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _replace_header(folder / _HEADER, source)
         for name in contents.keys() - files.keys():  # of a kernel for another target
             (folder / name).unlink(missing_ok=True)
         for name, content in files.items():
@@ -41,6 +44,17 @@ def write(folder: Path, parts: Parts) -> None:
         _FORMAT.write(folder / _MANIFEST, body)
     except OSError as error:
         raise Error(f"cannot save the kernel in {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def _replace_header(path: Path, source: bytes | None) -> None:
+    """An earlier kernel's header must not outlive it. A file of that name that we did not write is the user's."""
+    is_foreign = path.exists() and not (path.is_file() and header.is_written_by_us(path.read_bytes()))
+    if source and is_foreign:
+        raise Error(f"{path} exists, and kernel.save did not write it. Move it, or choose another folder.")
+    if source:
+        replace_file(path, source)
+    elif not is_foreign:
+        path.unlink(missing_ok=True)
 
 
 def read(folder: Path) -> Parts:
