@@ -4,6 +4,7 @@ import pytest
 
 import support
 from ck_mlir.runtime import open_device
+from real_hip import machine
 
 CDNA = ("gfx908", "gfx90a", "gfx942", "gfx950")
 
@@ -11,6 +12,11 @@ CDNA = ("gfx908", "gfx90a", "gfx942", "gfx950")
 def pytest_addoption(parser):
     parser.addoption("--device", help="run the numerical tests on this device (hip, cuda) in place of the emulator")
     parser.addoption("--draws", type=int, default=1, help="multiply the number of random cases")
+    parser.addoption("--rocm", help="the folder of the real HIP for tests/real_hip, which then cannot be skipped")
+
+
+def pytest_report_header(config):
+    return None if machine.find_rocm(config.getoption("--rocm")) else machine.NOT_INSTALLED
 
 
 def pytest_generate_tests(metafunc):

@@ -21,6 +21,12 @@ class EmulatedGpu:
     device, target = "emulator:gfx942", "gfx942"
     takes_any_strides = True
 
+    def installed(self, monkeypatch):
+        monkeypatch.setattr(dlpack, "library_of", {EmulatedTensor: self}.get)
+        monkeypatch.setattr(dlpack.tensors, "owner_of", {EmulatedTensor: self}.get)
+        monkeypatch.setattr(EmulatedTensor, "__dlpack__", None, raising=False)
+        return self
+
     def empty(self, example, shape, strides, dtype):
         buffer = open_device(self.device).allocate(math.prod(shape) * dtype.size)
         return EmulatedTensor(buffer.address, tuple(shape), tuple(strides), dtype, self.device, False, buffer)

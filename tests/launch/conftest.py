@@ -2,9 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ck_mlir import dlpack
 from ck_mlir.runtime import open_device
-from gpu_tensors import EmulatedGpu, EmulatedTensor, torch_gpu
+from gpu_tensors import EmulatedGpu, torch_gpu
 
 
 @pytest.fixture(params=["emulator", "torch", "cupy"])
@@ -14,8 +13,4 @@ def gpu(request, monkeypatch):
     if request.param == "cupy":
         cupy, target = pytest.importorskip("cupy"), open_device("auto").target
         return SimpleNamespace(target=target, put=cupy.asarray, get=cupy.asnumpy, cut=lambda x, index: x[index])
-    library = EmulatedGpu()
-    monkeypatch.setattr(dlpack, "library_of", {EmulatedTensor: library}.get)
-    monkeypatch.setattr(dlpack.tensors, "owner_of", {EmulatedTensor: library}.get)
-    monkeypatch.setattr(EmulatedTensor, "__dlpack__", None, raising=False)
-    return library
+    return EmulatedGpu().installed(monkeypatch)
