@@ -10,7 +10,7 @@ from typing import Any
 from ck_mlir.api.specialization import Scheduled, run
 from ck_mlir.arguments import refuse
 from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
-from ck_mlir.ops.calls import Call, Constants, Slot, split_call
+from ck_mlir.ops.calls import Call, Slot, split_call
 from ck_mlir.ops.formula import Formula, Fused
 from ck_mlir.ops.group_norm import GroupNorm, GroupNormBackward
 from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
@@ -19,6 +19,8 @@ from ck_mlir.ops.reduce import Reduce, ReduceBackward
 from ck_mlir.ops.rms_norm import RmsNorm, RmsNormBackward
 from ck_mlir.ops.softmax import Softmax, SoftmaxBackward
 from ck_mlir.tracing import Traced
+
+_REMEMBERED_FORMS = 64
 
 
 def fuse(function: Callable[..., Any]) -> Any:
@@ -45,10 +47,14 @@ def _eager(op: type[Formula], function: Callable[..., Any]) -> Any:
     """Inside a fused function, the call is traced into that."""
     keyed = {"function": function} if op is Fused else {}  # only a user's function can change between calls
 
-    def describe(
-        *operands: Any, slots: tuple[Slot, ...], constants: Constants, out: Any, out_dtype: Any, **_: Any
-    ) -> Formula:
-        return op._describe(operands, Call(function, slots, constants), out, out_dtype)
+    @functools.lru_cache(_REMEMBERED_FORMS)
+    def describer(slots: tuple[Slot, ...], names: tuple[Slot, ...]) -> Callable[..., Formula]:
+        """One for each form of call. It is part of a call's key, so that need not spell out the form."""
+
+        def describe(*operands: Any, values: tuple[Any, ...], out: Any, out_dtype: Any, **_: Any) -> Formula:
+            return op._describe(operands, Call(function, slots, dict(zip(names, values, strict=True))), out, out_dtype)
+
+        return describe
 
     @functools.wraps(function)
     def call(
@@ -59,11 +65,12 @@ def _eager(op: type[Formula], function: Callable[..., Any]) -> Any:
         schedule: Scheduled = None,
         **options: Any,
     ) -> Any:
-        if any(isinstance(x, Traced) for x in (*arguments, *options.values())):
-            return _inlined(function, arguments, options, out=out, out_dtype=out_dtype, schedule=schedule)
         operands, slots, constants = split_call(function, arguments, options)
-        settings = {"slots": slots, "constants": constants, "out_dtype": out_dtype, **keyed}
-        return run(describe, operands, settings, out, device, schedule)
+        for operand in operands:
+            if isinstance(operand, Traced):
+                return _inlined(function, arguments, options, out=out, out_dtype=out_dtype, schedule=schedule)
+        settings = {"values": tuple(constants.values()), "out_dtype": out_dtype, **keyed}
+        return run(describer(slots, tuple(constants)), operands, settings, out, device, schedule)
 
     return call
 

@@ -77,6 +77,8 @@ def of_option(value: Any) -> Hashable:
     """Of a keyword argument, whose value is compiled in."""
     if value is None or isinstance(value, str) or type(value) is int:
         return value
+    if type(value) in _PLAIN_SCALARS:
+        return _of_constant(value, 0)
     if isinstance(value, list | tuple):
         return tuple(map(of_option, value))
     if isinstance(value, RowReduction):

@@ -15,9 +15,10 @@ import numpy as np
 from ck_mlir.dlpack import TensorView
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import TensorType
+from ck_mlir.tracing import Traced
 
 Slot = int | str  # an argument's position, or its keyword
-Constants = tuple[tuple[Slot, Any], ...]
+Constants = Mapping[Slot, Any]
 
 _NUMBERS = (int, float, np.generic, list)  # numpy reads a list as a tensor
 _TRUTHS = (bool, np.bool_, np.flexible)
@@ -31,19 +32,28 @@ def split_call(
     operands: dict[Slot, Any] = {}
     constants: dict[Slot, Any] = {}
     for position, value in enumerate(arguments):
-        is_operand = _is_tensor(value) or (isinstance(value, _NUMBERS) and not isinstance(value, _TRUTHS))
-        (operands if is_operand else constants)[position] = value
-    named = [name for name, value in options.items() if _is_tensor(value)]
+        kind: type = type(value)
+        (operands if _is_operand(kind, True) else constants)[position] = value
+    named = []
+    for name, value in options.items():
+        kind = type(value)
+        if _is_operand(kind, False):
+            named.append(name)
+        else:
+            constants[name] = value
     if len(named) > 1:  # a kernel takes them in the function's order, whatever the call's
         order = _variables(getattr(function, "__code__", None))
         named.sort(key=lambda name: order.get(name, len(order)))
-    operands.update((name, options[name]) for name in named)
-    constants.update((name, value) for name, value in options.items() if name not in operands)
-    return tuple(operands.values()), tuple(operands), tuple(constants.items())
+    for name in named:
+        operands[name] = options[name]
+    return tuple(operands.values()), tuple(operands), constants
 
 
-def _is_tensor(value: Any) -> bool:
-    return hasattr(type(value), "__dlpack__") or isinstance(value, TensorType | TensorView)
+@functools.lru_cache(256)
+def _is_operand(kind: type, is_positional: bool) -> bool:
+    if hasattr(kind, "__dlpack__") or issubclass(kind, TensorType | TensorView | Traced):
+        return True
+    return is_positional and issubclass(kind, _NUMBERS) and not issubclass(kind, _TRUTHS)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -76,7 +86,7 @@ class Call:
         return getattr(self.function, "__name__", "the function")
 
     def __call__(self, operands: Sequence[Any]) -> Any:
-        given = dict((*zip(self.slots, operands, strict=True), *self.constants))
+        given = {**dict(zip(self.slots, operands, strict=True)), **self.constants}
         arguments = [given[position] for position in range(sum(isinstance(slot, int) for slot in given))]
         options = {slot: value for slot, value in given.items() if isinstance(slot, str)}
         if signature := _signature(self.function):
