@@ -4,10 +4,10 @@ import dataclasses
 import re
 
 import pytest
-from programs import generate, judge, judge_seeds
-from programs.scalars import FLOAT_OPS, INTEGER_OPS
 
 from ck_mlir import pipelines
+from programs import generate, judge, judge_seeds
+from programs.scalars import FLOAT_OPS, INTEGER_OPS
 
 BATCH = 20
 

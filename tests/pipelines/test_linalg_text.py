@@ -12,10 +12,14 @@ from support import ROOT, assert_close, bf16, f32, i8, random, reseed, target_of
 EXAMPLES = ROOT / "examples"
 
 
-def run(text, device, *arguments):
-    kernel = ck.compile(text, target_of(device))
-    assert kernel.schedule.pipeline == "tiled"
-    return kernel(*arguments, device=device)
+def run(text, device, *arguments, **options):
+    try:
+        kernel = ck.compile(text, target_of(device), "pipeline=tiled")
+    except ck.ScheduleError as refusal:
+        if not device.startswith("emulator:gfx9") and "that the main loop can use" in str(refusal):
+            pytest.skip(str(refusal))  # the chip multiplies no such type, as test_capabilities.py checks
+        raise
+    return kernel(*arguments, device=device, **options)
 
 
 def test_an_epilogue_that_the_library_does_not_know(device):
@@ -184,7 +188,7 @@ def test_a_row_result_that_ignores_its_sum_is_added_once(device):
       return %c, %r : {SQUARE}, {row}
     }}"""
     a, d, out = np.rint(random(8, 8, dtype=f32)), random(8, dtype=f32), (np.zeros((8, 8), f32), np.ones(8, f32))
-    c, r = ck.compile(text, target_of(device), "pipeline=tiled")(a, d, out=out, device=device)
+    c, r = run(text, device, a, d, out=out)
     np.testing.assert_array_equal(c, a + a @ a)
     np.testing.assert_array_equal(r, 1 + d)
 
@@ -355,3 +359,24 @@ def test_an_ops_own_linalg_compiles_to_the_same_code():
         ck.Gemm.like(random(40, 64), random(48, 64).T, random(48), epilogue=lambda c, d: c + d), "gfx942"
     )
     assert ck.compile(kernel.mlir, "gfx942").hsaco == kernel.hsaco
+
+
+@pytest.mark.parametrize("remainder", ["remui", "remsi"])
+def test_a_remainder_of_a_falling_sequence(remainder, device):
+    """2^32 - 16 is a multiple of 3, and -16 is not."""
+    text = f"""
+    func.func @f(%a: tensor<9xi32>) -> tensor<9xi32> {{
+      %empty = tensor.empty() : tensor<9xi32>
+      %r = linalg.map ins(%a : tensor<9xi32>) outs(%empty : tensor<9xi32>) (%x: i32, %unused: i32) {{
+        %step = arith.constant -16 : i32
+        %start = arith.constant 144 : i32
+        %three = arith.constant 3 : i32
+        %fall = arith.muli %x, %step : i32
+        %value = arith.addi %fall, %start : i32
+        %left = arith.{remainder} %value, %three : i32
+        linalg.yield %left : i32
+      }}
+      return %r : tensor<9xi32>
+    }}"""
+    x = np.arange(9, dtype=np.int32)
+    np.testing.assert_array_equal(run(text, device, x), (144 - 16 * x) % 3)

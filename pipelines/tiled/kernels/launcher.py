@@ -101,6 +101,8 @@ class Launcher:
             "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
             f"workgroup_size = [{dispatch.threads}, 1, 1] subgroup_size = {self.target.wave_size}>"
         )
+        # Without this, IREE would merge two variants' kernels where their code is the same, and one name would go.
+        function.attributes["ck.symbol"] = ir.StringAttr.get(dispatch.symbol)
         if attributes:
             pairs = [ir.ArrayAttr.get([ir.StringAttr.get(str(x)) for x in pair]) for pair in attributes.items()]
             function.attributes["passthrough"] = ir.ArrayAttr.get(pairs)

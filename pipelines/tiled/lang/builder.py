@@ -107,6 +107,10 @@ class Builder:
             return (arith.extui if atom.low >= 0 else arith.extsi)(mlir.integer(64), self._atom(atom, 32))
         if not atom.function:
             return self.once(atom.text)
+        if atom.function == "%" and atom.arguments[1].is_constant and int(atom.arguments[1]).bit_count() > 1:
+            # IREE folds some remainders wrongly, as vectors.py explains. This form serves on the host too.
+            whole, divisor = map(self.integer, atom.arguments)
+            return self.once(atom.text, lambda: arith.subi(whole, arith.muli(arith.divui(whole, divisor), divisor)))
         return self.once(
             atom.text,
             lambda: mlir.create(_INSTRUCTIONS[atom.function], mlir.integer(32), *map(self.integer, atom.arguments)),

@@ -11,6 +11,15 @@ from iree.compiler.dialects import vector
 from ck_mlir import mlir
 from ck_mlir.mlir import Type, Value
 
+_HIDDEN_FROM_IREE = {
+    # On GPUs it would swap these for ones that drop NaN.
+    "arith.maximumf": "llvm.intr.maximum",
+    "arith.minimumf": "llvm.intr.minimum",
+    # It reads -16 as 2^32 - 16, which 3 divides, and so would fold (144 - 16 * x) % 3 to 0.
+    "arith.remui": "llvm.urem",
+    "arith.remsi": "llvm.srem",
+}
+
 
 def of(length: int, element: Type) -> Type:
     return ir.VectorType.get([length], held_as(element))
@@ -34,9 +43,9 @@ def bitcast(value: Value, result: Type) -> Value:
 
 
 def apply(name: str, result: Type, *operands: Value, **attributes: Any) -> Value:
-    """An element-wise op. On GPUs IREE would swap arith's maximum and minimum for ones that drop NaN."""
-    if name in ("arith.maximumf", "arith.minimumf"):
-        return mlir.create(f"llvm.intr.{name[6:-1]}", result, *operands)
+    """An element-wise op."""
+    if name in _HIDDEN_FROM_IREE:
+        return mlir.create(_HIDDEN_FROM_IREE[name], result, *operands)
     return mlir.create(name, result, *operands, **attributes)
 
 

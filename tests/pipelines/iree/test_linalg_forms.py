@@ -5,13 +5,13 @@ import re
 
 import numpy as np
 import pytest
-from programs import judge_text
 
 import ck_mlir as ck
 from ck_mlir import pipelines
 from ck_mlir.pipelines import host
 from ck_mlir.pipelines.iree import gpu, grids
 from ck_mlir.targets import as_target
+from programs import judge_text
 from support import bf16, f16, f32, random, target_of, wide
 
 IREE = ck.Schedule(pipeline="iree")

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+
 from programs import judge_text
 from programs.scalars import FLOAT_OPS
-
 from support import random
 
 TYPES = {"f32": np.float32, "f64": np.float64}

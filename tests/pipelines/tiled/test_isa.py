@@ -100,7 +100,7 @@ def test_cks_conv_is_one_kernel(chip):
 
 
 def test_cks_conv_loop():
-    assert_loop(ck.compile(cks_conv(), "gfx942", "block=128x256x32,mma=32x32x8"), "conv", 32, 104, waves=2)
+    assert_loop(ck.compile(cks_conv(), "gfx942", "block=128x256x32,mma=32x32x8"), "conv", 32, 100, waves=2)
 
 
 def test_gfx950_uses_its_own_instructions():

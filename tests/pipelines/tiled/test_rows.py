@@ -56,10 +56,23 @@ def test_parts_of_a_softmax_merge_whatever_they_hold(name, dtype, device):
     np.testing.assert_allclose(result, weights / weights.sum(-1, keepdims=True), 1e-5 if dtype == f32 else 5e-3, 1e-30)
 
 
+def test_columns_that_are_streamed_backwards_through_groups_of_three_runs(device):
+    x = random(1, 7, 7, 12)
+    groups = wide(x)[0].reshape(49, 2, 6)
+    expected = (groups - groups.mean((0, 2), keepdims=True)) / groups.std((0, 2), keepdims=True)
+    result = run(ck.GroupNorm.like(x, groups=2, layout="NHWC"), "block=64x32x1,waves=1x1", device, x)
+    np.testing.assert_allclose(result.reshape(groups.shape), expected, rtol=1e-3, atol=1e-4)
+
+
 def test_split_statistics_take_one_pass_and_an_argmax_two():
     x, many = shaped(4, 4096), SCHEDULES["many parts, some empty"]
     assert len(launches(ck.LayerNorm.like(x), "gfx942", many)) == len(launches(ck.Softmax.like(x), "gfx942", many)) == 3
     assert len(launches(ck.Reduce.like(x, "max", axes=1, return_indices=True), "gfx942", many)) == 4
+
+
+def test_two_variants_keep_their_own_names_for_a_kernel_that_they_have_in_common():
+    kernel = ck.compile(ck.Reduce.like(shaped(8, 64), "sum", axes=0, dynamic=0), "sm_90a", "block=64x32x1,split_k=9")
+    assert all(f".entry {name}(" in kernel.asm for name in ("reduce_aligned_1", "reduce_1"))
 
 
 def test_a_cluster_shares_a_row_in_one_launch():

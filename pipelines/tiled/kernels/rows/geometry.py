@@ -45,7 +45,7 @@ class Geometry:
         self.width, self.layout = self._lay_out(traffic.width, target.wave_size)
         self.spans = traffic.spans if self.width == traffic.width else [Span(stage.columns)]
         self.steps = maximum(ceil_div(self.spans[0].columns, self.parts * self.block[COLUMN]), 1)
-        self.row_tiles = ceil_div(stage.rows, self.block[ROW])
+        self.row_tiles = maximum(ceil_div(stage.rows, self.block[ROW]), 1)  # no launch may be empty
         # Between passes, many elements are held as they were loaded, and few as f32.
         self.repacks = stage.passes > 1 and self.layout.register_count * len(traffic.loads) > _HELD_AS_F32
         self.registers = self._estimate_registers(traffic, riders)

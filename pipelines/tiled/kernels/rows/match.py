@@ -47,6 +47,8 @@ def match(graph: Graph, scratch: Scratch, split_rows: Container[Index] = ()) -> 
     for reduction in graph.reductions:
         if str(reduction.term.type) not in _TOTAL_TYPES:
             raise Unsupported(f"a reduction is in {reduction.term.type}, and not in {', '.join(_TOTAL_TYPES)}")
+        if _is_matrix_product(reduction):
+            raise Unsupported("a reduction reuses two tensors as a GEMM does, but is not a sum of products of the two")
     stages, stores = _Stages(scratch, split_rows), list(graph.stores)
     if len({store.tensor for store in stores}) == len(stores):  # otherwise their order matters
         stores.sort(key=lambda store: not reduces(store.value))
@@ -173,6 +175,13 @@ class _Stages:
         outermost = [node for node in walk([store.value], stop=per_row) if node in per_row]
         loaded = {node: read_back(self._store_early(node, rows), {}, ALWAYS) for node in outermost}
         return replace(store, value=replaced(store.value, loaded))
+
+
+def _is_matrix_product(reduction: Reduction) -> bool:
+    """Whether it reads two tensors that each lack a loop which the other has. This family would load both anew."""
+    terms = [*loads(reduction.term), *reduces(reduction.term)]
+    kept = {x.variables.intersection(reduction.kept) for x in terms if x.variables & reduction.over.keys()}
+    return any(a - b and b - a for a, b in itertools.combinations(kept, 2))
 
 
 def _leading_use(store: Store) -> Reduce | None:
