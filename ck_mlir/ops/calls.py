@@ -32,12 +32,10 @@ def split_call(
     operands: dict[Slot, Any] = {}
     constants: dict[Slot, Any] = {}
     for position, value in enumerate(arguments):
-        kind: type = type(value)
-        (operands if _is_operand(kind, True) else constants)[position] = value
+        (operands if _is_operand(type(value), True) else constants)[position] = value
     named = []
     for name, value in options.items():
-        kind = type(value)
-        if _is_operand(kind, False):
+        if _is_operand(type(value), False):
             named.append(name)
         else:
             constants[name] = value
@@ -49,11 +47,13 @@ def split_call(
     return tuple(operands.values()), tuple(operands), constants
 
 
-@functools.lru_cache(256)
-def _is_operand(kind: type, is_positional: bool) -> bool:
+def _takes(kind: type, is_positional: bool) -> bool:
     if hasattr(kind, "__dlpack__") or issubclass(kind, TensorType | TensorView | Traced):
         return True
     return is_positional and issubclass(kind, _NUMBERS) and not issubclass(kind, _TRUTHS)
+
+
+_is_operand: Callable[[type, bool], bool] = functools.lru_cache(256)(_takes)
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
