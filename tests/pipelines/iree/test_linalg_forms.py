@@ -115,7 +115,8 @@ RARE = {
     "forall": """%r = scf.forall (%i, %j) = (0, 1) to (4, 6) step (2, 3) shared_outs(%o = %x) -> !t {
         %part = tensor.extract_slice %x[%i, %j] [2, 2] [1, 1] : !t to tensor<2x2xf32>
         %twice = arith.addf %part, %part : tensor<2x2xf32>
-        scf.forall.in_parallel { tensor.parallel_insert_slice %twice into %o[%i, %j] [2, 2] [1, 1] : tensor<2x2xf32> into !t } }""",
+        scf.forall.in_parallel {
+          tensor.parallel_insert_slice %twice into %o[%i, %j] [2, 2] [1, 1] : tensor<2x2xf32> into !t } }""",
     "while": """%limit = arith.constant 50.0 : f32
         %r = scf.while (%t = %x) : (!t) -> !t {
           %i = arith.constant 1 : index
@@ -173,7 +174,8 @@ def test_one_op_may_read_many_tensors_with_run_time_strides(count, rank, cpu_or_
     arguments = ", ".join(f"%x{i}: !t {{{notes(f'x{i}')}}}" for i in range(count))
     sums = " ".join(f"%s{i} = arith.addf {f'%s{i - 1}' if i > 1 else '%x0'}, %x{i} : !t" for i in range(1, count))
     text = f"""!t = tensor<{"?x" * rank}f32>
-        func.func @f({arguments}, %out: !t {{{notes("out")}, ck.role = "output"}}) -> !t {{ {sums} return %s{count - 1} : !t }}"""
+        func.func @f({arguments}, %out: !t {{{notes("out")}, ck.role = "output"}}) -> !t {{
+          {sums} return %s{count - 1} : !t }}"""
     terms, out = [np.array(np.rint(random(*[3] * rank, dtype=f32))) for _ in range(count)], np.empty([3] * rank, f32)
     np.testing.assert_array_equal(run(text, cpu_or_gpu, *terms, out=out), sum(terms))
 
