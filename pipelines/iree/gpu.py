@@ -11,11 +11,12 @@ from iree.compiler.dialects import iree_codegen, iree_gpu
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation
-from ck_mlir.pipelines.iree import build, panels
+from ck_mlir.pipelines.iree import build, numerics, panels
 from ck_mlir.pipelines.iree.contraction import Contraction
 from ck_mlir.pipelines.iree.panels import Panels
 from ck_mlir.pipelines.iree.spec import THREAD_GRID, Spec, intrinsic
 from ck_mlir.pipelines.program import widest_grid
+from ck_mlir.targets import Target
 
 
 def fits_one_launch(contraction: Contraction, spec: Spec) -> bool:
@@ -48,7 +49,7 @@ def lower_directly(contraction: Contraction, spec: Spec) -> None:
     order = [loop for kind in "bmnk" for loop in contraction.loops[kind]]
     operands = contraction.a, contraction.b, contraction.c
     maps = [build.projection(len(order), [order.index(loop) for loop in build.loops_of(x.map)]) for x in operands]
-    epilogue = _epilogue(contraction.op)
+    epilogue = _epilogue(contraction.op, spec.target)
     with ir.InsertionPoint(epilogue or contraction.op):
         zeros = build.zeros(contraction.c.value.type.shape, mlir.element(contraction.c.dtype))
         product = build.generic([contraction.a.value, contraction.b.value], zeros, maps, contraction.multiply_add)
@@ -70,7 +71,7 @@ def lower_through_panels(contraction: Contraction, spec: Spec) -> None:
         contraction.op.result.replace_all_uses_with(tiles.unpack(product))
 
 
-def _epilogue(product: Operation) -> Operation | None:
+def _epilogue(product: Operation, target: Target) -> Operation | None:
     """The element-wise op that alone consumes the product."""
     users = build.users(product.result)
     if len(users) != 1:
@@ -81,6 +82,8 @@ def _epilogue(product: Operation) -> Operation | None:
     maps = build.maps_of(op)
     is_plain = maps[operand].is_permutation and all(x.is_projected_permutation for x in maps)
     is_arithmetic = all(x.operation.name.startswith(("arith.", "math.", "linalg.yield")) for x in build.nested(op))
+    if any(numerics.needs_plain_loops(x, target) for x in build.nested(op)):
+        return None
     return op if is_plain and is_arithmetic and build.overwrites(op, len(op.inputs)) else None
 
 

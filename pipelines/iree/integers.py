@@ -1,4 +1,4 @@
-"""Integer ops that IREE lacks, or that can end the process on the CPU: a division by zero is undefined, not fatal."""
+"""Integer ops that IREE lacks or folds wrongly, or that can end the process, as a division by zero does."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from ck_mlir.pipelines.iree.scalar import Scalar
 
 
 def _divide(name: str, x: Scalar, y: Scalar) -> Scalar:
+    if name.startswith("arith.rem"):  # IREE takes -16 * i + 144 for a multiple of 3, and would fold its remainder
+        return x - _divide(name.replace("rem", "div"), x, y) * y
     if (build.constant_of(y.value) or 0) > 0 and getattr(y.type, "width", 64) > 1:
         return x.apply(name, y)
     if name.endswith("ui"):
         return x.apply(name, y.apply("arith.maxui", 1))
     # The least integer divided by -1 traps too.
-    result = x.apply(name, (y.equals(0) | y.equals(-1)).select(1, y))
-    return y.equals(-1).select(-x, result) if name == "arith.divsi" else result
+    return y.equals(-1).select(-x, x.apply(name, (y.equals(0) | y.equals(-1)).select(1, y)))
 
 
 def _rounded_quotient(x: Scalar, y: Scalar, upward: bool) -> Scalar:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, func, stream
+from iree.compiler.dialects import flow, func, stream, util
 
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError
@@ -31,6 +29,9 @@ class Launcher:
     def launch(self, workgroups: Size, destinations: Sequence[Value], body: Callable[[], None]) -> list[Value]:
         """The destinations after `body` has stored to them. One that is not a `tensor.empty` is updated in place."""
         name = f"{self._name}_{self._count}"
+        # IREE spends much time on each executable, but for NVIDIA it crashes on one with an unused kernel.
+        if not self._count or self._target.family == "hopper":
+            self._begin_executable(name)
         self._count += 1
         kernel = self._declare(name)
         with ir.InsertionPoint(kernel.entry_block):
@@ -46,23 +47,21 @@ class Launcher:
         dispatch = flow.DispatchOp(
             [x.type for x in destinations],
             [index(workgroups).value],
-            ir.ArrayAttr.get([ir.SymbolRefAttr.get([self._name, name])]),
-            operands,
+            ir.ArrayAttr.get([ir.SymbolRefAttr.get([self._executable, name])]),
+            list(map(_hidden, operands)),
             sizes(operands),
             sizes(destinations),
             tied_operands=ir.ArrayAttr.get([ir.IntegerAttr.get(mlir.index_type(), x) for x in tied]),
         )
         return list(dispatch.operation.results)
 
-    @functools.cached_property
-    def _functions(self) -> Any:
-        """The block that holds the kernels. They share one executable, since IREE spends much time on each."""
+    def _begin_executable(self, name: str) -> None:
         with ir.InsertionPoint(self._caller):
-            body = stream.ExecutableOp(self._name, sym_visibility="private").body.blocks.append()
+            body = stream.ExecutableOp(name, sym_visibility="private").body.blocks.append()
         with ir.InsertionPoint(body):
-            inner = ir.Operation.create("builtin.module", regions=1).regions[0].blocks.append()
+            self._functions = ir.Operation.create("builtin.module", regions=1).regions[0].blocks.append()
             mlir.effect("stream.executable.end")
-        return inner
+        self._executable = name
 
     def _declare(self, name: str) -> Operation:
         """An empty kernel. Its workload is its number of workgroups."""
@@ -79,6 +78,12 @@ class Launcher:
         )
         kernel.add_entry_block()
         return kernel
+
+
+def _hidden(operand: Value) -> Value:
+    """IREE would tell the kernel what divides an integer, and is wrong if that wraps or has a negative term."""
+    is_integer = isinstance(operand.type, ir.IntegerType | ir.IndexType)
+    return util.OptimizationBarrierOp([operand.type], [operand]).result if is_integer else operand
 
 
 def store(element: Scalar, destination: Value, position: Sequence[Size]) -> None:

@@ -31,6 +31,13 @@ def expand(module: ir.Module, target: Target) -> None:
                 build.replace(op, [x.value for x in results])
 
 
+def needs_plain_loops(op: Operation, target: Target) -> bool:
+    """Whether the op is spelled out with loops or 128-bit products, which IREE cannot put on vectors."""
+    name = op.operation.name
+    is_long = name in (*real_functions.IN_F64, "math.sincos") and name not in (*real_functions.IN_F32, "math.powf")
+    return name == "math.ipowi" or (is_long and not target.is_amd)
+
+
 def _feeds_product(op: Operation) -> bool:
     """IREE finds the matrix instruction by the very ops of a product."""
     return "compilation_info" in op.operation.parent.attributes
@@ -87,6 +94,8 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
     if name == "math.fpowi":
         return [_whole_power(x, operands[1], target)]
     is_approximate = "fastmath" in op.attributes and "afn" in str(op.attributes["fastmath"]) and x.type.width == 32
+    if name == "math.exp" and target.family == "hopper" and not is_approximate:  # IREE's f32 loses subnormal results
+        return [resize(resize(x, ir.F64Type.get()).apply(name), x.type)]
     if name in real_functions.IN_F64 and not target.is_amd and not (is_approximate and name == "math.exp2"):
         return [_real(name, operands, target)]
     return None

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from ck_mlir import pipelines
-from programs import generate, judge, judge_seeds
+from programs import compile_seeds, generate, judge, judge_seeds
 from programs.scalars import FLOAT_OPS, INTEGER_OPS
 
 BATCH = 20
@@ -32,6 +32,11 @@ def test_on_each_chip(seed, some_chip):
 @pytest.mark.draws(1)
 def test_through_the_iree_pipeline(seed, device):
     assert_right(range(3 * BATCH * seed + 2, 3 * BATCH * (seed + 1), 3), device, "iree")
+
+
+@pytest.mark.draws(1)
+def test_they_compile_for_hopper(seed):
+    assert ".entry" in compile_seeds(range(BATCH * seed, BATCH * (seed + 1)), "sm_90a", "iree")
 
 
 def test_programs_depend_on_their_seed_alone_and_use_every_op():

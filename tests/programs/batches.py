@@ -39,6 +39,15 @@ def judge_seeds(seeds, device, pipeline=None):
         return {seed: judge(program, device, pipeline, seed) for seed, program in programs.items()}
 
 
+def compile_seeds(seeds, target, pipeline=None):
+    """For a chip that is not at hand: the lowered programs' listing. Raises if the compiler fails."""
+    lowered = [
+        pipelines.lower(generate(seed).text, as_target(target), ck.Schedule(pipeline=pipeline)) for seed in seeds
+    ]
+    (flags,) = {x.flags for x in lowered if x.schedule.pipeline == "iree"}
+    return compiler.compile_module(_joined([x.module for x in lowered]), (*flags, "--mlir-disable-threading")).assembly
+
+
 def _joined(modules):
     with mlir.context():
         first, *others = map(mlir.parse, modules)

@@ -49,7 +49,7 @@ def repeat(w, x):
 
 
 def row_by_row(w, x):
-    if not x.rank or x.shape[0] > 9:
+    if not x.rank or x.shape[0] > 9 or 0 in x.shape:
         return None
     opening, name, counter, (whole,) = _loop(w, x.shape[0], [(x.name, x.type)])
     with w.region(opening):

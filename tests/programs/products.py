@@ -2,7 +2,7 @@
 
 from programs import scalars
 from programs.structured import accumulator_for, computable, generic, loops, maps, operand, start
-from programs.writer import RunTime, is_float, typed
+from programs.writer import INTEGERS, RunTime, is_float, typed
 
 # The subscripts of A, B and the result.
 _NAMED = {
@@ -93,7 +93,7 @@ def product(w, x):
 
 def windowed(w, x):
     fitting = [name for name, letters in _WINDOWS.items() if letters.index(",") == x.rank]
-    fitting = [name for name in fitting if not ("unsigned" in name and is_float(x.element))]
+    fitting = [name for name in fitting if not ("unsigned" in name and x.element not in INTEGERS)]
     if not fitting or 0 in x.shape:
         return None
     name, x = w.choice(fitting), computable(w, x)

@@ -63,7 +63,15 @@ def generic(w, inputs, outputs, subscripts, count, body):
 
 
 def _position(w, count):
-    return w.define(f"linalg.index {w.randrange(count)} : index"), "index"
+    """A loop's counter, or a small constant's remainder or quotient of `c1 * counter + c2`, which compilers analyse."""
+    at = w.define(f"linalg.index {w.randrange(count)} : index"), "index"
+    if w.chance(0.5):
+        return at
+    at = scalars.convert(w, at, w.choice(["index", "i32", "i8"]))
+    for op, numbers in (("muli", (-16, -3, -1, 3, 6, 100)), ("addi", (-1, -6, 0, 15, 120))):
+        at = scalars.emit(w, f"arith.{op}", [at, scalars.constant(w, at[1], w.choice(numbers))])
+    op = w.choice(["remui", "remui", "remsi", "divui", "divsi", "floordivsi"])
+    return scalars.emit(w, f"arith.{op}", [at, scalars.constant(w, at[1], w.choice([3, 3, 4, 5, 6]))])
 
 
 def _some_axes(w, rank):
@@ -89,7 +97,7 @@ def elementwise(w, x, into=None):
 
     def body(*elements):
         values = [*elements[: None if reads_old else len(inputs)]]
-        values += [_position(w, x.rank)] if x.rank and w.chance(0.15) else []
+        values += [_position(w, x.rank)] if x.rank and w.chance(0.2) else []
         return [scalars.expression(w, values, y.element) for y in outputs]
 
     *others, result = generic(w, inputs, outputs, [*subscripts, *[loops(order)] * len(outputs)], x.rank, body)

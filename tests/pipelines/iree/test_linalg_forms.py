@@ -78,6 +78,26 @@ def test_a_score_and_its_maximum_have_the_same_bits():
     np.testing.assert_array_equal(ck.attention(q, k, v, device="cpu"), v[best])
 
 
+@pytest.mark.parametrize("element", ["index", "i32"])
+def test_the_remainder_of_a_falling_position_is_not_folded(element, cpu_or_gpu):
+    cast = "arith.addi %i, %none : index" if element == "index" else "arith.index_cast %i : index to i32"
+    back = "arith.index_cast %rest : index to i32" if element == "index" else "arith.ori %rest, %rest : i32"
+    text = f"""func.func @f(%x: tensor<9xi32>) -> tensor<9xi32> {{
+      %none = arith.constant 0 : index
+      %step = arith.constant -16 : {element}
+      %first = arith.constant 144 : {element}
+      %three = arith.constant 3 : {element}
+      %r = tensor.generate {{ ^bb0(%i: index):
+        %at = {cast}
+        %scaled = arith.muli %at, %step : {element}
+        %falling = arith.addi %scaled, %first : {element}
+        %rest = arith.remui %falling, %three : {element}
+        %word = {back}
+        tensor.yield %word : i32 }} : tensor<9xi32>
+      return %r : tensor<9xi32> }}"""
+    np.testing.assert_array_equal(run(text, cpu_or_gpu, np.zeros(9, np.int32)), (144 - 16 * np.arange(9)) % 3)
+
+
 def test_undefined_elements_do_not_end_the_process():
     text = """!t = tensor<3xi32>
         func.func @f(%x: !t, %y: !t) -> !t {
