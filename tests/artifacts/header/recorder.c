@@ -51,7 +51,10 @@ CUresult cuLaunchKernel(CUfunction function, SHAPE, CUstream stream, void **para
 hipError_t hipGetDevice(int *number) { return *number = device, 0; }
 hipError_t hipModuleLoadData(hipModule_t *module, const void *code) { return loads++, *module = NULL, load_error; }
 hipError_t hipModuleUnload(hipModule_t module) { return 0; }
-hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) { return find(function, name); }
+hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) {
+    return find(function, name);
+}
+
 hipError_t hipStreamSynchronize(hipStream_t stream) { return 0; }
 
 hipError_t hipMemcpyHtoDAsync(void *destination, void *source, size_t bytes, hipStream_t stream) {
@@ -69,7 +72,9 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, SHAPE, hipStream_t stre
 #define GIVEN arguments
 #endif
 
-int workspace_bytes(const k_arguments *arguments, size_t count, size_t *bytes) { return k_workspace_bytes(GIVEN, bytes); }
+int workspace_bytes(const k_arguments *arguments, size_t count, size_t *bytes) {
+    return k_workspace_bytes(GIVEN, bytes);
+}
 
 int launch(const k_arguments *arguments, size_t count, void *workspace, size_t bytes, void *stream) {
     return k_launch(GIVEN, workspace, bytes, stream);

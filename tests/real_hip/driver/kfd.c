@@ -173,7 +173,9 @@ static void answer(unsigned number, void *request) {
     case _IOC_NR(AMDKFD_IOC_ALLOC_MEMORY_OF_GPU): allocate(request); break;
     case _IOC_NR(AMDKFD_IOC_MAP_MEMORY_TO_GPU): map(request); break;
     case _IOC_NR(AMDKFD_IOC_FREE_MEMORY_OF_GPU): release(request); break;
-    case _IOC_NR(AMDKFD_IOC_SET_XNACK_MODE): ((struct kfd_ioctl_set_xnack_mode_args *)request)->xnack_enabled = 0; break;
+    case _IOC_NR(AMDKFD_IOC_SET_XNACK_MODE):
+        ((struct kfd_ioctl_set_xnack_mode_args *)request)->xnack_enabled = 0;
+        break;
     case AVAILABLE_MEMORY_REQUEST: *(uint64_t *)request = MEMORY_BYTES; break;
     }
 }
