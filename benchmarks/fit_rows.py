@@ -24,7 +24,7 @@ from ck_mlir.pipelines.tiled.lowering import Source
 from ck_mlir.targets import as_target
 
 HOPPER = as_target("sm_90a")
-PULL = 0.001  # toward the figures that are shipped, which settles those that the timings say little about
+PULL = 0.002  # toward the figures that are shipped, which settles those that the timings say little about
 
 Timings = list[tuple[Callable[[Model], float], float]]  # of one problem: each schedule's estimate and time
 
@@ -52,10 +52,10 @@ def errors(model: Model, problems: list[Timings]) -> tuple[float, float]:
 def fit(shipped: Model, problems: list[Timings]) -> Model:
     def badness(model: Model) -> float:
         misfit, loss = errors(model, problems)
-        return 10 * misfit + loss + PULL * sum(np.log(x / vars(shipped)[name]) ** 2 for name, x in vars(model).items())
+        return 5 * misfit + loss + PULL * sum(np.log(x / vars(shipped)[name]) ** 2 for name, x in vars(model).items())
 
     best = shipped
-    for step in (2, 1.5, 1.5, 1.25, 1.25, 1.1, 1.1):
+    for step in (2, 1.5, 1.25, 1.25, 1.1):
         for name in list(vars(shipped))[1:]:  # memory_rate sets the scale
             options = [dataclasses.replace(best, **{name: getattr(best, name) * x}) for x in (1, step, 1 / step)]
             best = min(options, key=badness)

@@ -123,7 +123,10 @@ def pool(direction: str, kind: str, window: int, stride: int, *shape: Any) -> Pr
         return aten.max_pool2d_with_indices_backward(dy, x.to(dy.dtype), *theirs, [1, 1], False, indices)
 
     def of_avg(dy: Any) -> Any:
-        return aten.avg_pool2d_backward(dy, x.to(dy.dtype), *theirs, False, True, None)
+        # For the reference in f32, NCHW: torch 2.11 is wrong in NHWC with padding.
+        return aten.avg_pool2d_backward(
+            dy, x if dy.dtype == bf16 else x.float().contiguous(), *theirs, False, True, None
+        )
 
     if direction == "forward":
         return _problem(ck.Pool.like, (x,), pooled, kind, **ours)

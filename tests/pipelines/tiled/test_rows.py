@@ -71,7 +71,7 @@ def test_split_statistics_take_one_pass_and_an_argmax_two():
 
 
 def test_two_variants_keep_their_own_names_for_a_kernel_that_they_have_in_common():
-    kernel = ck.compile(ck.Reduce.like(shaped(8, 64), "sum", axes=0, dynamic=0), "sm_90a", "block=64x32x1,split_k=9")
+    kernel = ck.compile(ck.Reduce.like(shaped(64, 8).T, "sum", axes=0, dynamic=0), "sm_90a", "block=8x32x1,split_k=9")
     assert all(f".entry {name}(" in kernel.asm for name in ("reduce_aligned_1", "reduce_1"))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from ck_mlir.pipelines.tiled.lang.reduction import Sharers
 from ck_mlir.targets import CACHE_LINE, Target
 
 _COSTLY = 8  # instructions in a real function or a division
-_NEAREST_CACHE = 2**17  # bytes of it that shared loads can count on
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,19 @@ class Model:
     scatter_loss: float  # how much slower memory is for each further line that a wave's bytes are spread over
     thread_instructions: float  # beside those for its elements
     total_instructions: float  # for each total that a thread has a part in
+    repack_instructions: float  # for each element and later pass, where elements are held as they were loaded
+    nearest_cache: float  # the bytes of weights at which all their loads go to L2
     load_latency: float
     barrier_latency: float
     cluster_latency: float
-    cluster_loss: float  # the share of the chip that clusters leave idle
     launch_latency: float
     sharpness: float  # the higher, the better one bound hides the others
+    # Shares of the time that are lost beyond those bounds:
+    lone_loss: float  # by a workgroup that has a compute unit to itself, and loads only between its other work
+    weight_loss: float  # for each byte of a column's weights that comes from L2
+    stay_loss: float  # by workgroups that stay, and so end unevenly
+    cluster_loss: float  # by clusters, and twice if their size is not a power of two
+    padding_loss: float  # for the share of a block that lies beyond the row's end
 
 
 @functools.cache
@@ -72,13 +77,13 @@ class Cost:
             least += len(places) * size_of(access) / CACHE_LINE
         return touched, max(touched / least, 1) if least else 1
 
-    def bounds(self, geometry: Geometry, has_riders: bool, model: Model) -> dict[str, float]:
-        """How long it would take if only memory, only instructions or only latency held it back."""
+    def __call__(self, geometry: Geometry, has_riders: bool, model: Model) -> float:
+        """A blend of how long it would take if only memory, only instructions or only latency held it back."""
         stage, target, layout, parts = self._stage, self._target, geometry.layout, geometry.parts
         steps, tile = geometry.steps.evaluate(self._sizes), geometry.block[ROW] * geometry.block[COLUMN]
         tiles, elements = -(-self._rows // geometry.block[ROW]) * parts, self._rows * self._columns
-        units = target.compute_units * (1 - model.cluster_loss * (1 - 1 / geometry.cluster_size))
-        each = max(math.ceil(tiles / units), 1)
+        units = target.compute_units
+        each = -(-tiles // units)
         together = min(geometry.resident, each)
         lines, spread = self._lines(lanes := Layout(threads=layout.threads))
 
@@ -90,15 +95,18 @@ class Cost:
         partial = self._rows * parts * len(stage.totals) * geometry.needs_merging
         partial += geometry.workers * self._columns * self._riders if has_riders else 0
         moved = elements * (self._loaded * missed + self._stored) * (1 + model.scatter_loss * (spread - 1))
-        memory = (moved + 8 * partial) / (model.memory_rate * target.compute_units)
+        memory = (moved + 8 * partial) / (model.memory_rate * units)
 
         weights = self._shared * self._columns * (min(together, parts) / parts if geometry.stays else 1)
-        from_l2 = self._loaded * reads + self._stored + self._shared * min(weights / _NEAREST_CACHE, 1)
+        far_weights = self._shared * min(weights / model.nearest_cache, 1)
+        from_l2 = self._loaded * reads + self._stored + far_weights
         transfer = elements / tiles * from_l2 / model.unit_rate
 
         sharers, per_thread = self._sharers(lanes, COLUMN, target.wave_size), layout.register_count * steps
         totals = len(stage.totals) * layout.without(COLUMN).register_count
-        instructions = per_thread * (self._instructions + geometry.repacks * (stage.passes - 1) * 1.5)
+        instructions = per_thread * (
+            self._instructions + geometry.repacks * (stage.passes - 1) * model.repack_instructions
+        )
         instructions += model.thread_instructions * len(geometry.spans) / (1 + geometry.stays)
         instructions += totals * model.total_instructions * (len(sharers.distances) + 4 * (sharers.waves > 1)) / 9
         accesses = per_thread * lines * model.line_cost / target.wave_size
@@ -108,13 +116,11 @@ class Cost:
         loading = model.load_latency * (1 + (steps - 1) * stage.passes) + transfer
         working = len(stage.totals) * waits + issue
         alone = max(loading, working) if geometry.stays else loading + working
-        return {
-            "memory": max(memory, each * transfer),
-            "instructions": each * issue,
-            "latency": (math.ceil(each / together) + geometry.stays) * alone,
-        }
+        bounds = max(memory, each * transfer), each * issue, (-(-each // together) + geometry.stays) * alone
 
-    def __call__(self, geometry: Geometry, has_riders: bool, model: Model) -> float:
-        bounds = self.bounds(geometry, has_riders, model).values()
+        loss = model.stay_loss if geometry.stays else model.lone_loss / together
+        loss += model.weight_loss * far_weights + model.padding_loss * (1 - elements / (tiles * tile * steps))
+        loss += model.cluster_loss * min(geometry.cluster_size.bit_count(), 2) * (geometry.cluster_size > 1)
         launches = geometry.needs_merging * (1 + bool(self._stored))
-        return float(sum(x**model.sharpness for x in bounds) ** (1 / model.sharpness)) + launches * model.launch_latency
+        blend = float(sum(x**model.sharpness for x in bounds) ** (1 / model.sharpness))
+        return blend * (1 + loss) + launches * model.launch_latency

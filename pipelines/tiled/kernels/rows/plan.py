@@ -20,7 +20,7 @@ from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.kernel import RowKernel
 from ck_mlir.pipelines.tiled.kernels.rows.match import match
 from ck_mlir.pipelines.tiled.kernels.rows.split import split
-from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, Scratch, Stage
+from ck_mlir.pipelines.tiled.kernels.rows.stage import ROW, Scratch, Stage
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, ceil_div, index
 
@@ -93,7 +93,8 @@ class RowsPlan(Plan):
         """For LLVM. Left alone, NVIDIA's assembler takes so many registers that fewer rows are in flight."""
         if self._request.target.is_amd:
             return {}
-        is_tight = launch.stays or (launch.repacks and launch.layout.without(COLUMN).register_count == 1)
+        # With no barrier between the passes it would unpack early, and then spill.
+        is_tight = launch.stays or (launch.repacks and launch.block[ROW] == 1 and launch.lds_bytes > 0)
         return HopperCluster.attributes(launch.cluster_size) | ({"nvvm.minctasm": launch.resident} if is_tight else {})
 
     def emit(self, launcher: Launcher, name: str) -> None:
