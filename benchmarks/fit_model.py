@@ -7,22 +7,23 @@ that gpu.py reports on.
 """
 
 import dataclasses
+import math
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 import ck_mlir as ck
 from ck_mlir import dialects, mlir
-from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost, Model, model_of
+from ck_mlir.pipelines.tiled.kernels.contraction.model import Demand, Model, model_of
 from ck_mlir.pipelines.tiled.kernels.plan import Request
 from ck_mlir.pipelines.tiled.lowering import Source
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import Target, as_target
-from ck_mlir.tuning import Tuning
+from ck_mlir.tuning.results import Tuning
 
 SIZES = (
     (4, 6144, 4096),
@@ -39,26 +40,24 @@ SIZES = (
     (12288, 512, 1024),
 )
 CANDIDATES = 12
-PULL = 0.002  # toward the figures that are shipped, which settles those that the timings say little about
+PULL = 0.002  # toward the figures that a fit starts from, which settles those that the timings say little about
 
-Timings = Sequence[tuple[ck.Schedule, Cost, float]]
+Timings = Sequence[tuple[ck.Schedule, Demand, float]]
 
 
 def timings(tuning: Tuning, op: ck.Gemm, target: Target) -> Timings:
     timed = [trial for trial in tuning.trials if trial.milliseconds]
     with mlir.context():
         source = Source(dialects.build(op), target)
-        costs = [source.plans(Request(source.signature, target, x.schedule), {})[0].costs[0] for x in timed]
-    return [(trial.schedule, cost, trial.milliseconds) for trial, cost in zip(timed, costs, strict=True)]
+        demands = [source.plans(Request(source.signature, target, x.schedule), {})[0].demands[0] for x in timed]
+    return [(trial.schedule, demand, trial.milliseconds) for trial, demand in zip(timed, demands, strict=True)]
 
 
 def errors(model: Model, problems: Sequence[Timings]) -> tuple[float, float]:
     """In logarithms: how badly the model follows the faster schedules, and how much its favourite loses."""
     misfits, losses = [], []
     for rows in problems:
-        for _, cost, _ in rows:
-            cost.model = model
-        predicted = np.log([cost(schedule) + model.launch_latency for schedule, cost, _ in rows])
+        predicted = np.log([model.cycles(demand) for _, demand, _ in rows])
         measured = np.log([time for *_, time in rows])
         weights, residuals = np.exp(2 * (measured.min() - measured)), predicted - measured
         misfits.append(np.average((residuals - np.average(residuals, weights=weights)) ** 2, weights=weights))
@@ -66,19 +65,27 @@ def errors(model: Model, problems: Sequence[Timings]) -> tuple[float, float]:
     return float(np.mean(misfits)), float(np.mean(losses))
 
 
-def fit(shipped: Model, problems: Sequence[Timings]) -> Model:
-    names = [field.name for field in dataclasses.fields(shipped) if field.name != "schedules"]
+def figures(model: Model) -> dict[str, float]:
+    """Those that its file gives."""
+    return {x.name: vars(model)[x.name] for x in dataclasses.fields(model)[1:] if vars(model)[x.name] != x.default}
+
+
+def fit(start: Model, misfit: Callable[[Model], float], sweeps: int = 2, fixed: Sequence[str] = ()) -> Model:
+    """Changes one figure at a time, by ever smaller factors."""
 
     def badness(model: Model) -> float:
-        misfit, loss = errors(model, problems)
-        return 10 * misfit + loss + PULL * sum(np.log(getattr(model, x) / getattr(shipped, x)) ** 2 for x in names)
+        return misfit(model) + PULL * sum(math.log(vars(model)[name] / x) ** 2 for name, x in figures(start).items())
 
-    best = shipped
-    for step in (1.5, 1.5, 1.25, 1.25, 1.1, 1.1, 1.05):
-        for name in names:
-            options = [dataclasses.replace(best, **{name: getattr(best, name) * x}) for x in (1, step, 1 / step)]
+    best = start
+    for step in np.repeat((1.5, 1.25, 1.1, 1.05), sweeps):
+        for name in (x for x in figures(start) if x not in fixed):
+            options = [dataclasses.replace(best, **{name: vars(best)[name] * x}) for x in (1, step, 1 / step)]
             best = min(options, key=badness)
-    return best
+    return dataclasses.replace(best, **{name: float(f"{x:.3g}") for name, x in figures(best).items()})
+
+
+def table(model: Model) -> str:
+    return "\n".join(["[model]", *(f"{name} = {x:g}" for name, x in figures(model).items())])
 
 
 def main() -> None:
@@ -90,13 +97,11 @@ def main() -> None:
             tuning = ck.tune(op, candidates=CANDIDATES, executor=workers)
             print(f"# {m}x{n}x{k}: {tuning.schedule}, {1e3 * tuning.trials[0].milliseconds:.1f} us", flush=True)
             problems.append(timings(tuning, op, target))
-    shipped = model_of(target.family)
-    fitted = fit(shipped, problems)
+    shipped = model_of(target)
+    fitted = fit(shipped, lambda model: np.dot((10, 1), errors(model, problems)))
     for name, model in (("shipped", shipped), ("fitted", fitted)):
         print(f"# The {name} model's choice takes {np.exp(errors(model, problems)[1]):.3f} times the winner's time.")
-    print(
-        "[model]", *(f"{name} = {round(x, 2):g}" for name, x in vars(fitted).items() if name != "schedules"), sep="\n"
-    )
+    print(table(fitted))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A kernel's printed form: what it is, what it occupies, and how busy it can keep its chip."""
+"""A kernel's printed form: what it is, what it occupies, and what should limit its speed."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ck_mlir.artifacts.parts import Parts
 from ck_mlir.errors import DeviceError
+from ck_mlir.inspect.estimate import estimate
 from ck_mlir.inspect.main_loop_mix import find_main_loop, hot_path, instructions_of, mix
 from ck_mlir.inspect.resources import Resources, workgroup_limits
 from ck_mlir.pipelines.program import Dispatch, Program
@@ -22,7 +23,7 @@ Row = tuple[str, str]  # a label and its text
 def explain(parts: Parts, resources: Resources) -> str:
     program = parts.program
     rows = [("target", program.target.label), ("schedule", str(program.schedule)), ("note", program.note)]
-    lines = [parts.title, *_table(rows)]
+    lines = [parts.title, *_table([*rows, ("estimate", estimate(parts))])]
     dispatches = {x.symbol: x for entry in program.entries for x in entry.dispatches}
     for symbol in dispatches or resources.kernels:
         own = resources.kernels[symbol]
@@ -33,7 +34,7 @@ def explain(parts: Parts, resources: Resources) -> str:
         if dispatch is None:
             rows.append(("grid", "chosen by IREE"))
         else:
-            rows.append(("grid", _fullness(dispatch, program.target, min(limits.values()))))
+            rows.append(("grid", _grid(dispatch, program.target, min(limits.values()))))
         lines += [f"kernel {symbol}", *_table(rows)]
     if not resources.kernels and program.schedule.pipeline == "iree":
         lines += _table([("kernels", "IREE chooses their number, resources and grids; see kernel.asm")])
@@ -93,14 +94,14 @@ def _counts(instructions: Sequence[Instruction], target: Target) -> str:
     return f"{len(instructions)} instructions: {', '.join(kinds)}"
 
 
-def _fullness(dispatch: Dispatch, target: Target, resident: int) -> str:
+def _grid(dispatch: Dispatch, target: Target, resident: int) -> str:
     units, workload = target.compute_units, dispatch.workload
     if workload is None or not all(x.is_constant for x in (dispatch.grid, *workload)):
         return f"{dispatch.grid} workgroups; the chip holds {units * resident} at once"
-    grid, count, length, longest = map(int, (dispatch.grid, *workload))
+    grid, tiles, steps, longest = map(int, (dispatch.grid, *workload))
     return (
-        f"{_count(grid, 'workgroup')} for {_count(count, 'tile')} of {_count(length, 'step')}: "
-        f"the {units} compute units are {count * length / (longest * units):.0%} full"
+        f"{_count(grid, 'workgroup')} for {_count(tiles, 'tile')} of {_count(steps, 'step')}; "
+        f"the busiest of {units} compute units takes {_count(longest, 'step')}"
     )
 
 

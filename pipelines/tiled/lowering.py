@@ -23,7 +23,7 @@ from ck_mlir.pipelines.tiled.kernels.attention import plan as attention
 from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
 from ck_mlir.pipelines.tiled.kernels.elementwise import permute
 from ck_mlir.pipelines.tiled.kernels.launcher import Executable
-from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request
+from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request
 from ck_mlir.pipelines.tiled.kernels.rows import plan as rows
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST
 from ck_mlir.signature import Signature
@@ -36,6 +36,7 @@ _FAMILIES = (attention, contraction, permute, rows)  # each has no plans for a g
 class Ranked(NamedTuple):
     schedule: Schedule  # with every field that applies filled in
     cost: tuple[float, ...]  # compares with those of the same linalg, target and sizes; lower is better
+    bound: Bound | None
 
 
 def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
@@ -59,7 +60,7 @@ def ranked(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str
     with mlir.context():
         source = Source(linalg, target)
         plans = source.choices(Request(source.signature, target, schedule, typical))
-        return [Ranked(plan.schedule, plan.cost) for plan in plans]
+        return [Ranked(plan.schedule, plan.cost, plan.bound) for plan in plans]
 
 
 class Source:

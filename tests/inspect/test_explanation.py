@@ -93,9 +93,13 @@ def test_loop_is_what_a_longer_k_executes_more_of():
 @pytest.mark.parametrize(
     ("target", "schedule", "grid"),
     [
-        ("gfx942", "block=256x128x32", "480 workgroups for 480 tiles of 128 steps: the 304 compute units are 79% full"),
-        ("gfx942", "block=256x128x32,stream_k=304", "304 workgroups for 480 tiles .* 100% full"),
-        ("h100", "block=128x256x64", "132 workgroups for 480 tiles .* 91% full"),
+        (
+            "gfx942",
+            "block=256x128x32",
+            "480 workgroups for 480 tiles of 128 steps; .* takes 256 steps",
+        ),
+        ("gfx942", "block=256x128x32,stream_k=304", "304 workgroups for 480 tiles .* takes 203 steps"),
+        ("h100", "block=128x256x64", "132 workgroups for 480 tiles .* takes 256 steps"),
     ],
 )
 def test_printed_form(target, schedule, grid):
@@ -109,8 +113,34 @@ def test_printed_form(target, schedule, grid):
     assert ("not counted" in text) == (target == "h100")
 
 
+@pytest.mark.parametrize(
+    ("sizes", "target", "schedule", "bound"),
+    [
+        ((3840, 4096, 4096), "gfx942", "block=256x128x32", "the matrix units"),
+        ((3840, 4096, 4096), "h100", "block=128x256x64", "the matrix units"),
+        ((4096, 4096, 4096), "gfx950", "block=256x256x64,waves=16x1", "LDS"),
+        ((8, 32768, 8192), "gfx942", "block=16x64x128", "memory"),
+        ((64, 64, 64), "gfx942", "block=64x64x64,waves=2x2", "latency"),
+        ((64, 64, 65536), "gfx942", "block=64x64x64,waves=2x2", "an idle chip"),
+    ],
+)
+def test_the_estimate_names_the_bound(sizes, target, schedule, bound):
+    assert re.search(f"estimate +bound by {bound};", str(gemm(*sizes, target, schedule)))
+
+
+def test_the_estimate_compares_with_the_default(tmp_path):
+    default, poor = gemm(512, 512, 4096), gemm(512, 512, 4096, schedule="block=256x128x32")
+    assert re.search(r"estimate +bound by [a-zA-Z ]+; the default schedule\n", str(default))
+    ratio, block = re.search(r"; ([\d.]+) times the cost of the default, (\S+)", str(poor)).groups()
+    assert float(ratio) > 3
+    assert ck.Schedule.parse(block).block == default.schedule.block
+    poor.save(tmp_path)
+    assert str(ck.load(tmp_path)) == str(poor)
+
+
 def test_each_variant_says_when_it_is_used():
     text = str(gemm(64, 64, 128, schedule="block=64x64x64", dynamic="m"))
+    assert re.search(r"estimate +if run-time sizes are 4096: bound by", text)
     assert re.search(r"kernel gemm_whole\n  used when +64 divides m", text)
     assert re.search(r"kernel gemm\n  used when +no other variant", text)
 

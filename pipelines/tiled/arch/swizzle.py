@@ -10,6 +10,7 @@ from ck_mlir.symbolic import Index
 from ck_mlir.targets import BANK_BYTES, Target
 
 _WRITE_BANKS = 32  # also where reads have 64
+_LINE = _WRITE_BANKS * BANK_BYTES
 # For AMD's 16-byte reads, by the number of banks: the lanes that are served in the same cycle as lane 0.
 _WIDE_READ_LANES = {32: (*range(4), *range(20, 24)), 64: (*range(4), *range(12, 16), *range(20, 28))}
 
@@ -35,7 +36,10 @@ def write_phase(addresses: Sequence[int], size: int) -> Phase:
 
 @dataclass(frozen=True)
 class Swizzle:
-    """A line is as wide as the banks. Bit i of its number xors `keys[i]` into the number of each 16-byte chunk."""
+    """Bit i of a 128-byte line's number xors `keys[i]` into each 16-byte chunk's number within the banks.
+
+    With 64 banks, bit 0 is itself part of that number. Its key then leaves it alone, and only serves writes.
+    """
 
     banks: int
     keys: tuple[int, ...]
@@ -43,26 +47,26 @@ class Swizzle:
     @classmethod
     def avoiding_conflicts(cls, banks: int, phases: Sequence[Phase]) -> Swizzle:
         """The one with the fewest keys that serves all phases, or as many of the first ones as can be."""
-        line_bytes = banks * BANK_BYTES
+        span = banks * BANK_BYTES
         # The swizzle is linear in the address bits, so differences from one lane speak for all pairs.
         clashes = {
-            (difference // line_bytes, difference % line_bytes // WIDEST, phase.banks * BANK_BYTES // WIDEST)
+            (difference // _LINE, difference % span // WIDEST, phase.banks * BANK_BYTES // WIDEST)
             for phase in phases
             for address in phase.addresses
-            if (difference := address ^ phase.addresses[0]) >= line_bytes and difference % WIDEST == 0
+            if (difference := address ^ phase.addresses[0]) >= _LINE and difference % WIDEST == 0
         }
         bits = max((line.bit_length() for line, _, _ in clashes), default=0)
         for used in range(bits + 1):
-            if (keys := _solve((), used, bits, line_bytes // WIDEST, clashes)) is not None:
+            if (keys := _solve((), used, bits, span // WIDEST, clashes)) is not None:
                 return cls(banks, keys)
         return cls.avoiding_conflicts(banks, phases[:-1])
 
     def __call__(self, address: Index) -> Index:
-        line_bytes = self.banks * BANK_BYTES
-        line, chunk = address // line_bytes, address % line_bytes // WIDEST
+        span = self.banks * BANK_BYTES
+        line, chunk = address // _LINE, address % span // WIDEST
         for bit, key in enumerate(self.keys):
             chunk ^= line // 2**bit % 2 * key
-        return line * line_bytes + chunk * WIDEST + address % WIDEST
+        return address // span * span + chunk * WIDEST + address % WIDEST
 
 
 def _solve(
@@ -77,7 +81,7 @@ def _solve(
     if len(keys) == bits:
         return keys
     matters = len(keys) < used and any(line >> len(keys) & 1 for line, _, _ in clashes)
-    for key in range(chunks if matters else 1):
+    for key in range((chunks if keys else _LINE // WIDEST) if matters else 1):
         if (solution := _solve((*keys, key), used, bits, chunks, clashes)) is not None:
             return solution
     return None

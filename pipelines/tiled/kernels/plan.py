@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from ck_mlir.signature import Signature
 from ck_mlir.symbolic import Index
 from ck_mlir.targets import Target
 
-_TYPICAL_SIZE, _TYPICAL_GROUPS = 4096, 8  # stand in for what is left to run time
+TYPICAL_SIZE, _TYPICAL_GROUPS = 4096, 8  # stand in for what is left to run time
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Request:
     def sizes(self) -> Mapping[str, int]:
         """A value for any run-time size, to estimate costs with."""
         groups = _TYPICAL_GROUPS if self.signature.grouped else 1
-        return collections.defaultdict(lambda: _TYPICAL_SIZE, {GROUPS: groups, **self.typical})
+        return collections.defaultdict(lambda: TYPICAL_SIZE, {GROUPS: groups, **self.typical})
 
     def refuse_fields(self, what: str, *used: str) -> None:
         for name, value in vars(self.schedule).items():
@@ -57,6 +58,16 @@ class Workspace(NamedTuple):
         return Region(self.dtype, self.bytes.high > NEAR_BYTES)
 
 
+class Bound(enum.Enum):
+    """What a model expects to limit a kernel."""
+
+    MATRIX = "the matrix units"
+    LDS = "LDS"
+    MEMORY = "memory"
+    LATENCY = "latency"
+    IDLE = "an idle chip"
+
+
 class Plan(ABC):
     """One way to run a graph. Making one raises a `ScheduleError` if its schedule does not fit, and builds no IR."""
 
@@ -65,6 +76,11 @@ class Plan(ABC):
     # With run-time sizes one schedule serves all variants. It is chosen for the general one, which needs the most
     # registers, unless the family would then choose badly for the aligned one.
     prefers_aligned = False
+
+    @property
+    def bound(self) -> Bound | None:
+        """A family that gives one has a model of time, and the last entry of `cost` is in proportion to that time."""
+        return None
 
     @property
     def workspaces(self) -> Mapping[str, Workspace]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,13 @@ class Straddling(Node):
 
 def run_length(offset: Index | None, mask: Mask, axis: str, limit: int) -> int:
     """The longest aligned run along `axis`, up to `limit`, that is contiguous and passes the mask as a whole."""
+    indices = [*(x for test in mask.tests for x in test), *([] if offset is None else [offset])]
+    return _run_length(offset, mask, axis, limit, frozenset().union(*(x.ranges for x in indices)))
+
+
+@functools.lru_cache(4096)
+def _run_length(offset: Index | None, mask: Mask, axis: str, limit: int, ranges: object) -> int:
+    """Every candidate schedule asks again. `ranges` tell equal indices apart whose variables have other bounds."""
     while limit > 1:
         within_run = variable("_element", limit - 1)
         at = {axis: variable("_run") * limit + within_run}

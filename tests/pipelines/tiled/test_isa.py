@@ -3,13 +3,15 @@
 import itertools
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import ck_mlir as ck
-from ck_mlir import emulator
+from ck_mlir import dialects, emulator, pipelines
 from ck_mlir.inspect.main_loop_mix import main_loop, mix
-from ck_mlir.pipelines.tiled.kernels.contraction.cost import model_of
-from support import bf16, f16, matrix, shaped
+from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
+from ck_mlir.targets import as_target
+from support import assert_close, bf16, f16, matrix, shaped, wide
 
 CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950")
 CK_TILE = "block=256x128x32,waves=2x2,mma=32x32x8"
@@ -49,8 +51,37 @@ def test_the_bilinear_gemm_is_one_kernel_of_480_workgroups(chip):
     assert accesses == {"buffer_load_dwordx4", "buffer_store_dwordx4"}
 
 
-def test_the_default_schedule_is_cks_tile():
-    assert ck.compile(bilinear(), "gfx942").hsaco == ck.compile(bilinear(), "gfx942", CK_TILE).hsaco
+def default(op, chip="gfx942", given=""):
+    return pipelines.ranked(dialects.build(op), as_target(chip), ck.Schedule.parse(given), {})[0].schedule
+
+
+def test_the_default_for_cks_problem():
+    kernel = ck.compile(bilinear(), "gfx942")
+    assert (kernel.schedule.block, kernel.schedule.mma) == ((224, 256, 64), (16, 16, 16))
+    assert_loop(kernel, "gemm", 112, 180, waves=2)
+    assert default(bilinear(), "gfx90a").block == (256, 128, 32)
+
+
+def test_a_block_alone_derives_what_it_always_has():
+    derived = default(bilinear(), given="block=256x128x64")
+    assert (derived.waves, derived.mma) == ((2, 2), (32, 32, 8))
+
+
+def test_the_largest_tile_is_no_longer_than_tritons_385_per_256_mfmas():
+    kernel = ck.compile(bilinear(4096, 4864), "gfx942")
+    assert kernel.schedule.block == (256, 256, 64)
+    assert_loop(kernel, "gemm", 128, 385 // 2, waves=2)
+
+
+def test_the_default_gives_up_area_where_registers_are_short():
+    m, n, k = 4096, 4864, 4096
+    transposed = ck.Gemm.like(shaped(k, m).T, shaped(k, n))
+    addends = [shaped(m, n, dtype=np.float32)] * 8
+    loaded = ck.Gemm.like(shaped(m, k), shaped(n, k).T, *addends, epilogue=lambda c, *ds: sum(ds, c))
+    for op in (transposed, loaded):
+        kernel = ck.compile(op, "gfx942")
+        assert kernel.schedule.block != (256, 256, 64)
+        assert kernel.resources.scratch_bytes == 0
 
 
 def test_mfmas_run_while_loads_are_in_flight():
@@ -106,26 +137,26 @@ def test_cks_conv_loop():
 def test_gfx950_uses_its_own_instructions():
     kernel = ck.compile(ck.Gemm.like(shaped(3840, 4096), shaped(4096, 4096)), "gfx950")
     loop = main_loop(kernel.hsaco, "gemm")
-    assert {"v_mfma_f32_32x32x16_f16", "ds_read_b64_tr_b16"} <= {x.mnemonic for x in loop}
+    assert {"v_mfma_f32_16x16x32_f16", "ds_read_b64_tr_b16"} <= {x.mnemonic for x in loop}
     assert all(x.text.endswith(" lds") for x in loop if x.mnemonic.startswith("buffer_load"))
     assert (mix(loop)["LDS write"], mix(loop)["barrier"]) == (0, 1)
 
 
-@pytest.mark.draws(len(model_of("cdna").schedules))
-@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
-def test_default_loops_have_no_bank_conflicts_and_no_scratch(seed, chip):
-    """A is read as it lies and B is transposed, so one kernel shows both ways into LDS."""
-    schedules, dtype = model_of("cdna").schedules, (f16, bf16)[seed % 2]
-    schedule, layout = schedules[seed % len(schedules)], ("RR", "CC")[seed // len(schedules) % 2]
-    m, n, k = schedule.block
+NAMED = [(chip, named) for chip in ("gfx942", "gfx950") for named in model_of(as_target(chip)).schedules]
+
+
+@pytest.mark.draws(len(NAMED))
+def test_named_schedules_are_right_with_no_bank_conflicts_and_no_scratch(seed):
+    """One operand is read as it lies and the other is transposed, so one kernel shows both ways into LDS."""
+    (chip, schedule), dtype = NAMED[seed % len(NAMED)], (f16, bf16)[seed % 2]
+    layout, (m, n, k) = ("RR", "CC")[seed // len(NAMED) % 2], schedule.block
+    if (chip, m, n) == ("gfx942", 256, 256):
+        layout = "RC"  # which alone leaves it enough registers to be a default
     a, b = matrix(m, 4 * k, layout[0], dtype), matrix(4 * k, n, layout[1], dtype)
-    kernel, out = ck.compile(ck.Gemm.like(a, b), chip, schedule), shaped(m, n, dtype=dtype)
-    dense = [x if x.flags.c_contiguous else x.T for x in (a, b, out)]
-    report = emulator.launch(kernel.hsaco, dense, grid=(1, 1, 1), block=(kernel.resources.threads, 1, 1))
-    loop = main_loop(kernel.hsaco, "gemm")
-    assert mix(loop)["LDS read"] > 0
-    assert sum(report.lds_bank_conflicts_by_pc.get(x.address, 0) for x in loop) == 0
-    assert kernel.resources.scratch_bytes == 0
+    kernel, out = ck.compile(ck.Gemm.like(a, b), chip, schedule), np.full((m, n), np.nan, dtype)
+    report = emulator.launch(kernel.hsaco, [x if x.flags.c_contiguous else x.T for x in (a, b, out)])
+    assert_close(out, np.matmul(*wide(a, b)), 4 * k)
+    assert (report.lds_bank_conflicts, kernel.resources.scratch_bytes) == (0, 0)
 
 
 def test_workgroups_that_share_an_l2_cache_take_neighbouring_tiles():

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.amd.direct_copy import DirectCopy
 from ck_mlir.pipelines.tiled.arch.architectures import best_copy, matrix_instruction
 from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
-from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
+from ck_mlir.pipelines.tiled.arch.copy import Copy
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView, K, M, N
+from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import AmdPipeline
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
+from ck_mlir.pipelines.tiled.lang.view import access_length
 from ck_mlir.targets import MAX_THREADS, SIMDS, Mma, Target
 
 _USUAL_THREADS = 256
@@ -27,6 +31,10 @@ _ADDRESS_REGISTERS = 24
 _TEMPORARY_REGISTERS = 48  # for transposing, masking and converting
 _SPARE_REGISTERS = 40  # what the fragments and loads leave to the epilogue
 _LONGEST_RUN = 64
+_NEARLY_ALL = 0.9  # of a wave's registers, beyond which the loop takes the timeline's lean order
+_LEAN_EXTRA = 2  # fragments of A that this order holds beside one slice's
+# What a copy takes beside its loads, as seen in LLVM's code.
+_TRANSPOSING_REGISTERS, _COMPUTING_REGISTERS, _REGISTERS_PER_INTRICATE_ADDRESS = 12, 24, 5
 
 
 class AmdLoop(MainLoop):
@@ -52,15 +60,15 @@ class AmdLoop(MainLoop):
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
                 f"Try block={self._shallower(tile_bytes)}."
             )
+        self._is_lean = self.registers > _NEARLY_ALL * self._register_budget() and self.repeats[0] > _LEAN_EXTRA
         by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
         self.resident = max(min(by_registers, target.workgroups_by_lds(tile_bytes)), 1)
         self.load_effort = max(sum(copy.operand.accesses for copy in self._copies) / 4, 1)
-        at_worst = self.registers + sum(copy.addresses for copy in self._copies) + _TEMPORARY_REGISTERS
-        self.is_cramped = self.registers > _VGPRS or at_worst > target.simd.registers_per_wave
         if target.split_registers and self.registers - self._accumulator_registers() <= target.simd.registers // 5:
             # Without this, LLVM copies all accumulators to VGPRs at once, and only one wave fits.
             self.attributes = {"amdgpu-waves-per-eu": 2}
         self.patch = self._choose_patch(output_axis(tiling.problem))
+        self.is_cramped = self._may_spill(tiling.problem)
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
         self.resident = min(self.resident, target.workgroups_by_lds(self.lds_bytes))
         if self.lds_bytes > target.lds_bytes:
@@ -138,11 +146,31 @@ class AmdLoop(MainLoop):
     def _accumulator_registers(self) -> int:
         return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
 
-    @property
+    def _fragment_registers(self) -> int:
+        return self._instruction.fragment_length(self._block[2]) * self.mma.a.size // 4
+
+    @cached_property
     def registers(self) -> int:
         """An estimate, from the accumulators, two slices of fragments and the loads in flight."""
-        fragments = 2 * sum(self.repeats) * self._instruction.fragment_length(self._block[2]) * self.mma.a.size // 4
+        fragments = 2 * sum(self.repeats) * self._fragment_registers()
         return self._accumulator_registers() + fragments + sum(x.registers for x in self._copies) + _ADDRESS_REGISTERS
+
+    def _may_spill(self, problem: GemmView) -> bool:
+        budget = self._register_budget()
+        if budget == self._target.simd.registers_per_wave:
+            at_worst = self.registers + sum(copy.addresses for copy in self._copies) + _TEMPORARY_REGISTERS
+            return self.registers > _VGPRS or at_worst > budget
+        # The workgroup's own waves share a SIMD's registers, so LLVM cannot trade occupancy for more of them.
+        saved = self._is_lean * (self.repeats[0] - _LEAN_EXTRA) * self._fragment_registers()
+        in_loop = self.registers - saved + sum(map(_working_registers, self._copies))
+        after_loop = self._accumulator_registers() + self._patch_loads(problem) + _ADDRESS_REGISTERS
+        return max(in_loop, after_loop + _TEMPORARY_REGISTERS) > budget
+
+    def _patch_loads(self, problem: GemmView) -> int:
+        """The registers that the epilogue's loads for one patch land in."""
+        elements = self.patch.run * self.patch.lines // self._target.wave_size
+        found = {load for result in (*problem.stores, *problem.reductions) for load in loads(result.value)}
+        return sum(elements * max(x.type.width, 32 // access_length(x, self.patch.axis)) // 32 for x in found)
 
     def _waves_per_simd(self) -> int:
         return min(self._target.simd.registers // self.registers, self._target.simd.wave_slots // 2)
@@ -160,10 +188,27 @@ class AmdLoop(MainLoop):
 
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes)
-        pipeline = AmdPipeline(kernel, lds, self._copies, self._instruction, self.waves, self.patch.axis)
+        pipeline = AmdPipeline(kernel, lds, self._copies, self._instruction, self.waves, self.patch.axis, self._is_lean)
         with partition.work(kernel) as work:
             accumulator = pipeline.multiply(work, self.schedule.scheduler == "interwave")
             pipeline.barrier()  # the patches reuse the tiles' LDS
             finish(work, CShuffle(kernel, lds, 0, self.patch, pipeline.layout, _SPARE_REGISTERS), lambda: accumulator)
             if partition.repeats:
                 kernel.barrier()
+
+
+def _working_registers(copy: Copy) -> int:
+    """For transposing and computing an operand, and for addresses that a scalar offset cannot advance."""
+    operand, total = copy.operand, 0
+    if isinstance(copy, BlockCopy) and operand.contiguous != K:
+        total += _TRANSPOSING_REGISTERS
+    if not isinstance(operand.node, Load):
+        total += _COMPUTING_REGISTERS
+    if operand.accesses > 1 or not all(map(_is_strided_and_near, loads(operand.node))):
+        total += _REGISTERS_PER_INTRICATE_ADDRESS * copy.addresses
+    return total
+
+
+def _is_strided_and_near(load: Load) -> bool:
+    divides = any(atom.function for monomial in load.offset.terms for atom in monomial)
+    return not divides and load.offset.high * load.type.width // 8 < NEAR_BYTES

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, rocdl
+from iree.compiler.dialects import amdgpu, arith, rocdl
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import accumulator_for
@@ -18,6 +18,7 @@ from ck_mlir.pipelines.tiled.arch.matrix import MatrixInstruction
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (
+    AWAIT_READS,
     BARRIER,
     URGENT,
     Block,
@@ -50,6 +51,7 @@ class AmdPipeline:
         instruction: MatrixInstruction,
         waves: tuple[int, int],
         along: str,
+        is_lean: bool,
     ) -> None:
         self._kernel, self._copies, self._instruction, self._along = kernel, copies, instruction, along
         mma, depth = instruction.mma, copies[0].depth
@@ -75,6 +77,7 @@ class AmdPipeline:
             mma_cycles=mma.cycles,
             blocks=[("block", i, round_) for i, copy in enumerate(copies) for round_ in range(copy.rounds)],
             is_direct=self._is_direct,
+            is_lean=is_lean,
         )
 
     def multiply(self, work: Work, interwave: bool) -> Tile:
@@ -120,6 +123,8 @@ class AmdPipeline:
                 state[event.block] = self._fetch(event.block, origin, fetched, staged + 1)
             elif event == BARRIER:
                 self.barrier()
+            elif event == AWAIT_READS:
+                amdgpu.memory_counter_wait(ds=0)
             else:
                 rocdl.s_setprio(int(event == URGENT))
             if type(following) is not type(event):

@@ -11,9 +11,10 @@ from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
-from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost, model_of
+from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loop import HopperLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
+from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
@@ -40,10 +41,12 @@ def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[S
     if given.block:
         yield given
         return
-    for named in model_of(target.family).schedules:
+    for named in model_of(target).schedules:
         assert named.block
         block = (*named.block[:2], named.block[2] * f16.size // mmas[0].a.size)
-        yield replace(given, block=block, waves=given.waves or named.waves, stages=given.stages or named.stages)
+        mma = named.mma and max((x.shape for x in mmas if x.m == named.mma[0] and x.k <= block[2]), default=None)
+        waves, stages = given.waves or named.waves, given.stages or named.stages
+        yield replace(given, block=block, waves=waves, mma=given.mma or mma, stages=stages)
 
 
 def partitions(loop: MainLoop, cost: Cost, target: Target, grouped: bool, block_is_given: bool) -> Iterator[Schedule]:

@@ -16,11 +16,12 @@ from ck_mlir.pipelines.tiled.kernels.contraction import choice, row_totals
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Epilogue
 from ck_mlir.pipelines.tiled.kernels.contraction.match import match
+from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.kernels.contraction.partial_sums import PARTIAL_SUMS, Slot, finish_tiles
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
-from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
+from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
@@ -101,9 +102,14 @@ class ContractionPlan(Plan):
         costs: Sequence[Cost],
         is_cramped: bool,
     ) -> None:
-        self._problems, self._request, self.costs = problems, request, costs
+        self._problems, self._request, self._model = problems, request, model_of(request.target)
         self.schedule = replace(schedule, pipeline="tiled")
-        self.cost = is_cramped, sum(cost(schedule) for cost in costs)
+        self.demands = [cost.demand(schedule) for cost in costs]
+        self.cost = is_cramped, float(sum(map(self._model.cycles, self.demands)))
+
+    @property
+    def bound(self) -> Bound:
+        return self._model.bound(max(self.demands, key=self._model.cycles))
 
     @functools.cached_property
     def _launches(self) -> list[_Launches]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.arch import swizzle
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -20,6 +21,7 @@ from ck_mlir.pipelines.tiled.lang.shared import SharedTile
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, Varies
+from ck_mlir.targets import Target
 
 _MOST_UNROLLED = 4  # passes over a patch; narrow stores need more, and get a loop
 
@@ -47,11 +49,25 @@ class PatchShape:
         return min(self.run * self.lines // wave_size, self.run)
 
     def address(self, place: Place) -> Index:
-        """Swizzled so that neither a column of the patch nor a line of it falls into few banks."""
+        """Hopper's swizzle, under which neither a column of the patch nor a line of it falls into few banks."""
         line, line_bytes, byte = place[self.across], self.run * self.dtype.size, place[self.axis] * self.dtype.size
         chunk, twist = byte // WIDEST, line % 4 * 2 + line // 4 % 2
         chunk = chunk // 8 * 8 + (chunk % 8 ^ twist % (line_bytes // WIDEST) ^ chunk // 8 % 2)
         return line * line_bytes + chunk * WIDEST + byte % WIDEST
+
+
+def _solved(patch: PatchShape, written: Layout, read: Layout, target: Target) -> Callable[[Place], Index]:
+    """AMD's instructions, chips and store widths each need another swizzle, so it is derived from the accesses."""
+
+    def plain(place: Place) -> Index:
+        return (place[patch.across] * patch.run + place[patch.axis]) * patch.dtype.size
+
+    write_bytes, read_bytes = (min(x.vector_width(patch.axis) * patch.dtype.size, WIDEST) for x in (written, read))
+    writes = [int(plain(written.at(lane))) for lane in range(target.wave_size)]
+    reads = [int(plain(read.at(lane))) for lane in swizzle.read_lanes(target, read_bytes)]
+    phases = [swizzle.write_phase(writes, write_bytes), swizzle.Phase(reads, target.lds_banks)]
+    swizzled = swizzle.Swizzle.avoiding_conflicts(target.lds_banks, phases)
+    return lambda place: swizzled(plain(place))
 
 
 class CShuffle:
@@ -61,15 +77,14 @@ class CShuffle:
         """`layout` is the accumulators'. The spare registers are for loads that start ahead of their patch."""
         self._kernel, self.patch, self._spare_registers = kernel, patch, spare_registers
         self._thread, self._lanes = kernel.fresh_thread(), kernel.target.wave_size
-        own = start + self._thread // self._lanes * patch.bytes
-        self._shared = SharedTile(kernel, lds, own, patch.dtype, patch.address, patch.axis, self._thread)
-        patches = layout.split(patch.extents)[1]
+        self._lds, self._start = lds, start + self._thread // self._lanes * patch.bytes
+        self._written, patches = layout.split(patch.extents)
         self._corners = [patches.at(self._thread, number) for number in range(patches.register_count)]
 
     def drain(self, origin: Point, multiply: Callable[[], Tile], sink: Sink) -> None:
         """`multiply` gives the accumulators. It is called once the sink's first loads are on their way."""
         kernel, layout = self._kernel, Layout.in_memory_order(self.patch.extents, sink.count)
-        passes = layout.thread_count // self._lanes
+        passes, shared = layout.thread_count // self._lanes, self._in_lds(layout)
 
         def thread(number: Index | int) -> Index:
             return self._thread % self._lanes + number * self._lanes
@@ -78,7 +93,7 @@ class CShuffle:
             return layout.at(thread(number)).shifted(corner).from_origin(origin)
 
         def read(number: Index | int) -> Value:
-            return self._shared.as_thread(thread(number)).read(layout, sink.count).runs[0]
+            return shared.as_thread(thread(number)).read(layout, sink.count).runs[0]
 
         fetched: list[list[list[Value]]] = []
 
@@ -90,7 +105,7 @@ class CShuffle:
         for done, (corner, part) in enumerate(zip(self._corners, multiply().parts(self.patch.extents), strict=True)):
             fetch_ahead(done)
             kernel.wave_barrier()
-            self._shared.write(part)
+            shared.write(part)
             kernel.wave_barrier()
             if passes <= _MOST_UNROLLED:
                 for number in range(passes):
@@ -99,6 +114,11 @@ class CShuffle:
                 with kernel.builder.loop(0, passes, varies=Varies.THREAD) as loop:
                     at = point(corner, loop.index)
                     sink.finish(at, read(loop.index), sink.fetch(at))
+
+    def _in_lds(self, read: Layout) -> SharedTile:
+        patch, target = self.patch, self._kernel.target
+        address = _solved(patch, self._written, read, target) if target.is_amd else patch.address
+        return SharedTile(self._kernel, self._lds, self._start, patch.dtype, address, patch.axis, self._thread)
 
     def _may_fetch(self, waiting: Sequence[Sequence[Sequence[Value]]]) -> bool:
         if not waiting:

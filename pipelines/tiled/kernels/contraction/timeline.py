@@ -40,6 +40,7 @@ class Refill(NamedTuple):
 
 
 BARRIER, URGENT, RELAXED = "barrier", "urgent", "relaxed"  # the last two set the wave's priority
+AWAIT_READS = "await reads"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Timeline:
     mma_cycles: int
     blocks: Sequence[Block]
     is_direct: bool  # loads go straight to a second buffer in LDS, and one barrier per step is enough
+    is_lean: bool  # registers are short, so a fragment of A is only read once the one that it replaces is used up
 
     def fragments(self, k_slice: int) -> list[Fragment]:
         """In the order of first use."""
@@ -69,8 +71,13 @@ class Timeline:
     def _own_reads(self, per_slice: int) -> list[tuple[float, Any]]:
         """Each slice of K is read while the one before it is multiplied."""
         gap = min(per_slice / (2 * sum(self.repeats)), 2)
+
+        def time(position: int, fragment: Fragment) -> float:
+            waits = self.is_lean and fragment.operand == 0
+            return (fragment.repeat + 1) * per_slice / self.repeats[0] if waits else position * gap
+
         return [
-            ((k_slice - 1) * per_slice + i * gap, Read(fragment, is_ahead=False))
+            ((k_slice - 1) * per_slice + time(i, fragment), Read(fragment, is_ahead=False))
             for k_slice in range(1, self.k_slices)
             for i, fragment in enumerate(self.fragments(k_slice))
         ]
@@ -91,6 +98,9 @@ class Timeline:
         ]
         if self.is_direct:
             events = [*own_reads, (filled, BARRIER), *((filled + i / 2, Refill(x)) for i, x in enumerate(self.blocks))]
+        if self.is_lean:
+            # With reads in flight throughout, each row of multiplies would otherwise need a wait of its own.
+            events.append((0, AWAIT_READS))
         for i, fragment in enumerate(self.fragments(0)):
             last_use = max(time for time, multiply in enumerate(multiplies) if fragment in multiply)
             events.append((max(filled + i, last_use + 1), Read(fragment, is_ahead=True)))
