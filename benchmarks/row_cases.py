@@ -124,9 +124,8 @@ def pool(direction: str, kind: str, window: int, stride: int, *shape: Any) -> Pr
 
     def of_avg(dy: Any) -> Any:
         # For the reference in f32, NCHW: torch 2.11 is wrong in NHWC with padding.
-        return aten.avg_pool2d_backward(
-            dy, x if dy.dtype == bf16 else x.float().contiguous(), *theirs, False, True, None
-        )
+        like = x if dy.dtype == bf16 else x.float().contiguous()
+        return aten.avg_pool2d_backward(dy, like, *theirs, False, True, None)
 
     if direction == "forward":
         return _problem(ck.Pool.like, (x,), pooled, kind, **ours)

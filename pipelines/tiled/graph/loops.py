@@ -11,7 +11,7 @@ from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Atom, Index, Mask, index, within
 
 LONGEST = MAX_EXTENT - 2**16  # an axis of a kernel; this leaves room for a tile's overhang
-_NOMINAL_SIZE = 2**12
+NOMINAL_SIZE = 2**12  # stands for a run-time size where only the order of magnitudes matters
 
 
 def counter(name: str, extent: Index) -> Index:
@@ -27,7 +27,7 @@ def counters(loops: Loops) -> dict[str, Index]:
 
 def nominal_stride(offset: Index, name: str) -> int:
     """How far the first step of a variable moves an offset, taking run-time sizes to be large."""
-    origin = collections.defaultdict(lambda: _NOMINAL_SIZE, {x: 0 for x in offset.variables if x[0] == "_"})
+    origin = collections.defaultdict(lambda: NOMINAL_SIZE, {x: 0 for x in offset.variables if x[0] == "_"})
     return offset.evaluate(origin | {name: 1}) - offset.evaluate(origin)
 
 
@@ -91,7 +91,7 @@ def _digits(x: Index, value: Index, loops: Loops) -> list[tuple[Atom, Index]]:
     weights: dict[Atom, int] = {}
     for monomial, factor in x.terms.items():
         for atom in (atom for atom in monomial if _moves(atom, loops)):
-            weights[atom] = factor * _NOMINAL_SIZE ** (len(monomial) - 1)
+            weights[atom] = factor * NOMINAL_SIZE ** (len(monomial) - 1)
     digits = sorted(weights, key=lambda atom: -weights[atom])
     radices = [_largest_atom(atom, loops) + 1 for atom in digits]
     number = index(0)

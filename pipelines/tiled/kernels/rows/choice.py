@@ -99,8 +99,8 @@ class Chooser:
         """Clusters, and what gives each compute unit a few workgroups."""
         tiles, units = -(-self._rows // rows), self._target.compute_units
         clusters = range(2, self._target.cluster_size + 1)
-        # Down columns, a second launch beats clusters unless all of them run at once.
-        counts = {1, *(count for count in clusters if self.traffic.axis == COLUMN or count * tiles <= 2 * units)}
+        # Down columns, a second launch beats clusters unless the problem is small.
+        counts = {1, *(count for count in clusters if self.traffic.axis == COLUMN or count * tiles <= units // 2)}
         counts |= {max(units * each // tiles, self._target.cluster_size + 1) for each in (2, 4, 8)}
         counts.add(min(-(-self._columns // (_USUAL_ELEMENTS[-1] * least_columns // self.traffic.width)), 2**12))
         return sorted(count for count in counts if count == 1 or count * least_columns <= self._columns)

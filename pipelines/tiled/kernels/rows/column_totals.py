@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ck_mlir.pipelines.tiled.graph.nodes import Load, Node, loads, replaced, substituted
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, PART, ROW, Scratch, Stage, Total, inside, read_back
-from ck_mlir.symbolic import index, variable
+from ck_mlir.symbolic import Index, index, variable
 
 _TRANSPOSED = {ROW: variable(COLUMN), COLUMN: variable(ROW)}
 
@@ -33,7 +33,7 @@ def offered(stages: Sequence[Stage], later: int) -> dict[Total, Total]:
     return found
 
 
-def _is_at_hand(load: Load, values: dict[tuple[str, object], Node], host: Stage) -> bool:
+def _is_at_hand(load: Load, values: dict[tuple[str, Index], Node], host: Stage) -> bool:
     return (load.tensor, load.offset) in values and load.mask == inside({ROW: host.rows})
 
 

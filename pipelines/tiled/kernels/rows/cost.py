@@ -31,7 +31,6 @@ class Model:
     scatter_loss: float  # how much slower memory is for each further line that a wave's bytes are spread over
     thread_instructions: float  # beside those for its elements
     total_instructions: float  # for each total that a thread has a part in
-    repack_instructions: float  # for each element and later pass, where elements are held as they were loaded
     nearest_cache: float  # the bytes of weights at which all their loads go to L2
     load_latency: float
     barrier_latency: float
@@ -43,6 +42,7 @@ class Model:
     weight_loss: float  # for each byte of a column's weights that comes from L2
     stay_loss: float  # by workgroups that stay, and so end unevenly
     cluster_loss: float  # by clusters, and twice if their size is not a power of two
+    repack_loss: float  # by holding elements as they were loaded, and twice in ragged rows
     padding_loss: float  # for the share of a block that lies beyond the row's end
 
 
@@ -104,9 +104,7 @@ class Cost:
 
         sharers, per_thread = self._sharers(lanes, COLUMN, target.wave_size), layout.register_count * steps
         totals = len(stage.totals) * layout.without(COLUMN).register_count
-        instructions = per_thread * (
-            self._instructions + geometry.repacks * (stage.passes - 1) * model.repack_instructions
-        )
+        instructions = float(per_thread * self._instructions)
         instructions += model.thread_instructions * len(geometry.spans) / (1 + geometry.stays)
         instructions += totals * model.total_instructions * (len(sharers.distances) + 4 * (sharers.waves > 1)) / 9
         accesses = per_thread * lines * model.line_cost / target.wave_size
@@ -121,6 +119,7 @@ class Cost:
         loss = model.stay_loss if geometry.stays else model.lone_loss / together
         loss += model.weight_loss * far_weights + model.padding_loss * (1 - elements / (tiles * tile * steps))
         loss += model.cluster_loss * min(geometry.cluster_size.bit_count(), 2) * (geometry.cluster_size > 1)
+        loss += model.repack_loss * geometry.repacks * len(geometry.spans)
         launches = geometry.needs_merging * (1 + bool(self._stored))
         blend = float(sum(x**model.sharpness for x in bounds) ** (1 / model.sharpness))
         return blend * (1 + loss) + launches * model.launch_latency

@@ -66,7 +66,7 @@ class RowKernel:
                 x: part.reduce(x.combiner, COLUMN, self._mailbox(x, turn)) for x, part in zip(level, parts, strict=True)
             }
             for block in held:
-                block.view.known |= totals
+                block.view.known.update(totals.items())
             if self._geometry.repacks:
                 held[0].view.start_over(keep=lambda node: COLUMN not in node.variables or is_costly(node))
         held[0].store([store for store in self._stage.stores if ROW in store.loops], within(self._part, 1))
@@ -124,7 +124,8 @@ class RowKernel:
 
     def _mailbox(self, total: Total, turn: Index) -> Mailbox | None:
         start = self._geometry.mailboxes[total] + turn % 2 * self._geometry.second_set
-        return self._lds and Mailbox(self._lds, start, self._cluster if total.axis == COLUMN else None, turn // 2)
+        cluster = self._cluster if total.axis == COLUMN else None
+        return Mailbox(self._lds, start, cluster, turn // 2) if self._lds else None
 
 
 class _Block:

@@ -15,7 +15,7 @@ from ck_mlir import dtypes, symbolic
 from ck_mlir.pipelines.tiled.graph import loops as bounds
 from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
-from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counters, nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import LONGEST, NOMINAL_SIZE, counters, nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import (
     Apply,
     Constant,
@@ -74,10 +74,10 @@ class _Stages:
         if columns != 1 and (columns != _volume(use.reduction.over) or _volume(rows) in self._split_rows):
             self._add_elementwise(self._with_stored_rows(store, rows))
             return
-        guide = _main_offset(store.value, store.loops) if columns != 1 else None
-        if guide is None and (guide := _main_offset(use.reduction.term, use.reduction.kept)) is not None:
-            guide = guide.substitute(dict.fromkeys(use.reduction.over, 0) | use.at)
-            guide = guide if columns == 1 else None
+        if columns != 1:
+            guide = _main_offset(store.value, store.loops)
+        elif (guide := _main_offset(use.reduction.term, use.reduction.kept)) is not None:
+            guide = guide.substitute({**dict.fromkeys(use.reduction.over, 0), **use.at})
         stage = self._flat_store(store, list(rows), store.offset if guide is None else guide)
         if not self._join(stage):
             self.found.append(stage)
@@ -186,7 +186,7 @@ def _is_matrix_product(reduction: Reduction) -> bool:
 
 def _leading_use(store: Store) -> Reduce | None:
     """The reduction that gives a store its rows: the one with most results, if it has one for each row."""
-    sizes = collections.defaultdict(lambda: 2**12)  # type: dict[str, int]
+    sizes = collections.defaultdict[str, int](lambda: NOMINAL_SIZE)
     use = max(reduces(store.value), key=lambda x: _volume(x.reduction.kept).evaluate(sizes), default=None)
     if use is None:
         return None
