@@ -175,6 +175,8 @@ class Index:
         return Index(terms)
 
     def __mul__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index({monomial: factor * other for monomial, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for right, right_factor in index(other).terms.items():
             for left, left_factor in self.terms.items():
@@ -185,7 +187,10 @@ class Index:
     __radd__, __rmul__ = __add__, __mul__
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + index(other) * -1
+        terms = dict(self.terms)
+        for monomial, factor in index(other).terms.items():
+            terms[monomial] = terms.get(monomial, 0) - factor
+        return Index(terms)
 
     def __rsub__(self, other: int) -> Index:
         return index(other) - self
@@ -316,6 +321,8 @@ def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
         quotient = _apply("//", x, divisor, min(x.low, 0), x.high // max(divisor.low, 1))
         return quotient, _apply("%", x, divisor, 0, min(x.high, divisor.high - 1))
     size = max(int(divisor), 1)  # nothing indexes an empty axis
+    if x.is_constant:
+        return index(x.constant_term // size), index(x.constant_term % size)
     if digits := _exact_digits(x, size):
         return digits
     # Low terms that cannot carry stay out of the division: (8*q + j) // 64 is q // 8 for j < 8.

@@ -130,6 +130,11 @@ class Layout:
                     found[digit.axis] += number // place % digit.size * digit.stride
         return found
 
+    def first_threads(self, count: int) -> list[dict[str, int]]:
+        """`at` for each of so many threads, as plain numbers."""
+        axes = sorted(self.axes)
+        return [dict(zip(axes, offsets, strict=True)) for offsets in _offsets(self.threads, axes)[:count]]
+
     def is_first_copy(self, thread: Index) -> Mask:
         """Passes for exactly one of the threads that hold the same elements."""
         mask = ALWAYS

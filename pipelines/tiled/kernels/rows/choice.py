@@ -18,7 +18,8 @@ from ck_mlir.targets import MAX_THREADS, Target
 _THREADS = 256
 _WAVES_PER_ROW = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _MOST_HELD = 64  # elements per thread
-_USUAL_ELEMENTS = (16, 32)  # where a workgroup has several rows, or a row takes several steps
+_USUAL_HELD = 32  # where a workgroup has several rows, or loads several tensors
+_MOST_LOADS = 20  # of a thread, for one block
 
 
 class _Shape(NamedTuple):
@@ -36,8 +37,9 @@ class Chooser:
         self.traffic = Traffic(stage, may_cut=not riders)  # a column total needs each column to stay with one thread
         self._rows, self._columns = (max(x.evaluate(sizes), 1) for x in (stage.rows, self.traffic.spans[0].columns))
         self._has_few_rows = self._rows < target.compute_units
-        # With run-time columns the kernel is compiled again with single loads, which takes long if they are many.
-        self._held = _MOST_HELD if stage.columns.is_constant else _MOST_HELD // 2
+        # Many narrow loads take long to compile. With run-time columns, one variant has nothing but single ones.
+        most_loads = _MOST_LOADS * self.traffic.width // max(len(self.traffic.loads), 1)
+        self._held = min(_MOST_HELD if stage.columns.is_constant else _MOST_HELD // 2, max(most_loads, _MOST_LOADS))
         self.estimate = Cost(stage, self.traffic, target, sizes, len(riders))
 
     def geometry(self, schedule: Schedule) -> Geometry:
@@ -65,8 +67,8 @@ class Chooser:
             waves, least = given.waves or (shape.threads // self._target.wave_size, 1), shape.across * shape.run
             per_run = shape.rows * least // shape.threads  # elements of a thread
             is_plain = self.stage.passes == 1 or (shape.rows == 1 and len(self.traffic.loads) <= 1)
-            most = self._held if is_plain else _USUAL_ELEMENTS[-1]
-            streamed = sorted({max(count // per_run, 1) for count in _USUAL_ELEMENTS if count <= self._held // 2})
+            most = self._held if is_plain else min(self._held, _USUAL_HELD)
+            streamed = sorted({max(count // per_run, 1) for count in (self._held // 4, self._held // 2)})
             shares = self.traffic.axis == ROW or shape.across in (1, shape.threads) or self._has_few_rows
             for parts in [given.split_k] if given.split_k else self._parts(shape.rows, least) if shares else [1]:
                 needed = -(-self._columns // (parts * least))
@@ -84,7 +86,7 @@ class Chooser:
             own = threads or (across if across >= _THREADS // 2 else _THREADS // across * across)
             if own <= MAX_THREADS and own % across == 0 and (across == 1 or across * width < 2 * self._columns):
                 for repeats in (1, 2, 4):
-                    if repeats == 1 or self._columns * repeats <= _USUAL_ELEMENTS[-1] * across:
+                    if repeats == 1 or self._columns * repeats <= _USUAL_HELD * across:
                         yield _Shape(own // across * repeats, across, own, width)
 
     def _down_columns(self, threads: int | None) -> Iterator[_Shape]:
@@ -92,7 +94,7 @@ class Chooser:
         for across in (1 << bit for bit in range(own.bit_length())):
             if across < 2 * self._columns and own % across == 0:
                 for repeats in (1, 2, 4, 8):
-                    if repeats == 1 or (across == 1 and self._columns * repeats * width <= _USUAL_ELEMENTS[-1]):
+                    if repeats == 1 or (across == 1 and self._columns * repeats * width <= _USUAL_HELD):
                         yield _Shape(own // across * width * repeats, across, own, 1)
 
     def _parts(self, rows: int, least_columns: int) -> list[int]:
@@ -102,7 +104,7 @@ class Chooser:
         # Down columns, a second launch beats clusters unless the problem is small.
         counts = {1, *(count for count in clusters if self.traffic.axis == COLUMN or count * tiles <= units // 2)}
         counts |= {max(units * each // tiles, self._target.cluster_size + 1) for each in (2, 4, 8)}
-        counts.add(min(-(-self._columns // (_USUAL_ELEMENTS[-1] * least_columns // self.traffic.width)), 2**12))
+        counts.add(min(-(-self._columns // (_USUAL_HELD * least_columns // self.traffic.width)), 2**12))
         return sorted(count for count in counts if count == 1 or count * least_columns <= self._columns)
 
     def takes_riders(self, geometry: Geometry) -> bool:

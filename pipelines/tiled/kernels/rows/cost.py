@@ -69,7 +69,7 @@ class Cost:
     def _count_lines(self, lanes: Layout) -> tuple[float, float]:
         """The cache lines that a wave touches for each element of a lane, and how many times it needs to."""
         sizes = collections.ChainMap(dict.fromkeys((ROW, COLUMN), 0), self._sizes)  # type: ignore[arg-type]
-        places = [{axis: int(x) for axis, x in lanes.at(lane).items()} for lane in range(self._target.wave_size)]
+        places = lanes.first_threads(self._target.wave_size)
         touched = least = 0.0
         for access in self._traffic.loads[:2] + self._traffic.stores[:1]:
             lines = {access.offset.evaluate(sizes.new_child(x)) * size_of(access) // CACHE_LINE for x in places}
