@@ -18,7 +18,7 @@ import numpy as np
 import ck_mlir as ck
 from ck_mlir import mlir
 from ck_mlir.pipelines.tiled.kernels.plan import Request
-from ck_mlir.pipelines.tiled.kernels.rows.cost import Model, model_of
+from ck_mlir.pipelines.tiled.kernels.rows.cost import Estimate, Model, model_of
 from ck_mlir.pipelines.tiled.kernels.rows.plan import RowsPlan
 from ck_mlir.pipelines.tiled.lowering import Source
 from ck_mlir.targets import as_target
@@ -26,10 +26,10 @@ from ck_mlir.targets import as_target
 HOPPER = as_target("sm_90a")
 PULL = 0.002  # toward the figures that are shipped, which settles those that the timings say little about
 
-Timings = list[tuple[Callable[[Model], float], float]]  # of one problem: each schedule's estimate and time
+Timings = list[tuple[Callable[[Model], Estimate], float]]  # of one problem: each schedule's estimate and time
 
 
-def timings(case: dict) -> Iterator[tuple[Callable[[Model], float], float]]:
+def timings(case: dict) -> Iterator[tuple[Callable[[Model], Estimate], float]]:
     source = Source(case["linalg"], HOPPER)
     for name, time in case["microseconds"].items():
         with suppress(ck.ScheduleError):  # a peer's name is no schedule
@@ -42,7 +42,7 @@ def errors(model: Model, problems: list[Timings]) -> tuple[float, float]:
     """In logarithms: how badly the model follows the faster schedules, and how much its favourite loses."""
     misfits, losses = [], []
     for rows in problems:
-        predicted, measured = np.log([(estimate(model), time) for estimate, time in rows]).T
+        predicted, measured = np.log([(estimate(model).cycles, time) for estimate, time in rows]).T
         weights, residuals = np.exp(3 * (measured.min() - measured)), predicted - measured
         misfits.append(np.average((residuals - np.average(residuals, weights=weights)) ** 2, weights=weights))
         losses.append(measured[predicted.argmin()] - measured.min())

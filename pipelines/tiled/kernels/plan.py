@@ -64,6 +64,7 @@ class Bound(enum.Enum):
     MATRIX = "the matrix units"
     LDS = "LDS"
     MEMORY = "memory"
+    INSTRUCTIONS = "instructions"
     LATENCY = "latency"
     IDLE = "an idle chip"
 

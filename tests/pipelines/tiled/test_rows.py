@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from formula_support import any_chip
 
 import ck_mlir as ck
-from ck_mlir import emulator
-from support import bf16, f16, f32, is_emulated, is_hopper, random, shaped, target_of, wide
+from ck_mlir import dialects, emulator, pipelines
+from ck_mlir.targets import as_target
+from support import bf16, f16, f32, is_emulated, is_hopper, random, reseed, shaped, target_of, wide
 
 SCHEDULES = {
     "lanes share a row": "block=16x1024x1,waves=4x1",
@@ -62,6 +64,35 @@ def test_columns_that_are_streamed_backwards_through_groups_of_three_runs(device
     expected = (groups - groups.mean((0, 2), keepdims=True)) / groups.std((0, 2), keepdims=True)
     result = run(ck.GroupNorm.like(x, groups=2, layout="NHWC"), "block=64x32x1,waves=1x1", device, x)
     np.testing.assert_allclose(result.reshape(groups.shape), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.draws(8)
+def test_any_schedule_that_the_family_considers(seed, request):
+    draw, device = reseed(seed), any_chip(request, seed)
+    rows, columns, size = (int(2 ** draw.uniform(0, most)) for most in (6, 12, 3.5))
+    dtype, channels = (f16, bf16, f32)[draw.integers(3)], int(draw.integers(1, 13))
+    x, weight, statistic = shaped(rows, columns, dtype=dtype), shaped(columns, dtype=dtype), shaped(rows, dtype=f32)
+    image, layout = shaped(2, size, size, 4 * channels, dtype=dtype), ("NHWC", "NCHW")[draw.integers(2)]
+    image = image if layout == "NHWC" else np.ascontiguousarray(image.transpose(0, 3, 1, 2))
+    op = [
+        lambda: ck.LayerNorm.like(x, weight, weight, return_stats=True),
+        lambda: ck.Softmax.like(x, axes=int(draw.integers(2))),
+        lambda: ck.RmsNorm.like(x, weight, residual=x),
+        lambda: ck.LayerNormBackward.like(x, x, weight, statistic, statistic),
+        lambda: ck.Reduce.like(x, "max", axes=int(draw.integers(2)), return_indices=True),
+        lambda: ck.GroupNorm.like(image, groups=4, layout=layout),
+        lambda: ck.BatchNorm.like(image, training=True, layout=layout),
+        lambda: ck.Pool.like(image, "avg", window=3, stride=int(draw.integers(1, 4)), padding=1, layout=layout),
+    ][seed % 8]()
+    ranked = pipelines.ranked(dialects.build(op), as_target(target_of(device)), ck.Schedule(), {})
+    schedule = ranked[draw.integers(len(ranked))].schedule
+    ck.verify(ck.compile(op, target_of(device), schedule), device=device)
+
+
+def test_the_estimate_tells_a_full_chip_from_an_idle_one():
+    op = ck.Softmax.like(shaped(64, 2**20))
+    assert "bound by memory" in str(ck.compile(op, "gfx942"))
+    assert "bound by an idle chip" in str(ck.compile(op, "gfx942", "block=1x2048x1"))
 
 
 def test_split_statistics_take_one_pass_and_an_argmax_two():

@@ -47,7 +47,7 @@ class Chooser:
 
     def cost(self, geometry: Geometry) -> tuple[float, float]:
         """Those that may run out of registers come last."""
-        cycles = self.estimate(geometry, self.takes_riders(geometry), model_of(self._target.family))
+        cycles = self.estimate(geometry, self.takes_riders(geometry), model_of(self._target.family)).cycles
         return geometry.registers > geometry.register_limit, cycles
 
     def best(self, given: Schedule) -> Geometry:

@@ -8,8 +8,10 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
+from typing import NamedTuple
 
 from ck_mlir.pipelines.tiled.graph.nodes import Load, walk
+from ck_mlir.pipelines.tiled.kernels.plan import Bound
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Stage, is_costly
 from ck_mlir.pipelines.tiled.kernels.rows.traffic import Traffic, size_of
@@ -18,6 +20,14 @@ from ck_mlir.pipelines.tiled.lang.reduction import Sharers
 from ck_mlir.targets import CACHE_LINE, Target
 
 _COSTLY = 8  # instructions in a real function or a division
+
+_WAVE_EXCHANGES = 4  # what passing a total between waves costs, in such steps between lanes
+_PARTIAL_BYTES = 8  # a partial total is written and read
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    bound: Bound
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Model:
     line_cost: float  # of each cache line that a wave's access touches
     scatter_loss: float  # how much slower memory is for each further line that a wave's bytes are spread over
     thread_instructions: float  # beside those for its elements
-    total_instructions: float  # for each total that a thread has a part in
+    exchange_instructions: float  # for each step in which lanes combine a total
     nearest_cache: float  # the bytes of weights at which all their loads go to L2
     load_latency: float
     barrier_latency: float
@@ -77,49 +87,59 @@ class Cost:
             least += len(places) * size_of(access) / CACHE_LINE
         return touched, max(touched / least, 1) if least else 1
 
-    def __call__(self, geometry: Geometry, has_riders: bool, model: Model) -> float:
+    def __call__(self, geometry: Geometry, has_riders: bool, model: Model) -> Estimate:
         """A blend of how long it would take if only memory, only instructions or only latency held it back."""
-        stage, target, layout, parts = self._stage, self._target, geometry.layout, geometry.parts
-        steps, tile = geometry.steps.evaluate(self._sizes), geometry.block[ROW] * geometry.block[COLUMN]
-        tiles, elements = -(-self._rows // geometry.block[ROW]) * parts, self._rows * self._columns
-        units = target.compute_units
-        each = -(-tiles // units)
+        stage, units, parts = self._stage, self._target.compute_units, geometry.parts
+        steps, tiles = geometry.steps.evaluate(self._sizes), -(-self._rows // geometry.block[ROW]) * parts
+        each, share = -(-tiles // units), self._rows * self._columns / tiles  # tiles of a unit, elements of a tile
         together = min(geometry.resident, each)
-        lines, spread = self._lines(lanes := Layout(threads=layout.threads))
-
-        # Further steps are read again in each pass, from L2 if all that is under way fits there.
-        under_way = units * together * tile * (steps - 1) * (self._loaded + self._stored)
-        reads = 1 + (stage.passes - 1) * (steps - 1) / steps
-        missed = 1 + (reads - 1) * min(under_way / target.l2_bytes, 1)
-        missed += bool(geometry.needs_merging and self._stored) + bool(self._riders and not has_riders)
-        partial = self._rows * parts * len(stage.totals) * geometry.needs_merging
-        partial += geometry.workers * self._columns * self._riders if has_riders else 0
-        moved = elements * (self._loaded * missed + self._stored) * (1 + model.scatter_loss * (spread - 1))
-        memory = (moved + 8 * partial) / (model.memory_rate * units)
 
         weights = self._shared * self._columns * (min(together, parts) / parts if geometry.stays else 1)
         far_weights = self._shared * min(weights / model.nearest_cache, 1)
-        from_l2 = self._loaded * reads + self._stored + far_weights
-        transfer = elements / tiles * from_l2 / model.unit_rate
+        again = (stage.passes - 1) * (steps - 1) / steps  # further steps are read in each pass
+        transfer = share * (self._loaded * (1 + again) + self._stored + far_weights) / model.unit_rate
+        under_way = units * together * share * (self._loaded + self._stored)
+        memory = self._memory_bytes(geometry, again * min(under_way / self._target.l2_bytes, 1), has_riders, model)
 
-        sharers, per_thread = self._sharers(lanes, COLUMN, target.wave_size), layout.register_count * steps
-        totals = len(stage.totals) * layout.without(COLUMN).register_count
-        instructions = float(per_thread * self._instructions)
-        instructions += model.thread_instructions * len(geometry.spans) / (1 + geometry.stays)
-        instructions += totals * model.total_instructions * (len(sharers.distances) + 4 * (sharers.waves > 1)) / 9
-        accesses = per_thread * lines * model.line_cost / target.wave_size
-        issue = geometry.threads * max(instructions / model.issue_rate, accesses)
-
-        waits = model.barrier_latency * (sharers.waves > 1) + model.cluster_latency * (geometry.cluster_size > 1)
+        issue, waves = self._issue(geometry, steps, model), self._sharers_of(geometry).waves
+        waits = model.barrier_latency * (waves > 1) + model.cluster_latency * (geometry.cluster_size > 1)
         loading = model.load_latency * (1 + (steps - 1) * stage.passes) + transfer
         working = len(stage.totals) * waits + issue
         alone = max(loading, working) if geometry.stays else loading + working
-        bounds = max(memory, each * transfer), each * issue, (-(-each // together) + geometry.stays) * alone
+        bounds = {
+            Bound.MEMORY: max(memory / (model.memory_rate * units), each * transfer),
+            Bound.INSTRUCTIONS: each * issue,
+            Bound.LATENCY: (-(-each // together) + geometry.stays) * alone,
+        }
 
         loss = model.stay_loss if geometry.stays else model.lone_loss / together
-        loss += model.weight_loss * far_weights + model.padding_loss * (1 - elements / (tiles * tile * steps))
+        loss += model.padding_loss * (1 - share / (geometry.block[ROW] * geometry.block[COLUMN] * steps))
         loss += model.cluster_loss * min(geometry.cluster_size.bit_count(), 2) * (geometry.cluster_size > 1)
-        loss += model.repack_loss * geometry.repacks * len(geometry.spans)
+        loss += model.weight_loss * far_weights + model.repack_loss * geometry.repacks * len(geometry.spans)
         launches = geometry.needs_merging * (1 + bool(self._stored))
-        blend = float(sum(x**model.sharpness for x in bounds) ** (1 / model.sharpness))
-        return blend * (1 + loss) + launches * model.launch_latency
+        blend = sum(x**model.sharpness for x in bounds.values()) ** (1 / model.sharpness)
+        bound = max(bounds, key=bounds.__getitem__) if 2 * tiles > units else Bound.IDLE
+        return Estimate(blend * (1 + loss) + launches * model.launch_latency, bound)
+
+    def _sharers_of(self, geometry: Geometry) -> Sharers:
+        return self._sharers(Layout(threads=geometry.layout.threads), COLUMN, self._target.wave_size)
+
+    def _memory_bytes(self, geometry: Geometry, reads_again: float, has_riders: bool, model: Model) -> float:
+        reads = 1 + reads_again + bool(geometry.needs_merging and self._stored) + bool(self._riders and not has_riders)
+        partial = self._rows * geometry.parts * len(self._stage.totals) * geometry.needs_merging
+        partial += geometry.workers * self._columns * self._riders if has_riders else 0
+        scatter = 1 + model.scatter_loss * (self._lines(Layout(threads=geometry.layout.threads))[1] - 1)
+        return self._rows * self._columns * (self._loaded * reads + self._stored) * scatter + _PARTIAL_BYTES * partial
+
+    def _issue(self, geometry: Geometry, steps: int, model: Model) -> float:
+        """The cycles in which a compute unit issues one workgroup's instructions, or serves its accesses."""
+        layout, sharers = geometry.layout, self._sharers_of(geometry)
+        elements, totals = (
+            layout.register_count * steps,
+            layout.without(COLUMN).register_count * len(self._stage.totals),
+        )
+        exchanges = len(sharers.distances) + _WAVE_EXCHANGES * (sharers.waves > 1)
+        instructions = elements * self._instructions + totals * exchanges * model.exchange_instructions
+        instructions += model.thread_instructions * len(geometry.spans) / (1 + geometry.stays)
+        lines = elements * self._lines(Layout(threads=layout.threads))[0] / self._target.wave_size
+        return geometry.threads * max(instructions / model.issue_rate, lines * model.line_cost)

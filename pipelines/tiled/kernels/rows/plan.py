@@ -12,10 +12,10 @@ from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.hopper.cluster import HopperCluster
 from ck_mlir.pipelines.tiled.graph.function import Graph
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
-from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
+from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.kernels.rows import column_totals
 from ck_mlir.pipelines.tiled.kernels.rows.choice import Chooser
-from ck_mlir.pipelines.tiled.kernels.rows.cost import Model
+from ck_mlir.pipelines.tiled.kernels.rows.cost import Estimate, Model, model_of
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.kernel import RowKernel
 from ck_mlir.pipelines.tiled.kernels.rows.match import match
@@ -35,9 +35,12 @@ class RowsPlan(Plan):
         self._main = chooser.geometry(schedule)
         self.schedule, self.cost = self._main.schedule, chooser.cost(self._main)
 
-    def estimate(self, model: Model) -> float:
-        """The cost under other figures, for fitting them."""
+    def estimate(self, model: Model) -> Estimate:
         return self._chooser.estimate(self._main, self._chooser.takes_riders(self._main), model)
+
+    @property
+    def bound(self) -> Bound:
+        return self.estimate(model_of(self._request.target.family)).bound
 
     def _chooser_of(self, stage: Stage) -> Chooser:
         return Chooser(stage, self._request.target, self._request.sizes)
