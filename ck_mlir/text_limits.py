@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 
 import numpy as np
@@ -28,7 +29,7 @@ def check(text: str) -> None:
         raise CompileError(f"the MLIR has a character at {error.start} that is not UTF-8. Remove it.") from None
     for pair in (b"->", b">=", b"<="):
         code = code.replace(pair, b"==")
-    depths = sum(_depths(code, *pair) for pair in (b"()", b"[]", b"{}", b"<>"))
+    depths = functools.reduce(np.add, (_depths(code, *pair) for pair in (b"()", b"[]", b"{}", b"<>")))
     _check_depth(max(np.max(depths, initial=0), _longest_expression(code)))
     _check_aliases(code, depths)
 

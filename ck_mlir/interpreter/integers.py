@@ -79,7 +79,7 @@ FUNCTIONS: dict[str, Function] = {
     "arith.addui_extended": lambda kind, x, y: -(kind.unsigned(x + y) < kind.unsigned(x)).astype(np.int64),
 }
 # Their extremes lie at the ends of their operands, unless they overflow.
-_MONOTONIC = {
+_MONOTONIC: dict[str, Callable[[Array, Array], Array]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
     "arith.muli": operator.mul,
