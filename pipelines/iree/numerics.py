@@ -91,6 +91,9 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
         return [(capped < operands[1]).select(operands[1], capped)]
     if name == "math.sincos":
         return [_real(part, operands, target) for part in ("math.sin", "math.cos")]
+    if name == "math.atan2" and target.is_amd:  # MLIR folds two constant zeros to NaN. A run of 1 gives their angle.
+        run = operands[1]
+        return [x.apply(name, (x.equals(0) & run.equals(0)).select(x.constant(1).apply("math.copysign", run), run))]
     if name == "math.fpowi":
         return [_whole_power(x, operands[1], target)]
     is_approximate = "fastmath" in op.attributes and "afn" in str(op.attributes["fastmath"]) and x.type.width == 32

@@ -98,6 +98,16 @@ def test_the_remainder_of_a_falling_position_is_not_folded(element, cpu_or_gpu):
     np.testing.assert_array_equal(run(text, cpu_or_gpu, np.zeros(9, np.int32)), (144 - 16 * np.arange(9)) % 3)
 
 
+def test_the_angle_of_two_constant_zeros_is_zero(cpu_or_gpu):
+    text = """!t = tensor<4xf32>
+        func.func @f(%x: !t) -> !t {
+          %zero = arith.constant 0.0 : f32
+          %zeros = linalg.fill ins(%zero : f32) outs(%x : !t) -> !t
+          %r = math.atan2 %zeros, %zeros : !t
+          return %r : !t }"""
+    assert run(text, cpu_or_gpu, np.ones(4, f32)).tolist() == [0] * 4
+
+
 def test_undefined_elements_do_not_end_the_process():
     text = """!t = tensor<3xi32>
         func.func @f(%x: !t, %y: !t) -> !t {
