@@ -50,6 +50,8 @@ RULES = {
     "arith.minimumf": Rule(_keeping_nan(bounds.lower)),
     "arith.maxnumf": Rule(bounds.higher),
     "arith.minnumf": Rule(bounds.lower),
+    "arith.maximumnumf": Rule(bounds.higher),
+    "arith.minimumnumf": Rule(bounds.lower),
     "math.absf": Rule(np.abs, None, (0.0,)),
     "math.copysign": Rule(np.copysign, None, _ZERO),
     "math.ceil": Rule(np.ceil),

@@ -76,6 +76,7 @@ FUNCTIONS: dict[str, Function] = {
     # The second results of the ops that have two.
     "arith.mulsi_extended": _high_half,
     "arith.mului_extended": lambda kind, x, y: _high_half(kind, kind.unsigned(x), kind.unsigned(y)),
+    "arith.subui_extended": lambda kind, x, y: -(kind.unsigned(x) < kind.unsigned(y)).astype(np.int64),
     "arith.addui_extended": lambda kind, x, y: -(kind.unsigned(x + y) < kind.unsigned(x)).astype(np.int64),
 }
 # Their extremes lie at the ends of their operands, unless they overflow.

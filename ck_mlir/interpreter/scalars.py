@@ -16,7 +16,12 @@ from ck_mlir.interpreter.program import Instruction
 _CMPF = ("", "=", ">", ">=", "<", "<=", "<>", "<=>", "?=", "?>", "?>=", "?<", "?<=", "?<>", "?", "?<=>")
 _CMPI = ("=", "<>", "<", "<=", ">", ">=", "u<", "u<=", "u>", "u>=")
 _ROUNDING_MODES = (np.rint, np.floor, np.ceil, np.trunc, floats.round_half_away)
-_LOW_HALVES = {"arith.mulsi_extended": "muli", "arith.mului_extended": "muli", "arith.addui_extended": "addi"}
+_LOW_HALVES = {
+    "arith.mulsi_extended": "muli",
+    "arith.mului_extended": "muli",
+    "arith.addui_extended": "addi",
+    "arith.subui_extended": "subi",
+}
 _CLASSES: dict[str, Callable[[Array, Float], Array]] = {
     "math.isnan": lambda x, _: np.isnan(x),
     "math.isinf": lambda x, _: np.isinf(x),
@@ -58,6 +63,9 @@ def _results(op: Instruction, operands: Sequence[Bounds], leeway: Leeway) -> lis
         return [on_floats("arith.maximumf", on_floats("arith.minimumf", operands[0], operands[2]), operands[1])]
     if name == "math.sincos":
         return [on_floats("math.sin", *operands), on_floats("math.cos", *operands)]
+    if name == "arith.flush_denormals":
+        ends = [np.where(np.abs(end) < kind.least_normal, end * 0, end) for end in operands[0].ends]
+        return [Bounds(ends[0], ends[-1], operands[0].nan)]
     if name == "math.fpowi":
         return [floats.whole_power(operands[0], operands[1], kind, leeway)]
     if isinstance(source, Float) and source.name in leeway.flushed:

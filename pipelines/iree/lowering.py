@@ -57,6 +57,7 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
         refusals.check(function)
         host_scalars.carry_in_tensors(module)
         generics.generalize(module)
+        numerics.guard_folds(module)
         host_scalars.lift(module)
         stages = {"generic": str(module)}
         storage.bind(module, signature, name)

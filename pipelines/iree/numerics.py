@@ -31,6 +31,16 @@ def expand(module: ir.Module, target: Target) -> None:
                 build.replace(op, [x.value for x in results])
 
 
+def guard_folds(module: ir.Module) -> None:
+    """Any pass of MLIR's folds the `atan2` of two constant zeros to NaN. A run of 1 gives the angle that C does."""
+    for op in list(build.nested(module.operation)):
+        if op.operation.name == "math.atan2":
+            rise, run = map(Scalar, op.operands)
+            with ir.InsertionPoint(op):
+                unit = run.constant(1).apply("math.copysign", run)
+                op.operands[1] = (rise.equals(0) & run.equals(0)).select(unit, run).value
+
+
 def needs_plain_loops(op: Operation, target: Target) -> bool:
     """Whether the op is spelled out with loops or 128-bit products, which IREE cannot put on vectors."""
     name = op.operation.name
@@ -77,8 +87,7 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
     if name in _CLASSES:
         return [_CLASSES[name](*operands)]
     if name == "math.isnormal":
-        least = float(ml_dtypes.finfo(mlir.dtype_of(op.operands[0].type).numpy).smallest_normal)
-        return [abs(x).compare("OGE", least) & (abs(x) < math.inf)]
+        return [abs(x).compare("OGE", _least_normal(op)) & (abs(x) < math.inf)]
     if name in ("arith.maximumf", "arith.minimumf") and target.family != "cpu":
         return [_extreme(name, *operands)]
     if (
@@ -91,9 +100,14 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
         return [(capped < operands[1]).select(operands[1], capped)]
     if name == "math.sincos":
         return [_real(part, operands, target) for part in ("math.sin", "math.cos")]
-    if name == "math.atan2" and target.is_amd:  # MLIR folds two constant zeros to NaN. A run of 1 gives their angle.
-        run = operands[1]
-        return [x.apply(name, (x.equals(0) & run.equals(0)).select(x.constant(1).apply("math.copysign", run), run))]
+    if name in ("arith.maximumnumf", "arith.minimumnumf"):
+        y = operands[1]
+        wins = x > y if name == "arith.maximumnumf" else x < y
+        is_negative = x.constant(1).apply("math.copysign", x) < 0
+        wins |= x.equals(y) & (is_negative ^ -1 if name == "arith.maximumnumf" else is_negative)  # of two zeros
+        return [(wins | y.compare("UNO", y)).select(x, y)]
+    if name == "arith.flush_denormals":
+        return [(abs(x) < _least_normal(op)).select(x.constant(0).apply("math.copysign", x), x)]
     if name == "math.fpowi":
         return [_whole_power(x, operands[1], target)]
     is_approximate = "fastmath" in op.attributes and "afn" in str(op.attributes["fastmath"]) and x.type.width == 32
@@ -102,6 +116,10 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
     if name in real_functions.IN_F64 and not target.is_amd and not (is_approximate and name == "math.exp2"):
         return [_real(name, operands, target)]
     return None
+
+
+def _least_normal(op: Operation) -> float:
+    return float(ml_dtypes.finfo(mlir.dtype_of(op.operands[0].type).numpy).smallest_normal)
 
 
 def _real(name: str, operands: Sequence[Scalar], target: Target) -> Scalar:
