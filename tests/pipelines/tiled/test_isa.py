@@ -159,6 +159,14 @@ def test_named_schedules_are_right_with_no_bank_conflicts_and_no_scratch(seed):
     assert (report.lds_bank_conflicts, kernel.resources.scratch_bytes) == (0, 0)
 
 
+@pytest.mark.parametrize(("chip", "dtype", "cycles"), [("gfx1100", f16, 32), ("gfx942", np.float64, 64)])
+def test_accumulators_that_are_written_singly_have_only_two_way_conflicts(chip, dtype, cycles):
+    """Each phase of the epilogue's writes then takes one extra cycle."""
+    a, out = matrix(32, 32, "R", dtype), shaped(32, 32, dtype=dtype)
+    kernel = ck.compile(ck.Gemm.like(a, a.T), chip, "block=32x32x32,waves=1x1")
+    assert emulator.launch(kernel.hsaco, [a, a, out]).lds_bank_conflicts <= cycles
+
+
 def test_workgroups_that_share_an_l2_cache_take_neighbouring_tiles():
     a, b, out = matrix(1024, 64, "R"), matrix(64, 1024, "C"), shaped(1024, 1024)
     kernel = ck.compile(ck.Gemm.like(a, b), "gfx942", "block=64x64x64")

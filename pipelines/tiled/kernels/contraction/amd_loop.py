@@ -169,7 +169,8 @@ class AmdLoop(MainLoop):
     def _patch_loads(self, problem: GemmView) -> int:
         """The registers that the epilogue's loads for one patch land in."""
         elements = self.patch.run * self.patch.lines // self._target.wave_size
-        found = {load for result in (*problem.stores, *problem.reductions) for load in loads(result.value)}
+        results = [*(x.value for x in problem.stores), *(x.value for x in problem.reductions)]
+        found = {load for result in results for load in loads(result)}
         return sum(elements * max(x.type.width, 32 // access_length(x, self.patch.axis)) // 32 for x in found)
 
     def _waves_per_simd(self) -> int:

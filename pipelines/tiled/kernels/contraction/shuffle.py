@@ -49,7 +49,7 @@ class PatchShape:
         return min(self.run * self.lines // wave_size, self.run)
 
     def address(self, place: Place) -> Index:
-        """Hopper's swizzle, under which neither a column of the patch nor a line of it falls into few banks."""
+        """A fixed swizzle, under which neither a column of the patch nor a line of it falls into few banks."""
         line, line_bytes, byte = place[self.across], self.run * self.dtype.size, place[self.axis] * self.dtype.size
         chunk, twist = byte // WIDEST, line % 4 * 2 + line // 4 % 2
         chunk = chunk // 8 * 8 + (chunk % 8 ^ twist % (line_bytes // WIDEST) ^ chunk // 8 % 2)
@@ -62,10 +62,10 @@ def _solved(patch: PatchShape, written: Layout, read: Layout, target: Target) ->
     def plain(place: Place) -> Index:
         return (place[patch.across] * patch.run + place[patch.axis]) * patch.dtype.size
 
-    write_bytes, read_bytes = (min(x.vector_width(patch.axis) * patch.dtype.size, WIDEST) for x in (written, read))
+    read_bytes = min(read.vector_width(patch.axis) * patch.dtype.size, WIDEST)
     writes = [int(plain(written.at(lane))) for lane in range(target.wave_size)]
     reads = [int(plain(read.at(lane))) for lane in swizzle.read_lanes(target, read_bytes)]
-    phases = [swizzle.write_phase(writes, write_bytes), swizzle.Phase(reads, target.lds_banks)]
+    phases = [swizzle.write_phase(writes, WIDEST), swizzle.Phase(reads, target.lds_banks)]
     swizzled = swizzle.Swizzle.avoiding_conflicts(target.lds_banks, phases)
     return lambda place: swizzled(plain(place))
 
@@ -117,7 +117,9 @@ class CShuffle:
 
     def _in_lds(self, read: Layout) -> SharedTile:
         patch, target = self.patch, self._kernel.target
-        address = _solved(patch, self._written, read, target) if target.is_amd else patch.address
+        # The solver moves whole 16-byte chunks, which cannot part narrower writes to a column of the patch.
+        is_solvable = target.is_amd and self._written.vector_width(patch.axis) * patch.dtype.size >= WIDEST
+        address = _solved(patch, self._written, read, target) if is_solvable else patch.address
         return SharedTile(self._kernel, self._lds, self._start, patch.dtype, address, patch.axis, self._thread)
 
     def _may_fetch(self, waiting: Sequence[Sequence[Sequence[Value]]]) -> bool:
