@@ -33,8 +33,9 @@ _CLASSES: dict[str, Callable[[Array, Float], Array]] = {
 def evaluate(op: Instruction, operands: Sequence[Bounds], leeway: Leeway) -> list[Bounds]:
     if op.name == "arith.constant":
         return [Bounds.of(op.attributes["value"], op.results[0].element)]
-    if op.name == "arith.select":
-        return [bounds.select(*operands)]
+    if op.name == "arith.select":  # it may become a minimum or a maximum, which flushes
+        chosen, kind = bounds.select(*operands), op.results[0].element
+        return [floats.flushed(chosen, kind) if isinstance(kind, Float) and kind.name in leeway.flushed else chosen]
     results = _results(op, operands, leeway)
     poison = functools.reduce(np.logical_or, (x.undefined for x in operands))
     return [x.undefined_where(poison | _breaks_promise(op, operands, x)) for x in results]
