@@ -81,6 +81,10 @@ def differentiate(op: Any, factors: tuple[int, int], gradients: Sequence[Gradien
                 return functools.reduce(torch.add, terms) if terms else ctx.saved_tensors[0].new_zeros(ctx.shape)
 
     def with_derivatives(*arguments: Any) -> Tensor:
+        needs_gradient = any(x is not None and x.requires_grad for x in arguments[:3])
+        if not needs_gradient and torch.autograd.forward_ad._current_level < 0:  # which spares inference the cost
+            with torch._C._AutoDispatchBelowAutograd():
+                return op(*arguments)
         with enable_single_level_autograd_function():
             return Derivatives.apply(*arguments)
 

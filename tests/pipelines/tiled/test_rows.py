@@ -67,7 +67,7 @@ def test_columns_that_are_streamed_backwards_through_groups_of_three_runs(device
 
 
 @pytest.mark.draws(8)
-def test_any_schedule_that_the_family_considers(seed, request):
+def test_any_schedule_that_the_family_considers_on_a_gpu(seed, request):
     draw, device = reseed(seed), any_chip(request, seed)
     rows, columns, size = (int(2 ** draw.uniform(0, most)) for most in (6, 12, 3.5))
     dtype, channels = (f16, bf16, f32)[draw.integers(3)], int(draw.integers(1, 13))

@@ -134,10 +134,8 @@ class Cost:
     def _issue(self, geometry: Geometry, steps: int, model: Model) -> float:
         """The cycles in which a compute unit issues one workgroup's instructions, or serves its accesses."""
         layout, sharers = geometry.layout, self._sharers_of(geometry)
-        elements, totals = (
-            layout.register_count * steps,
-            layout.without(COLUMN).register_count * len(self._stage.totals),
-        )
+        elements = layout.register_count * steps
+        totals = layout.without(COLUMN).register_count * len(self._stage.totals)
         exchanges = len(sharers.distances) + _WAVE_EXCHANGES * (sharers.waves > 1)
         instructions = elements * self._instructions + totals * exchanges * model.exchange_instructions
         instructions += model.thread_instructions * len(geometry.spans) / (1 + geometry.stays)
