@@ -81,8 +81,7 @@ def differentiate(op: Any, factors: tuple[int, int], gradients: Sequence[Gradien
                 return functools.reduce(torch.add, terms) if terms else ctx.saved_tensors[0].new_zeros(ctx.shape)
 
     def with_derivatives(*arguments: Any) -> Tensor:
-        needs_gradient = any(x is not None and x.requires_grad for x in arguments[:3])
-        if not needs_gradient and torch.autograd.forward_ad._current_level < 0:  # which spares inference the cost
+        if not any(map(_is_differentiated, arguments[:3])):  # which spares inference the cost
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*arguments)
         with enable_single_level_autograd_function():
@@ -90,6 +89,10 @@ def differentiate(op: Any, factors: tuple[int, int], gradients: Sequence[Gradien
 
     Derivatives._backward_cls.__name__ = f"ck_mlir_{op._opname}_backward"
     _LIBRARY.impl(op, torch._disable_dynamo(with_derivatives), "Autograd")
+
+
+def _is_differentiated(x: Tensor | None) -> bool:
+    return x is not None and (x.requires_grad or torch.autograd.forward_ad.unpack_dual(x, level=0).tangent is not None)
 
 
 def _mapped(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
