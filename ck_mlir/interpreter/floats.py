@@ -35,6 +35,11 @@ def round_half_away(x: Array) -> Array:
     return np.where(np.abs(x - np.trunc(x)) == 0.5, x + np.copysign(0.5, x), np.rint(x))
 
 
+def _power(x: Array, y: Array) -> Array:
+    """numpy takes a square root for an exponent of 0.5, which is not C's `pow` at -inf and -0.0."""
+    return np.power(np.where((y == 0.5) & ((x == -np.inf) | (x == 0)), np.abs(x), x), y)
+
+
 def _keeping_nan(extreme: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     return lambda x, y: np.where(np.isnan(x) | np.isnan(y), np.nan, extreme(x, y))
 
@@ -69,7 +74,7 @@ RULES = {
     "math.log2": Rule(np.log2, 16, (0.0,)),
     "math.log10": Rule(np.log10, 16, (0.0,)),
     "math.log1p": Rule(np.log1p, 16, (-1.0,)),
-    "math.powf": Rule(np.power, 64, (*_ZERO, 1.0, -1.0)),
+    "math.powf": Rule(_power, 64, (*_ZERO, 1.0, -1.0)),
     "math.sin": Rule(np.sin, 16),
     "math.cos": Rule(np.cos, 16),
     "math.tan": Rule(np.tan, 16),

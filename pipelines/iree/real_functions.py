@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 from ck_mlir import mlir
@@ -76,7 +77,8 @@ def _power(x: Scalar, y: Scalar) -> Scalar:
 
 def _cbrt(x: Scalar) -> Scalar:
     guess = _exp(_log(x) / 3)
-    return (x.equals(0) | x.equals(math.inf)).select(x, guess - (guess - x / (guess * guess)) / 3)
+    root = x.equals(math.inf).select(x, guess - (guess - x / (guess * guess)) / 3)
+    return (x < sys.float_info.min).select(0, root)  # the CPU takes a subnormal for zero
 
 
 def _sinh(x: Scalar) -> Scalar:

@@ -74,6 +74,8 @@ def test_special_values_are_held_exactly():
     assert_exactly(on_tensors("%r = arith.maxnumf %x, %y : !t", x, y), [2, NAN, INF, 0])
     assert_exactly(on_tensors("%r = arith.maximumf %x, %y : !t", x, y), [NAN, NAN, INF, 0])
     assert_exactly(on_tensors("%r = arith.divf %x, %y : !t", [1, 1, 0], [0.0, -0.0, 0]), [INF, -INF, NAN])
+    root = "%half = arith.constant dense<0.5> : !t\n %r = math.powf %x, %half : !t"
+    assert_exactly(on_tensors(root, [-INF, -1]), [INF, NAN])
     assert not on_tensors("%r = arith.negf %x : !t", [1.0]).allows(np.float32([NAN]))
 
 

@@ -57,7 +57,15 @@ def mended(node: Apply) -> Node:
     """The same op, in a form that avoids the known faults of LLVM and of the vendors' libraries."""
     if node.name == "arith.truncf" and str(node.type) == "f16":
         return replace(node, operands=tuple(map(_extended_by_bits, node.operands)))
-    return _in_f32(node)
+    return _in_f32(_with_a_run(node) if node.name == "math.atan2" else node)
+
+
+def _with_a_run(angle: Apply) -> Apply:
+    """MLIR folds the angle of two constant zeros to NaN. A run of 1 gives the angle that C does."""
+    rise, run = angle.operands
+    are_zero = [compared(arith.CmpFPredicate.OEQ, x, Constant(x.type, 0.0)) for x in (rise, run)]
+    choices = _apply("arith.andi", *are_zero), _apply("math.copysign", Constant(run.type, 1.0), run), run
+    return replace(angle, operands=(rise, Apply(run.type, "arith.select", operands=choices)))
 
 
 def _extended_by_bits(node: Node) -> Node:

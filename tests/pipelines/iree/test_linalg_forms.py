@@ -103,9 +103,10 @@ def test_the_angle_of_two_constant_zeros_is_zero(cpu_or_gpu):
         func.func @f(%x: !t) -> !t {
           %zero = arith.constant 0.0 : f32
           %zeros = linalg.fill ins(%zero : f32) outs(%x : !t) -> !t
-          %r = math.atan2 %zeros, %zeros : !t
+          %r = linalg.map { math.atan2 } ins(%zeros, %zeros : !t, !t) outs(%x : !t)
           return %r : !t }"""
-    assert run(text, cpu_or_gpu, np.ones(4, f32)).tolist() == [0] * 4
+    for schedule in (IREE, None):
+        assert ck.compile(text, target_of(cpu_or_gpu), schedule)(np.ones(4, f32), device=cpu_or_gpu).tolist() == [0] * 4
 
 
 def test_undefined_elements_do_not_end_the_process():

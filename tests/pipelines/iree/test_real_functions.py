@@ -18,9 +18,9 @@ def arguments(dtype):
     near_one = 1 + np.ldexp([[1], [-1]], -np.arange(1, info.nmant, 3)).ravel()
     edges = [0, 0.5, 1, 1.5, 2.5, 8388609, 2.0**52 - 0.5, 88.5, 89.2, 104, 127.5, 709.7, 710.3, 1023.5, np.inf, np.nan]
     turns = np.pi / 2 * np.array([1, 2, 3, 4, 29, 1e5, 1e9])
-    sizes = np.concatenate([powers, near_one, edges, turns, np.linspace(0, 12, 150), [info.max, info.tiny]]).astype(
-        dtype
-    )
+    sizes = np.concatenate(
+        [powers, near_one, edges, turns, np.linspace(0, 12, 150), [info.max, info.tiny, info.tiny / 3]]
+    ).astype(dtype)
     return np.concatenate([sizes, -sizes])
 
 
