@@ -106,6 +106,10 @@ def apply(name: str, operands: Sequence[Bounds], kind: Float, leeway: Leeway, ap
         result = _widened(result, _error(name, operands, result, kind, approximate))
     elif name == "arith.mulf" and kind.bits == 64:
         result = _unrounded_product(result, operands, kind)
+    elif name in ("arith.addf", "arith.subf") and kind.bits < 64:  # a term that float64 loses may break a tie
+        ends = result.low, result.high
+        if any(np.any(kind.round(end) != end) for end in result.ends):
+            result = _widened(result, [np.spacing(abs(end)) * (kind.round(end) != end) for end in ends])
     if rule.error is not None:
         result = rounded_or_not(result, kind)
     return flushed(result, kind) if flushes else result

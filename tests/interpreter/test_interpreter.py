@@ -98,6 +98,11 @@ def test_a_multiply_and_an_add_may_be_fused():
     assert [bounds.allows(np.float32([y]))[0] for y in (0, 2**-24, 2**-23)] == [True, True, False]
 
 
+def test_a_tiny_term_may_break_the_tie_of_a_fused_product():
+    bounds = on_tensors("%r = math.fma %x, %x, %y : !t", [1 + 2**-12], [1e-30])
+    assert bounds.allows(np.float32([1 + 2**-11 + 2**-23]))
+
+
 def test_a_comparison_that_rounding_decides_goes_either_way():
     body = "%e = math.exp %x : !t\n %c = arith.cmpf ogt, %e, %y : !t\n %r = arith.extui %c : tensor<3xi1> to !r"
     bounds = on_tensors(body, [1.0] * 3, [2, math.e, 3], result="i8")
