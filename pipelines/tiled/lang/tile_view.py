@@ -29,10 +29,11 @@ class TileView:
         width: int,
         origin: Point,
         known: Mapping[Node, Tile] = {},
+        used: Mask = ALWAYS,
     ) -> None:
-        """Memory is accessed in runs of up to `width` along `axis`."""
+        """Memory is accessed in runs of up to `width` along `axis`. Where `used` fails, values may be anything."""
         self._kernel, self.layout, self._axis, self.width, self._origin = kernel, layout, axis, width, origin
-        self.known = dict(known)
+        self.known, self._used = dict(known), used
         self._fetched: dict[Load, list[list[Value]]] = {}
         self._view = functools.cache(self._new_view)
 
@@ -43,7 +44,7 @@ class TileView:
         return self.width if self._axis in layout.axes else 1
 
     def _new_view(self, layout: Layout, *loads: Load) -> View:
-        return View(self._kernel, loads, self._axis, self._width_in(layout))
+        return View(self._kernel, loads, self._axis, self._width_in(layout), self._used)
 
     def _points(self, layout: Layout) -> list[Point]:
         """Where each of this thread's runs starts."""

@@ -18,7 +18,7 @@ from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Pos
 from ck_mlir.pipelines.tiled.lang import small_floats, vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
-from ck_mlir.symbolic import Index, Mask, variable, within
+from ck_mlir.symbolic import ALWAYS, Index, Mask, variable, within
 
 Point = Mapping[str, Index]  # a value for each coordinate
 _WIDEST_ATOMIC = 4  # bytes
@@ -95,8 +95,11 @@ class View:
     `fetch` starts the loads and `finish` uses them, so that other work can go in between.
     """
 
-    def __init__(self, kernel: KernelBuilder, roots: Sequence[Node], axis: str, count: int) -> None:
-        self._kernel, self._roots, self.axis, self.count = kernel, roots, axis, count
+    def __init__(
+        self, kernel: KernelBuilder, roots: Sequence[Node], axis: str, count: int, used: Mask = ALWAYS
+    ) -> None:
+        """Where `used` fails, the values are thrown away, so a masked load need not give zero."""
+        self._kernel, self._roots, self.axis, self.count, self._used = kernel, roots, axis, count, used
         self.lengths = {load: access_length(load, axis, count) for load in loads(*roots)}
 
     def accesses(self, load: Load, at: Point) -> Iterator[tuple[Index, Mask]]:
@@ -121,7 +124,8 @@ class View:
         return [values[root] for root in self._roots]
 
     def _unpack(self, load: Load, mask: Mask, word: Value) -> Value:
-        if not (mask.is_always or self._kernel.memory.fills_with_zeros(load.tensor)):
+        may_be_anything = mask.is_always or set(load.mask.tests) <= set(self._used.tests)
+        if not (may_be_anything or self._kernel.memory.fills_with_zeros(load.tensor)):
             word = arith.select(self._kernel.builder.test(mask), word, mlir.constant(0, word.type))
         elements = vectors.bitcast(word, vectors.of(self._elements(load), load.type))
         return elements if self._elements(load) > 1 else vectors.take(elements, [0] * self.lengths[load])

@@ -19,6 +19,7 @@ _THREADS = 256
 _WAVES_PER_ROW = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _MOST_HELD = 64  # elements per thread
 _USUAL_HELD = 32  # where a workgroup has several rows, or loads several tensors
+_WINDOW = 16  # a row up to this long, such as a pooling window, is always held whole
 _MOST_LOADS = 20  # of a thread, for one block
 
 
@@ -63,6 +64,7 @@ class Chooser:
         # measured only on Hopper.
         has_weights = self.stage.passes > 1 and any(ROW not in x.variables for x in self.stage.loads)
         may_stay = given.stages is None and (self._riders or (has_weights and not self._target.is_amd))
+        is_long = self._columns > _WINDOW or given != Schedule()
         for shape in self._down_columns(threads) if self.traffic.axis == ROW else self._along_rows(threads):
             waves, least = given.waves or (shape.threads // self._target.wave_size, 1), shape.across * shape.run
             per_run = shape.rows * least // shape.threads  # elements of a thread
@@ -73,7 +75,7 @@ class Chooser:
             for parts in [given.split_k] if given.split_k else self._parts(shape.rows, least) if shares else [1]:
                 needed = -(-self._columns // (parts * least))
                 fits = needed * per_run <= most
-                for runs in [needed] if fits else streamed * shares:
+                for runs in [needed] if fits else streamed * (shares and is_long):
                     schedule = replace(given, block=(shape.rows, runs * least, 1), waves=waves, split_k=parts)
                     yield schedule
                     if may_stay and fits and parts.bit_count() == 1:  # other clusters do not pack into the chip
@@ -82,7 +84,8 @@ class Chooser:
     def _along_rows(self, threads: int | None) -> Iterator[_Shape]:
         wave_size, width = self._target.wave_size, self.traffic.width
         lanes = (1 << bit for bit in range(wave_size.bit_length() - 1))
-        for across in (*lanes, *(count * wave_size for count in _WAVES_PER_ROW)):
+        sharing = (*lanes, *(count * wave_size for count in _WAVES_PER_ROW))
+        for across in sharing if self._columns > _WINDOW or width > 1 else (1,):
             own = threads or (across if across >= _THREADS // 2 else _THREADS // across * across)
             if own <= MAX_THREADS and own % across == 0 and (across == 1 or across * width < 2 * self._columns):
                 for repeats in (1, 2, 4):

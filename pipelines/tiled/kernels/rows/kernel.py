@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.hopper.cluster import HopperCluster
 from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Store
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, choose, loads
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Test, loads
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.ragged import Span
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, PART, ROW, Stage, Total, inside, is_costly
@@ -102,7 +103,8 @@ class RowKernel:
     def _block(self, row_tile: Index, step: Index, known: Mapping[Node, Tile]) -> _Block:
         geometry = self._geometry
         origin = self._origin(row_tile, self._part * geometry.part_length + step * geometry.block[COLUMN])
-        view = TileView(self._kernel, geometry.layout, geometry.axis, geometry.width, origin, known)
+        used = inside({ROW: self._stage.rows, COLUMN: geometry.spans[0].columns})
+        view = TileView(self._kernel, geometry.layout, geometry.axis, geometry.width, origin, known, used)
         return _Block(view, geometry.spans[0], self._stage)
 
     def _held(self, row_tile: Index) -> list[_Block]:
@@ -137,8 +139,9 @@ class _Block:
 
     def own_part(self, total: Total) -> Tile:
         """This thread's terms of a total, combined."""
-        counts = inside({total.axis: self._span.length(total.extent)})
-        terms = self.view.evaluate(choose(counts, self._span.node(total.term), _identity(total)))
+        counts = Test(mlir.integer(1), inside({total.axis: self._span.length(total.extent)}))
+        choices = counts, self._span.node(total.term), _identity(total)
+        terms = self.view.evaluate(Apply(total.type, "arith.select", operands=choices))
         return terms.broadcast(self.view.layout, self.view.width).reduce_registers(total.combiner, total.axis)
 
     def added_to(self, parts: Sequence[Tile], totals: Sequence[Total]) -> list[Tile]:
