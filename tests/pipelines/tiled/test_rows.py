@@ -171,3 +171,9 @@ def test_ragged_rows_still_move_16_bytes_at_a_time():
 def test_a_schedule_that_does_not_fit_is_refused(schedule, reason):
     with pytest.raises(ck.ScheduleError, match=reason):
         ck.compile(ck.Softmax.like(shaped(64, 1000)), "gfx942", schedule)
+
+
+def test_a_row_that_is_read_with_gaps_is_not_taken_for_a_ragged_one(device):
+    x = random(3, 402, dtype=f32)
+    result = run(ck.fuse(lambda x: x[:, ::2].sum(-1)).like(x), None, device, x)
+    np.testing.assert_allclose(result, wide(x)[0][:, ::2].sum(-1), atol=1e-4)

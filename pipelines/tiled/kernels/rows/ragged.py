@@ -99,7 +99,7 @@ def cut(stage: Stage, offsets: Sequence[Index], width: int) -> tuple[Span, Span]
     is_far = stage.rows.is_constant and start.substitute({ROW: counter(ROW, stage.rows)}).high > LONGEST
     if is_far or extents != {whole} or not whole.is_constant or int(whole) < _LEAST_RUNS * width:
         return None
-    if not all(_starts_alike(offset, start, width) for offset in offsets):
+    if COLUMN in start.variables or not all(_starts_alike(offset, start, width) for offset in offsets):
         return None
     # One run less than would fit, so that the second of a weight's two runs lies inside it.
     head, length, column = start * (width - 1) % width, (whole // width - 1) * width, variable(COLUMN)
