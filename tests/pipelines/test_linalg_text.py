@@ -345,7 +345,6 @@ def test_other_ir_goes_to_the_iree_pipeline_with_the_reason():
         ("func.func @f(%a: tensor<4xi24>) -> tensor<4xi24> { return %a : tensor<4xi24> }", "i24 is not supported"),
         ("func.func @f(%a: f32) -> f32 { return %a : f32 }", "must return one or more tensors"),
         (mapped("%y = arith.truncf %x toward_zero : f32 to f16", "f16"), "has a rounding mode"),
-        (mapped("%y = arith.addf %x, %total : f32", written="i, i", second="reduction"), "elements that it skips"),
     ],
     ids=lambda text: text[:32],
 )
@@ -380,3 +379,9 @@ def test_a_remainder_of_a_falling_sequence(remainder, device):
     }}"""
     x = np.arange(9, dtype=np.int32)
     np.testing.assert_array_equal(run(text, device, x), (144 - 16 * x) % 3)
+
+
+def test_a_reduction_that_writes_only_a_diagonal():
+    with pytest.warns(UserWarning, match="lowered by the iree pipeline"):
+        kernel = ck.compile(mapped("%y = arith.addf %x, %total : f32", written="i, i", second="reduction"), "gfx942")
+    ck.verify(kernel)

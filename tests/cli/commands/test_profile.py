@@ -163,8 +163,13 @@ def test_help_names_each_positional(cli, name):
         ("grouped_conv_fwd 1 1 0 1 1 0 0 3 1 1 1 1 3 3", ["got 14 arguments", "takes 30"]),
         ("grouped_gemm 1 1 1 1 0 0 8,8 8 8 8 8 8", ["M has 2, N has 1"]),
         ("grouped_gemm 1 1 1 1 0 0 8,x 8 8 8 8 8", ["M is 'x'"]),
-        ("contraction_bilinear 1 1 1 1 1 1 0 0 1 1 8 8 8 --target gfx908", ["no MFMA for f64"]),
     ],
 )
 def test_refusals(cli, line, phrases):
     assert cli(f"profile {line}").refused(*phrases)
+
+
+def test_a_type_that_the_chip_cannot_multiply_runs_and_says_how(cli):
+    outcome = cli("profile contraction_bilinear 1 1 1 1 1 1 0 0 1 1 8 8 8 --target gfx908")
+    assert "lowered by the iree pipeline" in outcome.err
+    assert "no MFMA" in outcome.err
