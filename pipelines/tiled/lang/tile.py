@@ -2,7 +2,7 @@
 
 Operators work element by element, and broadcast by axis name. So a formula is written as it would be in numpy:
 
-    weights = exp2(scores - scores.reduce(MAXIMUM, KEYS))
+    weights = (scores - scores.reduce("arith.maximumf", "key")).each(kernel.exp2)
 """
 
 from __future__ import annotations
@@ -110,7 +110,7 @@ class Tile:
 
     def each(self, function: Callable[[Value], Value]) -> Tile:
         """`function` on each element, as a scalar."""
-        return self.map(lambda run: vectors.pack([function(vectors.item(run, i)) for i in range(self.width)]))
+        return self.map(lambda run: vectors.pack(list(map(function, vectors.items(run)))))
 
     def _like(self, number: float) -> Tile:
         return Tile.full(self.kernel, self.layout, number, self.element_type, self.width)
