@@ -218,3 +218,20 @@ def test_scaled_fp8_conversions_pick_the_byte_that_llvm_means(byte: int) -> None
     wide, pair = np.float32([0]), np.float16([-1, -1])
     emulator.launch(hsaco, [x, wide, pair], block=(1,))
     assert [*wide, *pair] == [2 * (byte + 1), -1, 2 * (byte + 1)]
+
+
+@pytest.mark.parametrize("byte", range(4))
+def test_conversions_to_fp4_round_to_even_saturate_and_fill_the_byte_that_llvm_means(byte: int) -> None:
+    hsaco = compile_ir(
+        f"""define amdgpu_kernel void @k(float %x, float %y, <2 x half> %pair, ptr addrspace(1) %out) {{
+          %a = call i32 @llvm.amdgcn.cvt.scalef32.pk.fp4.f32(i32 -1, float %x, float %y, float 2.0, i32 {byte})
+          %b = call i32 @llvm.amdgcn.cvt.scalef32.pk.fp4.f16(i32 %a, <2 x half> %pair, float 1.0, i32 {3 - byte})
+          store i32 %b, ptr addrspace(1) %out
+          ret void
+        }}""",
+        "gfx950",
+    )
+    out, expected = np.zeros(4, np.uint8), [0xFF] * 4
+    emulator.launch(hsaco, [5.0, -100.0, np.float16([0.75, -0.5]).tobytes(), out], block=(1,))
+    expected[byte], expected[3 - byte] = 0xF4, 0x92
+    assert list(out) == expected

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -35,6 +36,34 @@ def test_tritons_matmul(chip: str, lds_bytes: int, opcodes: set[str]) -> None:
     report = emulator.launch(triton(f"matmul_{chip}"), arguments, grid=(2, 2), dynamic_lds_bytes=lds_bytes)
     np.testing.assert_allclose(c, a.astype(float) @ b.astype(float), atol=1e-4)
     assert opcodes <= set(report.opcodes)
+
+
+def mx_matrix(name: str, random: np.random.Generator, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """64 rows as they lie in memory, their scales, and their values."""
+    dtype = {"bf16": "bfloat16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e2m1": "float4_e2m1fn"}[name]
+    data = (2 * random.standard_normal((64, k))).astype(getattr(ml_dtypes, dtype))
+    scales = random.integers(124, 131, (64, k // 32), np.uint8)
+    values = data.astype(float) * (1 if name == "bf16" else 2.0 ** (scales.repeat(32, axis=1) - 127.0))
+    codes = data.view(np.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4 if name == "e2m1" else data, scales, values
+
+
+@pytest.mark.parametrize(
+    ("a_format", "b_format", "opcode"),
+    [
+        ("e4m3", "e2m1", "v_mfma_scale_f32_16x16x128_f8f6f4"),
+        ("e2m1", "e5m2", "v_mfma_scale_f32_32x32x64_f8f6f4"),
+        ("e4m3", "e4m3", "v_mfma_scale_f32_32x32x64_f8f6f4"),
+        ("bf16", "e2m1", "v_cvt_scalef32_pk_bf16_fp4"),
+    ],
+)
+def test_tritons_dot_scaled(a_format: str, b_format: str, opcode: str) -> None:
+    k, c, generator = 512, np.full((64, 64), np.nan, np.float32), np.random.default_rng(0)
+    (*a, a_values), (*b, b_values) = (mx_matrix(name, generator, k) for name in (a_format, b_format))
+    code = triton(f"scaled_{a_format}_{b_format}_gfx950")
+    report = emulator.launch(code, [*a, *b, c, k, *UNUSED_SCRATCH], grid=(1,), dynamic_lds_bytes=32768)
+    np.testing.assert_allclose(c, a_values @ b_values.T, atol=2e-3)
+    assert opcode in report.opcodes
 
 
 def test_tritons_causal_attention() -> None:

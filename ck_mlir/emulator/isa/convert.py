@@ -1,8 +1,10 @@
 """Conversions between number formats."""
 
+import ml_dtypes
 import numpy as np
 
-from ck_mlir.emulator.isa.numerics import Array, elements, pack, saturate
+from ck_mlir.emulator.faults import Unsupported
+from ck_mlir.emulator.isa.numerics import Array, elements, from_e8m0, nibbles, pack, saturate
 from ck_mlir.emulator.isa.operands import TYPES, bits_of
 from ck_mlir.emulator.isa.registry import Run, instruction
 from ck_mlir.emulator.isa.valu import Op, build, define
@@ -44,9 +46,8 @@ define("sat_pk_u8_i16", "b32 -> b16", lambda x: saturate(elements(x, np.int16), 
 
 
 def _power_of_two(scale: Array) -> Array:
-    """The `scalef32` instructions use only their scale's exponent; all ones there means NaN."""
-    exponent = (bits_of(scale) >> 23 & 0xFF).astype(np.int32)
-    return np.where(exponent == 0xFF, np.nan, np.ldexp(1.0, exponent - 127))
+    """The `scalef32` instructions use only their scale's exponent."""
+    return from_e8m0(bits_of(scale) >> 23 & 0xFF)
 
 
 @instruction("v_cvt_(scalef32_)?(pk_)?(f32|f16|bf16)_(fp8|bf8)")
@@ -81,3 +82,34 @@ def _to_float8(statement: Statement, scaled: str | None, float8: str, source: st
 
     sources = "f32 f32" if source == "f32" else f"pk_{source}"
     return build(statement, Op(f"{sources} {'f32' if scaled else ''} -> b16", function, keeps_half=True))
+
+
+@instruction("v_cvt_scalef32_pk_(f32|f16|bf16)_fp4")
+def _from_fp4(statement: Statement, to: str) -> Run:
+    """Widens the two values in the byte that `op_sel` picks."""
+    low, high, _ = statement.per_operand("op_sel")
+
+    def function(x: Array, scale: Array) -> Array:
+        codes = nibbles(elements(x, np.uint8)[..., low + 2 * high, None])
+        two = np.moveaxis(codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64), -1, 0)
+        return pack(*((value * _power_of_two(scale)).astype(TYPES[to]) for value in two))
+
+    return build(statement, Op(f"b32 f32 -> b{16 * TYPES[to].itemsize}", function), [0, 0, 0])
+
+
+@instruction("v_cvt_scalef32_pk_fp4_(f32|f16|bf16)")
+def _to_fp4(statement: Statement, source: str) -> Run:
+    """Narrows two values into the byte that `op_sel` picks. The format has no infinity, so overflow saturates."""
+    *halves, low, high = (statement.per_operand("op_sel") + [0])[:4]
+    if any(halves):
+        raise Unsupported("modifier op_sel")
+    shift = 8 * (low + 2 * high)
+
+    def function(old: Array, *values: Array) -> Array:
+        two = values[:2] if source == "f32" else np.moveaxis(elements(values[0], TYPES[source]), -1, 0)
+        scaled = (np.clip(x.astype(np.float64) / _power_of_two(values[-1]), -6, 6) for x in two)
+        first, second = (x.astype(ml_dtypes.float4_e2m1fn).view(np.uint8).astype(np.uint32) for x in scaled)
+        return old & ~np.uint32(0xFF << shift) | (first | second << 4) << shift
+
+    sources = "f32 f32" if source == "f32" else f"pk_{source}"
+    return build(statement, Op(f"dst {sources} f32 -> b32", function), [0] * 4)

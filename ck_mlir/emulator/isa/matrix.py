@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from ck_mlir.emulator.chips import Chip
@@ -12,7 +13,7 @@ from ck_mlir.emulator.syntax import Operand
 from ck_mlir.emulator.waves import Waves
 
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
-_BYTES = {"i8": np.dtype(np.int8), "u8": np.dtype(np.uint8)}
+_BYTES = {"i8": np.dtype(np.int8), "u8": np.dtype(np.uint8), "fp4": np.dtype(ml_dtypes.float4_e2m1fn)}
 
 
 def element_type(name: str, chip: Chip) -> np.dtype:

@@ -114,3 +114,13 @@ def pack(*parts: Array) -> Array:
     """Join values of one type into an unsigned integer, the first in the lowest bits."""
     joined = np.stack(np.broadcast_arrays(*parts), axis=-1)
     return joined.view(f"u{len(parts) * joined.itemsize}")[..., 0]
+
+
+def nibbles(x: Array) -> Array:
+    """The halves of each byte along the last axis, the low one first."""
+    return np.stack([x & 0xF, x >> 4], axis=-1).reshape(*x.shape[:-1], -1)
+
+
+def from_e8m0(exponent: Array) -> Array:
+    """The power of two that a biased exponent stands for. All ones mean NaN."""
+    return np.where(exponent == 0xFF, np.nan, np.ldexp(1.0, exponent.astype(np.int32) - 127))

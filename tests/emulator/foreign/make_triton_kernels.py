@@ -43,11 +43,26 @@ def attention(q, k, v, o, length, scale, ROWS: tl.constexpr, KEYS: tl.constexpr,
     tl.store(o + head + rows * HEAD, sums / total[:, None], rows < length)
 
 
-def write(function, chip, signature, constants, multiples_of_16):
+@triton.jit
+def scaled(a, a_scales, b, b_scales, c, k, A: tl.constexpr, B: tl.constexpr):
+    """c = a @ b.T for 64 rows of each, in MX formats. A bf16 `a` has no scales."""
+    rows, sums = tl.arange(0, 64)[:, None], tl.zeros((64, 64), tl.float32)
+    A_EACH: tl.constexpr = 2 if A == "e2m1" else 1
+    B_EACH: tl.constexpr = 2 if B == "e2m1" else 1
+    for first in range(0, k, 256):
+        left = tl.load(a + (rows * k + first) // A_EACH + tl.arange(0, 256 // A_EACH)[None, :])
+        right = tl.load(b + (rows * k + first) // B_EACH + tl.arange(0, 256 // B_EACH)[None, :])
+        blocks = (rows * k + first) // 32 + tl.arange(0, 8)[None, :]
+        left_scales = None if A == "bf16" else tl.load(a_scales + blocks)
+        sums = tl.dot_scaled(left, left_scales, A, tl.trans(right), tl.load(b_scales + blocks), B, sums)
+    tl.store(c + rows * 64 + tl.arange(0, 64)[None, :], sums)
+
+
+def write(function, chip, signature, constants, multiples_of_16, suffix="", **options):
     facts = {(list(signature).index(name),): [["tt.divisibility", 16]] for name in multiples_of_16}
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, facts)
-    kernel = triton.compile(source, GPUTarget("hip", chip, 64), {"num_warps": 4, "num_stages": 2})
-    path = Path(__file__).with_name(f"triton_{kernel.name}_{chip}.hsaco")
+    kernel = triton.compile(source, GPUTarget("hip", chip, 64), {"num_warps": 4, "num_stages": 2} | options)
+    path = Path(__file__).with_name(f"triton_{kernel.name}{suffix}_{chip}.hsaco")
     path.write_bytes(kernel.asm["hsaco"])
     print(f"Launch {path.name} with {kernel.metadata.shared} bytes of dynamic LDS.")
 
@@ -59,3 +74,7 @@ if __name__ == "__main__":
         write(matmul, chip, factors, {"BLOCK": 64, "DEPTH": 32}, "abcnk")
     heads = {"q": "*fp16", "k": "*fp16", "v": "*fp16", "o": "*fp32", "length": "i32", "scale": "fp32"}
     write(attention, "gfx942", heads, {"ROWS": 128, "KEYS": 32, "HEAD": 64}, "qkvo")
+    for a, b, side in (("e4m3", "e2m1", 16), ("e2m1", "e5m2", 32), ("e4m3", "e4m3", 32), ("bf16", "e2m1", 16)):
+        tensors = {"a": "*bf16" if a == "bf16" else "*u8", "a_scales": "*u8", "b": "*u8", "b_scales": "*u8"}
+        arguments, options = tensors | {"c": "*fp32", "k": "i32"}, {"matrix_instr_nonkdim": side, "num_stages": 1}
+        write(scaled, "gfx950", arguments, {"A": a, "B": b}, arguments, f"_{a}_{b}", **options)
