@@ -3,14 +3,15 @@
 A function's tensors are logical: `tensor<MxKxf16>` whatever the memory holds. Argument attributes say
 the rest, and each may be left out: `ck.name`, `ck.shape` (names for the `?` sizes), `ck.strides` and
 `ck.offset` (constants or names), `ck.role` ("output" or "accumulate"), and `ck.dtype` (such as "u8" or
-"bool" on an i8, since linalg's integers have no sign).
+"bool" on an i8, since linalg's integers have no sign). The function's `ck.promises` bound its
+run-time sizes, as in `{n = {multiple = 8, most = 4096}}`.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from iree.compiler import ir
@@ -19,7 +20,7 @@ from iree.compiler.dialects import arith, func
 from ck_mlir import text_limits
 from ck_mlir.dtypes import DType, as_dtype
 from ck_mlir.errors import CompileError, OperandError
-from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType, packed_strides
+from ck_mlir.signature import MAX_EXTENT, Extent, Parameter, Role, Signature, SizePromise, TensorType, packed_strides
 
 Value = Any  # ir.Value; the bindings' types are too loose for mypy to help
 Type = Any
@@ -137,8 +138,29 @@ def declare(name: str, signature: Signature) -> Operation:
     function.arg_attrs = ir.ArrayAttr.get(list(map(annotations, signature)))
     if signature.grouped:
         function.attributes["ck.grouped"] = ir.UnitAttr.get()
+    if signature.promises:
+        function.attributes["ck.promises"] = ir.DictAttr.get({x.name: _promise(x) for x in signature.promises})
     function.add_entry_block()
     return function
+
+
+def _promise(promise: SizePromise) -> Any:
+    limits = {"multiple": promise.multiple, "most": promise.most}
+    return ir.DictAttr.get({name: _extent(number) for name, number in limits.items() if number})
+
+
+def _read_promises(function: Operation, symbols: Sequence[str]) -> tuple[SizePromise, ...]:
+    if "ck.promises" not in function.attributes:
+        return ()
+    with suppress(AttributeError, TypeError):
+        found = {x.name: {limit.name: limit.attr.value for limit in x.attr} for x in function.attributes["ck.promises"]}
+        numbers = [number for limits in found.values() for number in limits.values()]
+        if found.keys() <= set(symbols) and all(type(x) is int and 0 < x <= MAX_EXTENT for x in numbers):
+            return tuple(SizePromise(name, **limits) for name, limits in found.items())
+    raise CompileError(
+        f"ck.promises must name run-time sizes ({', '.join(symbols) or 'there are none'}) and give positive "
+        "integers, as in {n = {multiple = 8, most = 4096}}."
+    )
 
 
 def only_function(module: Any) -> Operation:
@@ -171,7 +193,8 @@ def read_signature(function: Operation) -> Signature:
         parameters += [_parameter(f"out{i or ''}", result, role) for i, result in enumerate(results)]
     if len({p.name for p in parameters}) < len(parameters):
         raise CompileError(f"the arguments' names must differ; they are {[p.name for p in parameters]}.")
-    return Signature(tuple(parameters), "ck.grouped" in function.attributes)
+    symbols = Signature(tuple(parameters)).symbols
+    return Signature(tuple(parameters), "ck.grouped" in function.attributes, _read_promises(function, symbols))
 
 
 def _parameter(name: str, value_type: Type, notes: dict[str, Any]) -> Parameter:

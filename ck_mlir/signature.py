@@ -70,9 +70,19 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class SizePromise:
+    """What holds of a run-time size or stride in every call. A call that breaks it is refused."""
+
+    name: str
+    multiple: int | None = None  # what divides it. If that is given, even as 1, no variant asks for more.
+    most: int | None = None
+
+
+@dataclass(frozen=True)
 class Signature:
     parameters: tuple[Parameter, ...]
     grouped: bool = False  # one call takes a list of argument sets
+    promises: tuple[SizePromise, ...] = ()
 
     def __iter__(self) -> Iterator[Parameter]:
         return iter(self.parameters)

@@ -8,6 +8,7 @@ same for every thread, whatever the op was.
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,7 +28,7 @@ class Varies(enum.IntFlag):
 
 
 class Atom:
-    """A variable, or one of `_FUNCTIONS` applied to two indices. Its text is its identity."""
+    """A variable, one of `_FUNCTIONS` applied to two indices, or a `Lookup`. Its text is its identity."""
 
     __slots__ = ("arguments", "function", "high", "low", "text", "varies")
 
@@ -55,6 +56,30 @@ class Atom:
 
     def __lt__(self, other: Atom) -> bool:
         return self.text < other.text
+
+
+class Lookup(Atom):
+    """An i32 that is read from a tensor, such as a length or a page's number. It is 0 outside the tensor.
+
+    Its arguments are the offset, and then each coordinate followed by its axis's size. They are not simplified to a
+    mask until it is read, so a lookup is safe wherever a tile overhangs its problem.
+    """
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: str, arguments: tuple[Index, ...]) -> None:
+        text = f"{tensor}[{', '.join(map(str, arguments))}]"
+        how = varies(atom for x in arguments for monomial in x.terms for atom in monomial)
+        super().__init__(text, -MAX_EXTENT - 1, MAX_EXTENT, how, "lookup", arguments)
+        self.tensor = tensor
+
+    @property
+    def offset(self) -> Index:
+        return self.arguments[0]
+
+    @property
+    def mask(self) -> Mask:
+        return functools.reduce(operator.and_, map(within, self.arguments[1::2], self.arguments[2::2]), ALWAYS)
 
 
 Monomial = tuple[Atom, ...]
@@ -125,6 +150,15 @@ class Index:
             found.update(own, *(x.ranges for x in atom.arguments))
         return frozenset(found)
 
+    @cached_property
+    def lookups(self) -> tuple[Lookup, ...]:
+        """Each after those that its own position needs."""
+        found: list[Lookup] = []
+        for atom in (atom for monomial in self.terms for atom in monomial):
+            found += [inner for x in atom.arguments for inner in x.lookups]
+            found += [atom] if isinstance(atom, Lookup) else []
+        return tuple(dict.fromkeys(found))
+
     def is_multiple_of(self, divisor: int) -> bool:
         return all(factor % divisor == 0 for factor in self.terms.values())
 
@@ -141,7 +175,11 @@ class Index:
         return total
 
     def evaluate(self, values: Mapping[str, int]) -> int:
+        """No size has a lookup. For estimates of strides, one counts as its own offset."""
+
         def value(atom: Atom) -> int:
+            if isinstance(atom, Lookup):
+                return atom.offset.evaluate(values)
             if not atom.function:
                 return values[atom.text]
             return int(_ON_INTEGERS[atom.function](*(x.evaluate(values) for x in atom.arguments)))
@@ -234,6 +272,10 @@ def variable(name: str, high: int = MAX_EXTENT, varies: Varies = Varies.NEVER, l
     return index(low) if low == high else Index({(Atom(name, low, high, varies),): 1})
 
 
+def lookup(tensor: str, offset: Index, coordinates: Iterable[Index], shape: Iterable[Index]) -> Index:
+    return Lookup(tensor, (offset, *(x for axis in zip(coordinates, shape, strict=True) for x in axis))).alone
+
+
 def varies(atoms: Iterable[Atom]) -> Varies:
     flags = 0
     for atom in atoms:
@@ -296,6 +338,8 @@ def _as_atom(x: Index) -> Atom | None:
 
 
 def _substitute(atom: Atom, values: Mapping[str, Index | int]) -> Index:
+    if isinstance(atom, Lookup):
+        return Lookup(atom.tensor, tuple(x.substitute(values).recombined() for x in atom.arguments)).alone
     if atom.function:
         return _FUNCTIONS[atom.function](*(x.substitute(values) for x in atom.arguments))
     return index(values[atom.text]) if atom.text in values else atom.alone
@@ -335,7 +379,7 @@ def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
         upper, lower = upper + lower.low // size, lower - lower.low // size * size
     quotient = _apply("//", lower, divisor, lower.low // size, lower.high // size)
     remainder = _apply("%", lower, divisor, 0, size - 1)
-    if (inner := _as_atom(lower)) and inner.function and inner.arguments[1].is_constant:
+    if (inner := _as_atom(lower)) and inner.function in ("//", "%") and inner.arguments[1].is_constant:
         whole, inner_size = inner.arguments[0], int(inner.arguments[1])
         if inner.function == "//":
             quotient = whole // (inner_size * size)
@@ -380,6 +424,14 @@ class Mask:
     @property
     def varies(self) -> Varies:
         return varies(atom for test in self.tests for x in test for monomial in x.terms for atom in monomial)
+
+    @property
+    def lookups(self) -> tuple[Lookup, ...]:
+        return tuple(dict.fromkeys(found for test in self.tests for x in test for found in x.lookups))
+
+    def without(self, other: Mask) -> Mask:
+        """The tests that are still open where `other` is known to hold."""
+        return Mask(tuple(test for test in self.tests if test not in other.tests))
 
     def substitute(self, values: Mapping[str, Index | int]) -> Mask:
         mask = ALWAYS

@@ -45,8 +45,8 @@ from ck_mlir.pipelines.tiled.graph.operations import (
 )
 from ck_mlir.pipelines.tiled.graph.scalars import Element, affine, as_index, as_node, node_type
 from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES, Shapes
-from ck_mlir.signature import Signature, TensorType
-from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
+from ck_mlir.signature import Role, Signature, TensorType
+from ck_mlir.symbolic import ALWAYS, Index, Mask, index, lookup, within
 
 # A computed tensor is computed anew for each place at which it is read, and each op of a chain can double those.
 _MOST_PLACES = 256
@@ -69,7 +69,7 @@ class Elements:
     """Evaluates the tensors and scalars of one function."""
 
     def __init__(self, function: Operation, signature: Signature, sizes: Mapping[str, Index]) -> None:
-        self.shapes = Shapes(sizes, lambda value: as_index(self._scalar(value)))
+        self.shapes = Shapes(sizes, self._known_to_host)
         self._arguments = dict(zip(body(function).arguments, signature, strict=False))
         self._after_products = after_reductions(function, lambda generic: len(generic.operands) == 3)
         self._scalars: dict[Value, Element | Unsupported] = {}  # those outside of all regions
@@ -100,6 +100,11 @@ class Elements:
         if isinstance(known := self._scalars[value], Unsupported):
             raise known
         return known
+
+    def _known_to_host(self, value: Value) -> Index:
+        if (x := as_index(self._scalar(value))).lookups:
+            raise Unsupported("a size, a slice or a padding comes from data")
+        return x
 
     def loops(self, extents: Iterable[Index]) -> dict[str, Index]:
         """Loops are named by their place and their extent, so that ops over the same loops share what they read."""
@@ -302,7 +307,33 @@ class Elements:
                 raise Unsupported(f"tensor.dim asks for axis {axis} of {len(shape)}")
             return shape[int(axis)]
         if op.name == "tensor.extract":
-            # A select often discards what lies outside the tensor, so that must not be read.
-            at = tuple(map(as_index, operands))
-            return (yield _Request(op.operands[0], at, guard & self._inside(at, self.shapes.of(op.operands[0]))))
+            return (yield from self._extracted(op.operands[0], operands, guard))
+        if op.name == "arith.index_cast" and (found := self._looked_up(operands[0], guard)) is not None:
+            return found
         return scalars.compute(op, operands)
+
+    def _extracted(self, tensor: Value, position: Sequence[Element], guard: Mask) -> _Reading[Element]:
+        choices = [scalars.as_index_choice(x) for x in position]
+        if mask := next((choice[0] for choice in choices if choice), None):
+            # A position that is chosen by a test reads as a choice between two elements.
+            inside, outside = (
+                [
+                    choice[side] if choice and choice[0] == mask else x
+                    for x, choice in zip(position, choices, strict=True)
+                ]
+                for side in (1, 2)
+            )
+            first = as_node((yield from self._extracted(tensor, inside, guard & mask)))
+            return choose(mask, first, as_node((yield from self._extracted(tensor, outside, guard))))
+        # A select often discards what lies outside the tensor, so that must not be read.
+        at = tuple(map(as_index, position))
+        return (yield _Request(tensor, at, guard & self._inside(at, self.shapes.of(tensor))))
+
+    def _looked_up(self, x: Element, guard: Mask) -> Index | None:
+        """An element of an i32 input, as an index."""
+        if not isinstance(x, Load) or x.type != mlir.integer(32):
+            return None
+        argument, parameter = next(item for item in self._arguments.items() if item[1].name == x.tensor)
+        shape = self.shapes.of(argument)
+        is_plain = x.mask.without(guard & self._inside(x.coordinates, shape)).is_always
+        return lookup(x.tensor, x.offset, x.coordinates, shape) if is_plain and parameter.role is Role.INPUT else None

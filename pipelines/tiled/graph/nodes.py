@@ -231,9 +231,18 @@ def _with_operands(node: Node, new: Mapping[Node, Node]) -> Node:
 def choose(mask: Mask, inside: Node, outside: Node) -> Node:
     if mask.is_always:
         return inside
+    if (choice := as_choice(inside)) and choice[0].without(mask).is_always:
+        inside = choice[1]
     if isinstance(inside, Load) and isinstance(outside, Constant) and outside.is_zero:
         return replace(inside, mask=inside.mask & mask)
     return Apply(inside.type, "arith.select", operands=(Test(mlir.integer(1), mask), inside, outside))
+
+
+def as_choice(node: Node) -> tuple[Mask, Node, Node] | None:
+    """The arguments of the `choose` that made it, if one did."""
+    if isinstance(node, Apply) and node.name == "arith.select" and isinstance(test := node.operands[0], Test):
+        return test.mask, node.operands[1], node.operands[2]
+    return None
 
 
 def compared(predicate: arith.CmpFPredicate | arith.CmpIPredicate, x: Node, y: Node) -> Node:

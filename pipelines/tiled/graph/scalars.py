@@ -14,7 +14,7 @@ from ck_mlir import mlir, symbolic
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Type
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test, choose
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test, as_choice, choose
 from ck_mlir.pipelines.tiled.graph.rewrites import REFUSED, REWRITES, mended
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
@@ -36,7 +36,7 @@ def is_simple(x: Index) -> bool:
 
 
 def _fits(x: Index, limit: int = MAX_EXTENT) -> bool:
-    return -limit <= x.low and x.high <= limit
+    return -limit - 1 <= x.low and x.high <= limit
 
 
 def _narrow(function: Callable[[Index, Index], Index], divides: bool = False) -> Callable[[Index, Index], Index]:
@@ -118,10 +118,18 @@ def as_node(x: Element) -> Node:
 def as_index(x: Element) -> Index:
     if not isinstance(x, Index):
         raise Unsupported(
-            "a position or a size comes from data, or from more than sums, products, and the quotients, "
-            "remainders, minima and maxima of numbers that fit in 32 bits"
+            "a position or a size comes from data other than an i32 input as it stands, or from more than sums, "
+            "products, and the quotients, remainders, minima and maxima of numbers that fit in 32 bits"
         )
     return x
+
+
+def as_index_choice(x: Element) -> tuple[Mask, Index, Index] | None:
+    """If it is one of two indices, by a test of positions: the test, and the index where it holds and where not."""
+    match None if isinstance(x, Index) else as_choice(x):
+        case mask, Position() as inside, Position() as outside:
+            return mask, inside.index, outside.index
+    return None
 
 
 def as_mask(x: Element) -> Mask | None:

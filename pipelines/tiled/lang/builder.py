@@ -14,7 +14,7 @@ from iree.compiler.dialects import arith, llvm, scf
 from ck_mlir import mlir, symbolic
 from ck_mlir.mlir import Value
 from ck_mlir.signature import MAX_EXTENT
-from ck_mlir.symbolic import Atom, Index, Mask, Monomial, Varies, index
+from ck_mlir.symbolic import Atom, Index, Lookup, Mask, Monomial, Varies, index
 
 _INSTRUCTIONS = {
     "//": "arith.divui",
@@ -51,7 +51,9 @@ class Cell:
 class Builder:
     """Coordinates and counters are 32 bits wide. Only a finished offset is ever computed in 64."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[Lookup], Value] | None = None) -> None:
+        """`read` loads what an index looks up. Code for the host has none."""
+        self._read = read
         self._scopes: list[dict[Hashable, Value]] = [{}]
         self._numbers = itertools.count()
 
@@ -107,6 +109,9 @@ class Builder:
             return (arith.extui if atom.low >= 0 else arith.extsi)(mlir.integer(64), self._atom(atom, 32))
         if not atom.function:
             return self.once(atom.text)
+        if isinstance(atom, Lookup):
+            assert self._read, f"{atom.text} is not known on the host"
+            return self.once(atom.text, functools.partial(self._read, atom))
         if atom.function == "%" and atom.arguments[1].is_constant and int(atom.arguments[1]).bit_count() > 1:
             # IREE folds some remainders wrongly, as vectors.py explains. This form serves on the host too.
             whole, divisor = map(self.integer, atom.arguments)

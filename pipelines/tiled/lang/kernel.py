@@ -15,7 +15,7 @@ from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
 from ck_mlir.pipelines.tiled.lang.memory import GlobalMemory, Region
 from ck_mlir.signature import Signature
-from ck_mlir.symbolic import Index, Varies
+from ck_mlir.symbolic import Index, Lookup, Varies
 from ck_mlir.targets import Target
 
 
@@ -24,13 +24,26 @@ class KernelBuilder(ABC):
 
     def __init__(self, target: Target, signature: Signature, regions: Mapping[str, Region], threads: int) -> None:
         self.target, self.signature, self.threads = target, signature, threads
-        self.builder = Builder()
+        self.builder = Builder(self._look_up)
         self.memory = self._global_memory(regions)
         self.thread = self._bind(gpu.thread_id(gpu.Dimension.x, upper_bound=threads), Varies.THREAD, threads - 1)
         self.workgroup = self._bind(gpu.block_id(gpu.Dimension.x), Varies.TILE, 2**31 - 1)
 
     def _bind(self, value: Value, varies: Varies, high: int) -> Index:
         return self.builder.bind(arith.index_castui(mlir.integer(32), value), varies, high)
+
+    def _look_up(self, lookup: Lookup) -> Value:
+        mask = lookup.mask
+        word = self.memory.load(lookup.tensor, lookup.offset, mask, 1)
+        if mask.is_always or self.memory.fills_with_zeros(lookup.tensor):
+            return word
+        return arith.select(self.builder.test(mask), word, self.builder.integer(0))
+
+    def uniform(self, x: Index) -> Index:
+        """`Builder.settle` for what is the same in all lanes, though a lookup may hide that from the compiler."""
+        if not x.lookups:
+            return self.builder.settle(x)
+        return self.builder.bind(self._from_first_lane(self.builder.integer(x)), x.varies, x.high)
 
     def set_scalar(self, name: str, dtype: DType, bits: Value) -> None:
         """Give a scalar parameter its value, from the low bits of an i64."""
