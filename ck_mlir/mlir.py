@@ -4,7 +4,8 @@ A function's tensors are logical: `tensor<MxKxf16>` whatever the memory holds. A
 the rest, and each may be left out: `ck.name`, `ck.shape` (names for the `?` sizes), `ck.strides` and
 `ck.offset` (constants or names), `ck.role` ("output" or "accumulate"), and `ck.dtype` (such as "u8" or
 "bool" on an i8, since linalg's integers have no sign). The function's `ck.promises` bound its
-run-time sizes, as in `{n = {multiple = 8, most = 4096}}`.
+run-time sizes, as in `{n = {multiple = 8, most = 4096}}`, or derive one from
+others, as in `{half = {factors = ["n"], plus = 1, over = 2}}`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,16 @@ from iree.compiler.dialects import arith, func
 from ck_mlir import text_limits
 from ck_mlir.dtypes import DType, as_dtype
 from ck_mlir.errors import CompileError, OperandError
-from ck_mlir.signature import MAX_EXTENT, Extent, Parameter, Role, Signature, SizePromise, TensorType, packed_strides
+from ck_mlir.signature import (
+    Extent,
+    Parameter,
+    Role,
+    Signature,
+    SizePromise,
+    TensorType,
+    checked_promises,
+    packed_strides,
+)
 
 Value = Any  # ir.Value; the bindings' types are too loose for mypy to help
 Type = Any
@@ -145,18 +155,24 @@ def declare(name: str, signature: Signature) -> Operation:
 
 
 def _promise(promise: SizePromise) -> Any:
-    limits = {"multiple": promise.multiple, "most": promise.most}
-    return ir.DictAttr.get({name: _extent(number) for name, number in limits.items() if number})
+    def attribute(value: int | tuple[str, ...]) -> Any:
+        return ir.ArrayAttr.get(list(map(_extent, value))) if isinstance(value, tuple) else _extent(value)
+
+    return ir.DictAttr.get({name: attribute(value) for name, value in promise.stated.items()})
 
 
 def _read_promises(function: Operation, symbols: Sequence[str]) -> tuple[SizePromise, ...]:
     if "ck.promises" not in function.attributes:
         return ()
-    with suppress(AttributeError, TypeError):
-        found = {x.name: {limit.name: limit.attr.value for limit in x.attr} for x in function.attributes["ck.promises"]}
-        numbers = [number for limits in found.values() for number in limits.values()]
-        if found.keys() <= set(symbols) and all(type(x) is int and 0 < x <= MAX_EXTENT for x in numbers):
-            return tuple(SizePromise(name, **limits) for name, limits in found.items())
+
+    def value(attribute: Any) -> Any:
+        return _extents(attribute) if isinstance(attribute, ir.ArrayAttr) else attribute.value
+
+    with suppress(AttributeError, TypeError, ValueError):
+        found = {
+            x.name: {limit.name: value(limit.attr) for limit in x.attr} for x in function.attributes["ck.promises"]
+        }
+        return checked_promises([SizePromise(name, **limits) for name, limits in found.items()], symbols)
     raise CompileError(
         f"ck.promises must name run-time sizes ({', '.join(symbols) or 'there are none'}) and give positive "
         "integers, as in {n = {multiple = 8, most = 4096}}."

@@ -124,6 +124,36 @@ def widest_grid(target: Target, threads: int) -> int:
     return (2**32 - 1) // threads if target.is_amd else 2**31 - 1
 
 
+class Limit(NamedTuple):
+    """Bounds on an expression of the run-time sizes. Both are included."""
+
+    measure: Index
+    least: int
+    most: int | None
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        value = self.measure.evaluate(sizes)
+        return self.least <= value and (self.most is None or value <= self.most)
+
+
+Region = tuple[Limit, ...]  # the sizes for which all of these hold
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What is known of the calls that a kernel with run-time sizes will get."""
+
+    ranges: tuple[tuple[str, int, int], ...] = ()  # the least and the most of some sizes; others are served too
+    is_aligned: bool | None = None  # if this is said, only the one variant is made
+
+    @staticmethod
+    def at(sizes: Mapping[str, int], is_aligned: bool | None = None) -> Expected:
+        return Expected(tuple((name, size, size) for name, size in sizes.items()), is_aligned)
+
+
+ANY_SIZES = Expected()
+
+
 @dataclass(frozen=True)
 class Entry:
     """An exported function, which launches its kernels in order and returns its buffers."""
@@ -136,6 +166,12 @@ class Entry:
     counters: tuple[Index, ...] = ()  # what the kernels count in 32 bits
     group_tiles: Index | None = None  # the tiles of one group, if it takes a table
     columns: tuple[Argument, ...] = ()  # of that table
+    schedule: Schedule | None = None  # if it is not the program's
+    regions: tuple[Region, ...] = ()  # its class of sizes, if it has one; it would be right for all others too
+
+    def takes(self, sizes: Mapping[str, int]) -> bool:
+        is_in_class = not self.regions or any(all(x.holds(sizes) for x in region) for region in self.regions)
+        return is_in_class and all(sizes[name] % unit == 0 for name, unit in self.multiples.items())
 
     @cached_property
     def workspace_bytes(self) -> dict[str, Index]:
@@ -147,10 +183,10 @@ class Entry:
 class Program:
     signature: Signature
     target: Target
-    schedule: Schedule  # with every field that applies filled in
+    schedule: Schedule  # with every field that applies filled in; of several, that for the largest sizes
     stages: Mapping[str, str]  # the module after each stage; the last is the compiler's input
     flags: tuple[str, ...]
-    entries: tuple[Entry, ...]  # a call takes the first whose `multiples` it meets
+    entries: tuple[Entry, ...]  # a call goes to the first that takes its sizes
     note: str = ""  # what a user should know about how it was lowered
     max_dynamic_bytes: int | None = None  # the most that a tensor with run-time sizes may span
 

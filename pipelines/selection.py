@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines import iree, tiled
-from ck_mlir.pipelines.program import Compiled, Program
+from ck_mlir.pipelines.program import ANY_SIZES, Compiled, Expected, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled import applied
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.targets import Target
 
 
-def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
+def lower(linalg: str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES) -> Program:
     """Lower with the schedule's pipeline. With none, take `tiled` if it accepts the IR, or say why not."""
     if schedule.pipeline == "iree" or (schedule.pipeline is None and target.family == "cpu"):
         return iree.lower(linalg, target, schedule)
     try:
-        return tiled.lower(linalg, target, schedule)
+        return tiled.lower(linalg, target, schedule, expected)
     except Unsupported as reason:
         if schedule.pipeline == "tiled":
             raise ScheduleError(f"pipeline='tiled' cannot lower this: {reason}. Use pipeline='iree'.") from None

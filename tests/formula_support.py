@@ -29,18 +29,23 @@ def run(where, kind, *arguments, schedule=None, **options):
     op, operands = kind.like(*arguments, **options), operands_of(arguments, options)
     if where == INTERPRETER:
         return interpreted(op, *operands)
-    kernel = ck.compile(op, target_of(where), schedule)
+    sizes = {name: max(n, 1) for name, n in _sizes(op, operands).items() if isinstance(name, str)}
+    kernel = ck.compile(op, target_of(where), schedule, sizes=None if schedule else sizes)
     assert kernel.schedule.pipeline == ("iree" if where == "cpu" else "tiled")
     results = kernel._run(operands, None, where, poison=True)
     return results if isinstance(results, tuple) else (results,)
 
 
-def interpreted(op, *operands):
-    """The middle of each element's bounds."""
+def _sizes(op, operands):
     tensors = [
         (p.tensor.shape, x.shape) for p, x in zip(op._inputs, operands, strict=True) if isinstance(x, np.ndarray)
     ]
-    sizes = {name: n for names, shape in tensors for name, n in zip(names, shape, strict=True)}
+    return {name: n for names, shape in tensors for name, n in zip(names, shape, strict=True)}
+
+
+def interpreted(op, *operands):
+    """The middle of each element's bounds."""
+    sizes = _sizes(op, operands)
     olds = [np.zeros(x.shape_at(sizes)) for x in op._outputs]
     results = []
     for x, kind in zip(interpret(dialects.build(op), [*operands, *olds]), op._outputs, strict=True):

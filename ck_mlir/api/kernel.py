@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ck_mlir import compiler, dialects, pipelines
-from ck_mlir.arguments import as_path, refuse
+from ck_mlir import compiler, dialects, mlir, pipelines
+from ck_mlir.arguments import as_integer, as_path, refuse
 from ck_mlir.artifacts import dumps, export, winners
 from ck_mlir.artifacts.parts import FROM_TEXT, Parts
 from ck_mlir.errors import OperandError, ScheduleError
@@ -17,9 +18,10 @@ from ck_mlir.inspect.explanation import explain
 from ck_mlir.inspect.resources import Resources, read_resources
 from ck_mlir.launch.runner import Runner
 from ck_mlir.ops.base import Op
-from ck_mlir.pipelines.program import Program
+from ck_mlir.pipelines.program import ANY_SIZES, GROUPS, Expected, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.runtime import open_device
+from ck_mlir.signature import MAX_EXTENT, Signature
 from ck_mlir.targets import Target, as_target, target_of
 
 _REMEMBERED_KERNELS = 512
@@ -45,7 +47,7 @@ class Kernel:
         if op:
             title, in_place = repr(op), op._in_place
         self._parts = Parts(linalg, program, binary, title, in_place)
-        self._run = Runner(self._parts)
+        self._run = Runner(self._parts, op)
 
     def __call__(self, *arguments: Any, device: str = "auto", out: Any = None) -> Any:
         if not isinstance(device, str):
@@ -56,13 +58,19 @@ class Kernel:
         """The same call, put on the current stream of torch or CuPy like one of their own ops. It does not block."""
         return self._run.enqueue(arguments, out, "auto")
 
+    def _with_program(self, program: Program) -> Kernel:
+        return Kernel(self._op, *self._parts._replace(program=program))
+
     @property
     def target(self) -> str:
         return self._program.target.name
 
     @property
     def schedule(self) -> Schedule:
-        """The schedule that was applied, with every field that its pipeline uses."""
+        """The schedule that was applied, with every field that its pipeline uses.
+
+        Where there is one for each class of run-time sizes, it is that of the largest. The printed form lists them all.
+        """
         return self._program.schedule
 
     @property
@@ -118,17 +126,51 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     return Kernel(None, *export.read(as_path(folder, "folder")))
 
 
-def compile(op: Op | str, target: str | None = None, schedule: Schedule | str | None = None) -> Kernel:
+def compile(
+    op: Op | str,
+    target: str | None = None,
+    schedule: Schedule | str | None = None,
+    *,
+    sizes: Mapping[str, int | tuple[int, int]] | None = None,
+) -> Kernel:
     """Compile an op, or a linalg module given as text. Needs no GPU, unless `target` is left to the one present.
 
-    With no `schedule`, it takes the winner that `ck.tune` stored for this op and target, if there is one.
+    With no `schedule`, it takes the winner that `ck.tune` stored for this op and target, if there is one. Otherwise a
+    kernel with run-time sizes holds a schedule for each of a few classes of size. `sizes` says which to expect, each
+    as a value or as the least and the most, so that fewer and better ones do. All others still work.
     """
     if not isinstance(op, Op | str):
         raise OperandError(
             f"ck.compile takes an op, such as ck.Gemm.like(a, b), or MLIR as text, not a {type(op).__name__}."
         )
     chip = target_of(open_device("auto")) if target is None else as_target(target)
-    return compile_for(op, chip, as_schedule(schedule))
+    return compile_for(op, chip, as_schedule(schedule), _expected(op, sizes))
+
+
+def _expected(op: Op | str, sizes: Any) -> Expected:
+    ranges = {} if isinstance(op, str) else {name: (size, size) for name, size in example_sizes(op).items()}
+    if not isinstance(sizes, Mapping | None):
+        refuse(sizes, "sizes", 'a mapping from run-time sizes to values or ranges, such as {"m": (1, 512)}')
+    for name, value in (sizes or {}).items():
+        signature = _read_signature(op) if isinstance(op, str) else op._signature
+        names = {x: x for x in signature.free_sizes} | ({"groups": GROUPS} if signature.grouped else {})
+        if name not in names:
+            known = f"Its run-time sizes are {', '.join(names)}." if names else "Leave sizes out, or pass dynamic=."
+            raise OperandError(f"sizes names {name!r}, which this op does not leave to run time. {known}")
+        least, most = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+        least = as_integer(least, f"sizes[{name!r}]", 1, MAX_EXTENT)
+        ranges[names[name]] = least, as_integer(most, f"the end of sizes[{name!r}]", least, MAX_EXTENT)
+    return Expected(tuple((name, *bounds) for name, bounds in ranges.items()))
+
+
+def example_sizes(op: Op) -> dict[str, int]:
+    return {GROUPS if name == "groups" else name: size for name, size in op._example_sizes.items()}
+
+
+def _read_signature(linalg: str) -> Signature:
+    with mlir.context():
+        module = mlir.parse(linalg)
+        return mlir.read_signature(mlir.only_function(module))
 
 
 def as_schedule(schedule: Schedule | str | None) -> Schedule:
@@ -144,18 +186,18 @@ _parsed = functools.lru_cache(_REMEMBERED_KERNELS)(Schedule.parse)  # an eager c
 
 
 @functools.lru_cache(_REMEMBERED_KERNELS)
-def compile_for(op: Op | str, target: Target, schedule: Schedule) -> Kernel:
+def compile_for(op: Op | str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES) -> Kernel:
     linalg = op if isinstance(op, str) else dialects.build(op)
     described = None if isinstance(op, str) else op
     tuned = winners.winner(described, linalg, target) if schedule == _DEFAULT else None
     try:
-        program, binary = lower_and_compile(linalg, target, tuned.schedule if tuned else schedule)
+        program, binary = lower_and_compile(linalg, target, tuned.schedule if tuned else schedule, expected)
     except ScheduleError as error:
         if tuned is None:
             raise
         if tuned.is_certain:
             raise winners.FORMAT.refusal(tuned.path, f"has a winner that no longer fits ({error})") from None
-        tuned, (program, binary) = None, lower_and_compile(linalg, target, schedule)
+        tuned, (program, binary) = None, lower_and_compile(linalg, target, schedule, expected)
     kernel, asked = Kernel(described, linalg, program, binary), tuned.schedule if tuned else schedule
     if asked.pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
         warnings.warn(f"{kernel!r} was {kernel.note} Pass pipeline='iree' to accept that.", stacklevel=3)
@@ -165,8 +207,10 @@ def compile_for(op: Op | str, target: Target, schedule: Schedule) -> Kernel:
     return kernel
 
 
-def lower_and_compile(linalg: str, target: Target, schedule: Schedule) -> tuple[Program, compiler.Binary]:
-    program = pipelines.lower(linalg, target, schedule)
+def lower_and_compile(
+    linalg: str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES
+) -> tuple[Program, compiler.Binary]:
+    program = pipelines.lower(linalg, target, schedule, expected)
     binary = compiler.compile_module(program.module, program.flags)
     pipelines.check_applied(program, binary)
     return program, binary

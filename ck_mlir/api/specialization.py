@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ck_mlir import dialects, pipelines
-from ck_mlir.api.kernel import Kernel, as_schedule, compile_for
+from ck_mlir.api.kernel import Kernel, as_schedule, compile_for, example_sizes
 from ck_mlir.artifacts import winners
 from ck_mlir.launch import fingerprint
+from ck_mlir.launch.binding import Given, bind
 from ck_mlir.launch.checks import new_result
 from ck_mlir.launch.devices import choose_device
 from ck_mlir.ops.base import Op
-from ck_mlir.ops.formula import Formula
-from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, split_groups
+from ck_mlir.ops.gemm import GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
-from ck_mlir.pipelines.program import GROUPS
+from ck_mlir.pipelines.program import Expected
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
 from ck_mlir.targets import Target, target_of
 
 Scheduled = Schedule | str | None
 
-# How many ops that differ only in these sizes get kernels of their own.
-_PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
-_SMALLEST_BUCKET = 64
+_NEARLY = 1.04  # times the least cost
 _REMEMBERED_OPS = 4096
 
 _seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
+_compiled: collections.defaultdict[Hashable, dict[Schedule, Kernel]] = collections.defaultdict(dict)
 _chosen = fingerprint.Memo[tuple[Kernel, str]](_REMEMBERED_OPS)  # for a call's fingerprint, its kernel and device
 
 
@@ -71,15 +70,14 @@ def _choose(op: Op, arguments: Sequence[Any], out: Any, device: str, schedule: S
     if out is None and all(isinstance(x, np.ndarray) for x in tensors):
         for result in (p.tensor for p in op._signature.outputs if p.tensor.is_static):
             new_result(None, result)  # whose pages stay untouched; one that cannot be had is refused before compiling
-    return kernel_for(op, target_of(chosen), as_schedule(schedule), arguments), chosen.name
+    return kernel_for(op, target_of(chosen), as_schedule(schedule)), chosen.name
 
 
-def kernel_for(op: Op, target: Target, schedule: Schedule, arguments: Sequence[Any]) -> Kernel:
-    if isinstance(op, GroupedGemm) and not _is_tuned(op, target, schedule):
-        shapes = [[np.shape(flatten([x])[0]) for x in operand] for operand in arguments[:2]]
-        groups = [op._label_sizes(a, b) for a, b in zip(*shapes, strict=True)]
-        typical = {label: sum(group.get(label, 1) for group in groups) // len(groups) for label in groups[0]}
-        return _for_sizes(op, target, schedule, _buckets({**typical, GROUPS: len(groups)}))
+def kernel_for(op: Op, target: Target, schedule: Schedule) -> Kernel:
+    if op._example_sizes and not _is_tuned(op, target, schedule):
+        # Its sizes are all left to run time and change from call to call, so a rough guide is enough.
+        rough = {name: 1 << (size - 1).bit_length() for name, size in example_sizes(op).items()}
+        return _for_sizes(op, target, schedule, Expected.at(rough))
     return _for_op(op, target, schedule)
 
 
@@ -89,6 +87,7 @@ def forget() -> None:
         remembering.cache_clear()
     _chosen.clear()
     _seen.clear()
+    _compiled.clear()
 
 
 @functools.lru_cache(_REMEMBERED_OPS)
@@ -98,34 +97,45 @@ def _is_tuned(op: Op, target: Target, schedule: Schedule) -> bool:
 
 @functools.lru_cache(_REMEMBERED_OPS)
 def _for_op(op: Op, target: Target, schedule: Schedule) -> Kernel:
-    if not isinstance(op, Gemm | GemmReduce | Formula) or _is_tuned(op, target, schedule):
-        return compile_for(op, target, schedule)
-    if any(p.tensor.span_at({}) * p.dtype.size > NEAR_BYTES for p in op._signature.tensors):
-        return compile_for(op, target, schedule)
     families = set()
-    for general, sizes, patience in op._generalizations() if isinstance(op, Formula) else _generalizations(op):
+    for general, patience in () if _is_tuned(op, target, schedule) else op._generalizations():
+        pairs = zip(general._signature.tensors, op._signature.tensors, strict=True)
+        if any(not x.tensor.is_static and y.tensor.span_at({}) * y.dtype.size > NEAR_BYTES for x, y in pairs):
+            continue
         if _seen[general, target, schedule] >= patience:
-            return _for_sizes(general, target, schedule, _buckets(sizes))
+            return _for_sizes(general, target, schedule, _call_of(general, op))
         families.add((general, target, schedule))
     kernel = compile_for(op, target, schedule)
     _seen.update(families)
     return kernel
 
 
-def _generalizations(op: Contraction) -> Iterator[tuple[Op, dict[str, int], int]]:
-    """Ops with run-time sizes that serve `op` too, each with those sizes and its patience."""
-    sizes = op._label_sizes(op._a.shape, op._b.shape)
-    for letters, patience in _PATIENCE.items():
-        if (general := op._left_to_run_time(letters)) != op:
-            yield general, {label: size for label, size in sizes.items() if label[:1] in letters}, patience
-
-
-def _buckets(sizes: dict[str, int]) -> tuple[tuple[str, int], ...]:
-    """Powers of two, so that few schedules are ever chosen."""
-    least = {name: _SMALLEST_BUCKET if name in ("m", "n", "k") else 1 for name in sizes}
-    return tuple((name, max(1 << (size - 1).bit_length(), least[name])) for name, size in sizes.items())
+def _call_of(general: Op, op: Op) -> Expected:
+    """The sizes that `op` gives to `general`, rounded so that few are ever ranked."""
+    signature = general._signature
+    sizes = bind(signature, [Given(p.tensor, is_on_host=True) for p in op._signature.tensors]).sizes
+    exact = {name for promise in signature.promises for name in promise.factors}  # rounding these would add up
+    rounded = {x: sizes[x] if x in exact else pipelines.rounded_up(sizes[x]) for x in signature.free_sizes}
+    return Expected.at(rounded, pipelines.are_aligned(signature, sizes))
 
 
 @functools.lru_cache(_REMEMBERED_OPS)
-def _for_sizes(op: Op, target: Target, schedule: Schedule, typical: tuple[tuple[str, int], ...]) -> Kernel:
-    return compile_for(op, target, pipelines.schedule_for(dialects.build(op), target, schedule, dict(typical)))
+def _for_sizes(op: Op, target: Target, schedule: Schedule, expected: Expected) -> Kernel:
+    """A kernel with one schedule. A new one is compiled only if none so far is nearly the best for these sizes."""
+    compiled = _compiled[op, target, schedule, expected.is_aligned]
+    good = _good_schedules(op, target, schedule, expected)
+    if not (found := [compiled[x] for x in good if x in compiled]):
+        found = [compiled.setdefault(good[0], compile_for(op, target, schedule, expected))]
+    return found[0]
+
+
+def _good_schedules(op: Op, target: Target, schedule: Schedule, expected: Expected) -> list[Schedule]:
+    if schedule.pipeline == "iree":
+        return [schedule]
+    typical, is_aligned = {name: size for name, size, _ in expected.ranges}, expected.is_aligned is not False
+    try:
+        best, *others = pipelines.ranked(dialects.build(op), target, schedule, typical, is_aligned)
+    except pipelines.Unsupported:
+        return [schedule]
+    limit = (*best.cost[:-1], best.cost[-1] * _NEARLY) if best.bound else best.cost
+    return [best.schedule, *(x.schedule for x in others if x.cost <= limit)]

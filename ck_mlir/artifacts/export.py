@@ -14,7 +14,7 @@ from ck_mlir.compiler import Binary
 from ck_mlir.errors import DeviceError, Error
 from ck_mlir.files import replace_file
 
-_FORMAT = Format("ck_mlir kernel", 2, "Pass a folder that kernel.save wrote, or save the kernel again.")
+_FORMAT = Format("ck_mlir kernel", 3, "Pass a folder that kernel.save wrote, or save the kernel again.")
 _MANIFEST, _VMFB, _HSACO, _PTX, _MLIR = (f"kernel.{suffix}" for suffix in ("json", "vmfb", "hsaco", "ptx", "mlir"))
 _HEADER = "kernel.h"
 # The words of /proc/cpuinfo that name instructions which a compiler may use.

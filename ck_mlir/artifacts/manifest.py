@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ck_mlir.artifacts import expressions
@@ -17,11 +18,12 @@ from ck_mlir.pipelines.program import (
     Dispatch,
     Entry,
     Kind,
+    Limit,
     Program,
     Workload,
 )
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
+from ck_mlir.signature import Extent, Parameter, Role, Signature, SizePromise, TensorType, checked_promises
 from ck_mlir.symbolic import Index
 from ck_mlir.targets import Mma, as_target
 
@@ -38,6 +40,7 @@ def describe(program: Program) -> Fields:
         "grouped": program.signature.grouped,
         "parameters": list(map(writer.parameter, program.signature)),
         "sizes": list(map(writer.size, program.signature.symbols)),
+        "promises": list(map(writer.promise, program.signature.promises)),
         "max_dynamic_bytes": program.max_dynamic_bytes,
         "entries": list(map(writer.entry, program.entries)),
     }
@@ -49,6 +52,10 @@ class _Writer:
 
     def size(self, extent: Extent) -> Extent:
         return self._names.get(extent, extent) if isinstance(extent, str) else extent
+
+    def promise(self, promise: SizePromise) -> Fields:
+        renamed = replace(promise, factors=tuple(self._names[name] for name in promise.factors))
+        return {"name": self._names[promise.name], **renamed.stated}
 
     def parameter(self, parameter: Parameter) -> Fields:
         fields = {"name": parameter.name, "role": parameter.role.value, "dtype": parameter.dtype.name}
@@ -63,12 +70,17 @@ class _Writer:
             "function": entry.function,
             "arguments": list(map(self._argument, entry.arguments)),
             "multiples": {self.size(name): unit for name, unit in entry.multiples.items()},
+            "regions": [list(map(self._limit, region)) for region in entry.regions],
+            "schedule": entry.schedule and str(entry.schedule),
             "counters": list(map(self._number, entry.counters)),
             "group_tiles": None if entry.group_tiles is None else self._number(entry.group_tiles),
             "table": list(map(self._argument, entry.columns)) or None,
             "workspaces": [{"name": name, "bytes": self._number(x)} for name, x in entry.workspace_bytes.items()],
             "launches": [self._launch(x, entry.arguments) for x in entry.dispatches] if is_ours else None,
         }
+
+    def _limit(self, limit: Limit) -> Fields:
+        return {"measure": self._number(limit.measure), "least": limit.least, "most": limit.most}
 
     def _launch(self, dispatch: Dispatch, arguments: Sequence[Argument]) -> Fields:
         mma, workload = dispatch.mma, dispatch.workload
@@ -107,6 +119,8 @@ class _Writer:
 def restore(fields: Fields) -> Program:
     """A program that can be run, though it has lost its MLIR."""
     signature = Signature(tuple(map(_restore_parameter, fields["parameters"])), fields["grouped"])
+    promises = [SizePromise(**{**x, "factors": tuple(x.get("factors", ()))}) for x in fields["promises"]]
+    signature = replace(signature, promises=checked_promises(promises, signature.symbols))
     return Program(
         signature,
         as_target(fields.get("product") or fields["target"]),
@@ -132,6 +146,10 @@ def _restore_entry(fields: Fields, sizes: Sequence[str]) -> Entry:
     def arguments(listed: Sequence[Fields]) -> tuple[Argument, ...]:
         return tuple(Argument(Kind(x["kind"]), x["name"], x["words"]) for x in listed)
 
+    def limit(bounds: Fields) -> Limit:
+        most = None if bounds["most"] is None else int(bounds["most"])
+        return Limit(number(bounds["measure"]), int(bounds["least"]), most)
+
     def dispatch(launch: Fields) -> Dispatch:
         mma, workload = launch["mma"], launch["workload"]
         return Dispatch(
@@ -153,4 +171,6 @@ def _restore_entry(fields: Fields, sizes: Sequence[str]) -> Entry:
         tuple(map(number, fields["counters"])),
         None if fields["group_tiles"] is None else number(fields["group_tiles"]),
         arguments(fields["table"] or ()),
+        fields["schedule"] and Schedule.parse(fields["schedule"]),
+        tuple(tuple(map(limit, region)) for region in fields["regions"]),
     )

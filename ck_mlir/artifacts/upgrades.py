@@ -11,7 +11,15 @@ Fields = dict[str, Any]
 
 
 def of_manifest(fields: Fields) -> Fields:
-    return _from_version_1(fields) if fields["version"] == 1 else fields
+    for version, upgrade in enumerate((_from_version_1, _from_version_2), 1):
+        fields = upgrade(fields) if fields["version"] <= version else fields
+    return fields
+
+
+def _from_version_2(fields: Fields) -> Fields:
+    """One schedule served all sizes, and any sizes were allowed."""
+    entries = [{**x, "regions": [], "schedule": None} for x in fields["entries"]]
+    return {**fields, "promises": [], "entries": entries}
 
 
 def _from_version_1(fields: Fields) -> Fields:

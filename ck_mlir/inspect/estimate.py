@@ -15,8 +15,8 @@ def estimate(parts: Parts) -> str:
     if program.schedule.pipeline != "tiled":
         return ""
     try:
-        own = pipelines.ranked(parts.linalg, program.target, program.schedule, {})[0]
-        default = pipelines.ranked(parts.linalg, program.target, Schedule(), {})[0]
+        own = pipelines.ranked(parts.linalg, program.target, program.schedule, {}, is_aligned=True)[0]
+        default = pipelines.ranked(parts.linalg, program.target, Schedule(), {}, is_aligned=True)[0]
     except (Error, pipelines.Unsupported):  # as for a kernel that another release saved
         return ""
     if own.bound is None:

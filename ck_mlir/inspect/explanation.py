@@ -11,7 +11,7 @@ from ck_mlir.errors import DeviceError
 from ck_mlir.inspect.estimate import estimate
 from ck_mlir.inspect.main_loop_mix import find_main_loop, hot_path, instructions_of, mix
 from ck_mlir.inspect.resources import Resources, workgroup_limits
-from ck_mlir.pipelines.program import Dispatch, Program
+from ck_mlir.pipelines.program import Dispatch, Limit, Program
 from ck_mlir.targets import Target
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def explain(parts: Parts, resources: Resources) -> str:
     for symbol in dispatches or resources.kernels:
         own = resources.kernels[symbol]
         limits = workgroup_limits(own, program.target, _register_cap(parts, symbol))
-        rows = [("used when", _condition(program, symbol)), *_footprint(own, limits, program.target)]
+        rows = [*_use(program, symbol), *_footprint(own, limits, program.target)]
         dispatch = dispatches.get(symbol)
         rows.append(_code(parts, symbol, multiplies=dispatch is None or dispatch.mma is not None))
         if dispatch is None:
@@ -45,13 +45,23 @@ def _table(rows: list[Row]) -> list[str]:
     return [f"  {label:<11}{text}" for label, text in rows if text]
 
 
-def _condition(program: Program, symbol: str) -> str:
+def _use(program: Program, symbol: str) -> Iterator[Row]:
+    """Among several variants, when this kernel's is taken, and how its schedule differs."""
     entry = next((entry for entry in program.entries if any(x.symbol == symbol for x in entry.dispatches)), None)
     if entry is None or len(program.entries) == 1:
-        return ""
+        return
+    regions = ", or ".join(" and ".join(map(_limit, region)) for region in entry.regions)
     units = sorted(set(entry.multiples.values()), reverse=True)
     divided = {unit: ", ".join(name for name in entry.multiples if entry.multiples[name] == unit) for unit in units}
-    return "; ".join(f"{unit} divides {names}" for unit, names in divided.items()) or "no other variant applies"
+    conditions = [regions] * bool(regions) + [f"{unit} divides {names}" for unit, names in divided.items()]
+    yield "used when", "; ".join(conditions) or "no other variant applies"
+    yield "schedule", str(entry.schedule or "")
+
+
+def _limit(limit: Limit) -> str:
+    if limit.most is None:
+        return f"{limit.measure} >= {limit.least}"
+    return f"{limit.least} <= " * bool(limit.least) + f"{limit.measure} <= {limit.most}"
 
 
 def _register_cap(parts: Parts, symbol: str) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,20 @@ def bind(signature: Signature, tensors: Sequence[Given | None]) -> Binding:
             _bind_shape(parameter, given.type, sizes)
         elif parameter.role is Role.ACCUMULATE:
             raise OperandError("this kernel adds into out=, which is missing. Pass the tensor to add into.")
-    return Binding(sizes, tuple(_bind_layout(parameter, given, sizes) for parameter, given in pairs))
+    sizes = signature.completed(sizes)
+    _check_promises(signature, sizes)
+    layouts = tuple(_bind_layout(signature, parameter, given, sizes) for parameter, given in pairs)
+    _check_promises(signature, sizes)
+    return Binding(sizes, layouts)
+
+
+def _check_promises(signature: Signature, sizes: Mapping[str, int]) -> None:
+    for promise in signature.promises:
+        if sizes.keys() >= {promise.name, *promise.factors} and (wanted := promise.breach(sizes)):
+            raise OperandError(
+                f"the run-time size {promise.name} is {sizes[promise.name]}, and for this kernel it must be {wanted}. "
+                "Compile an op that is like these arguments."
+            )
 
 
 def scalar_bits(parameter: Parameter, value: Any) -> int:
@@ -74,7 +87,7 @@ def _bind_shape(parameter: Parameter, given: TensorType, sizes: dict[str, int]) 
     )
 
 
-def _bind_layout(parameter: Parameter, given: Given | None, sizes: dict[str, int]) -> TensorType:
+def _bind_layout(signature: Signature, parameter: Parameter, given: Given | None, sizes: dict[str, int]) -> TensorType:
     expected = parameter.tensor
     if unknown := [name for name in expected.shape if isinstance(name, str) and name not in sizes]:
         raise OperandError(f"no input gives the size {unknown[0]} of {parameter.name}. Pass out=.")
@@ -85,7 +98,11 @@ def _bind_layout(parameter: Parameter, given: Given | None, sizes: dict[str, int
         trial = dict(sizes)
         axes = zip(expected.strides, given.type.strides_at({}), shape, strict=True)
         same_strides = all(size == 1 or _agrees(want, have, trial) for want, have, size in axes)
-        if 0 not in shape and same_strides and _agrees(expected.offset, int(given.type.offset), trial):
+        fits = 0 not in shape and same_strides and _agrees(expected.offset, int(given.type.offset), trial)
+        is_better_packed = given.is_on_host and any(
+            trial.get(x.name, 0) % (x.multiple or 1) for x in signature.promises
+        )
+        if fits and not is_better_packed:
             sizes.update({x: 0 for x in expected.strides if isinstance(x, str)} | trial)
             return given.type
         if not given.is_on_host and 0 not in shape:
@@ -94,7 +111,7 @@ def _bind_layout(parameter: Parameter, given: Given | None, sizes: dict[str, int
                 f"aligned address, but the kernel was compiled for strides {expected.strides} and offset "
                 f"{expected.offset}. Compile an op that is like this tensor, or copy it into that layout."
             )
-    layout = _fresh_layout(expected, shape, sizes)
+    layout = _fresh_layout(signature, expected, shape, sizes)
     try:
         check_distinct_elements(shape, layout.strides_at({}))
     except OperandError:
@@ -105,12 +122,15 @@ def _bind_layout(parameter: Parameter, given: Given | None, sizes: dict[str, int
     return layout
 
 
-def _fresh_layout(expected: TensorType, shape: tuple[int, ...], sizes: dict[str, int]) -> TensorType:
+def _fresh_layout(
+    signature: Signature, expected: TensorType, shape: tuple[int, ...], sizes: dict[str, int]
+) -> TensorType:
     """Give the strides that are still open the smallest values that keep the axes apart, last axis first."""
     fixed = [(sizes.get(x, 0) if isinstance(x, str) else x) * n for x, n in zip(expected.strides, shape, strict=True)]
     stride = max([1, *fixed])
     for name, size in reversed(list(zip(expected.strides, shape, strict=True))):
         if isinstance(name, str) and name not in sizes:
-            sizes[name], stride = stride, stride * max(size, 1)
+            sizes[name] = stride + -stride % (signature.promise(name).multiple or 1)
+            stride = sizes[name] * max(size, 1)
     offset = sizes.setdefault(expected.offset, 0) if isinstance(expected.offset, str) else expected.offset
     return TensorType(expected.dtype, shape, expected.strides_at(sizes), offset)

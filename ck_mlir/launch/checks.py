@@ -87,14 +87,14 @@ def outputs_in(out: Any, signature: Signature) -> Sequence[Any]:
 
 
 def choose_entry(program: Program, calls: Sequence[CheckedCall]) -> Entry:
-    """The most specialized entry that serves all the calls. Only the last takes empty axes, or anything at all."""
-    *special, general = program.entries
-    if not special or any(0 in layout.shape for call in calls for layout in call.binding.layouts):
-        return general
-    for entry in special:
-        if all(call.binding.sizes[name] % unit == 0 for call in calls for name, unit in entry.multiples.items()):
+    """The first entry that takes all the calls. Only one that asks for nothing takes empty axes."""
+    has_elements = all(0 not in layout.shape for call in calls for layout in call.binding.layouts)
+    for entry in program.entries:
+        if not (entry.multiples or entry.regions) or (
+            has_elements and all(entry.takes(x.binding.sizes) for x in calls)
+        ):
             return entry
-    return general
+    raise OperandError(f"no variant of this kernel takes {calls[0].binding.sizes}. Compile its op again.")
 
 
 def check_limits(program: Program, entry: Entry, sizes: Mapping[str, int]) -> None:

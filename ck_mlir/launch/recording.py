@@ -48,6 +48,7 @@ def note(
     device: str, schedule: Schedule, entry: Entry, sizes: Mapping[str, int], reports: Sequence[Any] | None
 ) -> None:
     for log in _logs.get():
+        schedule = entry.schedule or schedule
         if reports is not None:
             reported = [x.name for x in fields(Launch) if x.name not in ("device", "schedule")]
             log += [Launch(device=device, schedule=schedule, **{x: getattr(r, x) for x in reported}) for r in reports]

@@ -16,6 +16,7 @@ from ck_mlir.launch.devices import device_for
 from ck_mlir.launch.loaded import LoadedProgram
 from ck_mlir.launch.prepared import ModuleCall, PreparedCall, StreamCall
 from ck_mlir.launch.staged import StagedCall
+from ck_mlir.ops.base import Op
 from ck_mlir.ops.gemm import split_groups
 from ck_mlir.ops.operands import flatten, is_scalar
 from ck_mlir.runtime import Device
@@ -26,8 +27,8 @@ _REMEMBERED_CALLS = 256
 class Runner:
     """Tensors of torch or CuPy on a GPU take a `PreparedCall`, unless they are grouped. All others are staged."""
 
-    def __init__(self, parts: Parts) -> None:
-        program = parts.program
+    def __init__(self, parts: Parts, op: Op | None = None) -> None:
+        program, self._op = parts.program, op
         self._parts, self._program, self._signature = parts, program, program.signature
         self._checker = CallChecker(program)
         self._loaded: dict[Device, LoadedProgram] = {}
@@ -71,6 +72,9 @@ class Runner:
     ) -> tuple[StagedCall, list[CheckedCall]]:
         groups = split_groups([*arguments, out]) if self._signature.grouped else [[*arguments, out]]
         calls = [self._checker.check(flatten(group[:-1]), group[-1]) for group in groups]
+        if self._op:
+            for call in calls:
+                self._op._check_values({p.name: x for p, x in zip(self._signature.tensors, call.tensors, strict=True)})
         loaded = self._load(device_name, calls)
         staged = StagedCall(loaded, calls, poison)
         if loaded.device.kind in ("hip", "cuda"):

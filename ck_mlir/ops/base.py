@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -35,6 +35,19 @@ class Op:
     def _in_place(self) -> frozenset[str]:
         """The inputs that may be the very memory of an output."""
         return frozenset()
+
+    @property
+    def _example_sizes(self) -> Mapping[str, int]:
+        """Run-time sizes that the arguments of `like` are a fair guide to. "groups" is their number."""
+        return {}
+
+    def _generalizations(self) -> Iterator[tuple[Op, int]]:
+        """Ops with run-time sizes that would serve this call too, each with its patience: how many eager calls that
+        differ only in those sizes get kernels of their own."""
+        return iter(())
+
+    def _check_values(self, tensors: Mapping[str, Any]) -> None:
+        """Refuse inputs for what they hold. Only those that are on the host, as numpy arrays, can be looked at."""
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{p.name}: {p.type}" for p in self._signature.inputs)

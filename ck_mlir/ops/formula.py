@@ -94,13 +94,11 @@ class Formula(Op):
     def _run_time_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, n in enumerate(self._signature.tensors[0].tensor.shape) if isinstance(n, str))
 
-    def _generalizations(self) -> Iterator[tuple[Self, dict[str, int], int]]:
-        """Ops with run-time sizes that would serve this call too, each with those sizes, and with how many calls
-        that differ only in them deserve kernels of their own."""
+    def _generalizations(self) -> Iterator[tuple[Self, int]]:
         shape = self._signature.tensors[0].tensor.shape_at({})
         for axes, patience in run_time_axes.candidates(shape):
             with contextlib.suppress(Exception):  # it ran on these lengths as numbers, so it needs one of them
-                yield self._left_to_run_time(axes), {f"size{axis}": shape[axis] for axis in axes}, patience
+                yield self._left_to_run_time(axes), patience
 
     def _random_indices(self, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator) -> dict[str, Any]:
         """For a check, values of the inputs that must be positions. `shapes` are the inputs'."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from ck_mlir.tracing import Function, trace
 
 Labels = tuple[str, ...]
 BROADCAST = ""  # the label of an axis of size 1 that is repeated
+_PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,6 +66,11 @@ class Contraction(Product):
     def _label_sizes(self, a_shape: Sequence[int], b_shape: Sequence[int]) -> dict[str, int]:
         axes = zip(self._labels[0] + self._labels[1], (*a_shape, *b_shape), strict=False)
         return {label: size for label, size in axes if label}
+
+    def _generalizations(self) -> Iterator[tuple[Self, int]]:
+        for letters, patience in _PATIENCE.items() if isinstance(self, Gemm | GemmReduce) else ():
+            if (general := self._left_to_run_time(letters)) != self:
+                yield general, patience
 
     def _left_to_run_time(self, letters: str) -> Self:
         """The op that serves all sizes of the axes whose labels start with these letters."""
@@ -197,6 +203,8 @@ class GemmReduce(Contraction):
 class GroupedGemm(Contraction):
     """GEMMs that share types and layouts, each with its own sizes, strides and tensors."""
 
+    _means: Mapping[str, int] = field(default_factory=dict, compare=False)
+
     @classmethod
     def like(  # type: ignore[override]
         cls,
@@ -217,11 +225,18 @@ class GroupedGemm(Contraction):
             raise OperandError("a grouped GEMM is described by at least one group, and the lists are empty.")
         # Axes of size 0 or 1 hide a layout, so the group with the fewest of them speaks for all.
         clearest = max(groups, key=lambda gemm: sum(n > 1 for n in (*gemm._a.shape, *gemm._b.shape)))
-        return cls(**vars(clearest._left_to_run_time("bmnk")))
+        sizes = [gemm._label_sizes(gemm._a.shape, gemm._b.shape) for gemm in groups]
+        busy = [x for x in sizes if 0 not in x.values()] or sizes
+        means = {name: max(sum(x.get(name, 1) for x in busy) // len(busy), 1) for name in busy[0]}
+        return cls(**vars(clearest._left_to_run_time("bmnk")), _means={**means, "groups": len(busy)})
 
     @property
     def _signature(self) -> Signature:
         return replace(super()._signature, grouped=True)
+
+    @property
+    def _example_sizes(self) -> Mapping[str, int]:
+        return self._means
 
 
 def row_reductions(op: Product) -> tuple[TracedReduction, ...]:

@@ -22,7 +22,7 @@ _USUAL_GROUPS = 8
 def run_time_sizes(op: Op, given: Mapping[str, int]) -> dict[str, int]:
     """The sizes to tune at. They are not guessed, since the best schedule depends on them."""
     signature = op._signature
-    names = sorted({size for p in signature.tensors for size in p.tensor.shape if isinstance(size, str)})
+    names = sorted(signature.free_sizes)
     groups = {"groups": _USUAL_GROUPS} if signature.grouped else {}
     sizes = {**groups, **given}
     if sizes.keys() != {*names, *groups} or not all(sizes.values()):
@@ -34,6 +34,7 @@ def run_time_sizes(op: Op, given: Mapping[str, int]) -> dict[str, int]:
 class Bench:
     def __init__(self, op: Op, device: str, sizes: Mapping[str, int]) -> None:
         random, oracle = np.random.default_rng(0), oracle_for(op)
+        sizes = op._signature.completed(sizes)
         inputs = oracle.valid([samples.random_argument(p, sizes, random) for p in op._signature.inputs], random)
         self._checker = Checker(op._signature, oracle, [inputs], random, copies=sizes.get(GROUPS, 1))
         self._device = device

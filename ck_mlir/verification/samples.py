@@ -63,7 +63,7 @@ def sizes_of(signature: Signature, inputs: Sequence[Any]) -> dict[str, int]:
     """The run-time sizes that these inputs have."""
     tensors = [(p.tensor, x) for p, x in zip(signature.inputs, inputs, strict=False) if p in signature.tensors]
     axes = (axis for tensor, x in tensors for axis in zip(tensor.shape, np.shape(x), strict=False))
-    return {name: size for name, size in axes if isinstance(name, str)}
+    return signature.completed({name: size for name, size in axes if isinstance(name, str)})
 
 
 def longest_axis(inputs: Sequence[Any]) -> int:

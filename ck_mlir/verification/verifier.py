@@ -85,7 +85,10 @@ class _Runs:
         else:
             yield self._at(variants.ragged_sizes(signature, sizes))
         if is_op or not (arguments or sizes):
-            yield from map(self._at, variants.each_variant(self.kernel._program))
+            whole = self.kernel
+            for program, extents in variants.each_variant(whole._program):
+                self.kernel = whole if program is whole._program else whole._with_program(program)
+                yield self._at(extents)
 
     def _at(self, extents: Sequence[samples.Extents]) -> Verification:
         drawn = samples.random_inputs(self.kernel._program.signature, extents, self.random)

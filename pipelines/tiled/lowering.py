@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from ck_mlir import mlir
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation
 from ck_mlir.pipelines import host
-from ck_mlir.pipelines.program import Program
+from ck_mlir.pipelines.program import ANY_SIZES, Expected, Program
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.graph.loops import LONGEST
@@ -25,12 +24,16 @@ from ck_mlir.pipelines.tiled.kernels.elementwise import permute
 from ck_mlir.pipelines.tiled.kernels.launcher import Executable
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request
 from ck_mlir.pipelines.tiled.kernels.rows import plan as rows
-from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST
+from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
+from ck_mlir.pipelines.tiled.sizes.classes import Planner, SizeClass, classify
+from ck_mlir.pipelines.tiled.sizes.samples import spread
+from ck_mlir.pipelines.tiled.sizes.variants import for_whole_tiles, for_wide_accesses, known_sizes
 from ck_mlir.signature import Signature
-from ck_mlir.symbolic import index
 from ck_mlir.targets import Target
 
 _FAMILIES = (attention, contraction, permute, rows)  # each has no plans for a graph that is not of its kind
+# The most classes of size, and the ratio of costs that is worth a further one: for aligned sizes, then for the rest.
+_CLASS_LIMITS = (6, 1.12), (2, 2.0)
 
 
 class Ranked(NamedTuple):
@@ -39,28 +42,42 @@ class Ranked(NamedTuple):
     bound: Bound | None
 
 
-def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
+def lower(linalg: str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES) -> Program:
     """Raises `Unsupported` for IR outside the accepted form."""
     with mlir.context():
         source, module = Source(linalg, target), ir.Module.create()
-        request, executable = Request(source.signature, target, schedule), Executable(module)
-        best = source.choices(request)[0]
-        settled, entries = replace(request, schedule=best.schedule), []
-        for suffix, multiples in _variants(source.signature, best).items():
-            plan = source.plans(settled, multiples)[0] if source.signature.symbols else best
-            entries.append(plan.generate(executable, source.name + suffix, settled, multiples))
+        executable, entries = Executable(module), []
+        main, variants = source.variants(schedule, expected)
+        for suffix, multiples, own, plan in variants:
+            entry = plan.generate(
+                executable, source.name + suffix, source.request(own.schedule, own.typical), multiples
+            )
+            entries.append(replace(entry, schedule=None if own.schedule == main else own.schedule, regions=own.regions))
         flags = host.select_target(module, target)
         _run(module, "canonicalize,cse")
         stages = {"generic": str(source.module), "kernel": str(module)}
-    return Program(source.signature, target, best.schedule, stages, flags, tuple(entries), max_dynamic_bytes=NEAR_BYTES)
+    return Program(source.signature, target, main, stages, flags, tuple(entries), max_dynamic_bytes=NEAR_BYTES)
 
 
-def ranked(linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int]) -> list[Ranked]:
-    """The schedules that agree with the fields that are given, best first. Raises `Unsupported`."""
+def ranked(
+    linalg: str, target: Target, schedule: Schedule, typical: Mapping[str, int], is_aligned: bool | None = None
+) -> list[Ranked]:
+    """The schedules that agree with the fields that are given, best first. Raises `Unsupported`.
+
+    With `is_aligned` they are for that variant alone, and otherwise for a kernel that has one schedule in all.
+    """
     with mlir.context():
         source = Source(linalg, target)
-        plans = source.choices(Request(source.signature, target, schedule, typical))
+        request = source.request(schedule, typical)
+        plans = source.choices(request) if is_aligned is None else source.plans(request, source.multiples(is_aligned))
         return [Ranked(plan.schedule, plan.cost, plan.bound) for plan in plans]
+
+
+class _Variant(NamedTuple):
+    suffix: str
+    multiples: Mapping[str, int]
+    size_class: SizeClass
+    plan: Plan
 
 
 class Source:
@@ -72,11 +89,52 @@ class Source:
         self._function: Operation = mlir.only_function(self.module)
         self.signature: Signature = mlir.read_signature(self._function)
         self.name = mlir.symbol_of(self._function)
-        self._graph = functools.cache(self._read)
+        self._target, self._graph = target, functools.cache(self._read)
+
+    def request(self, schedule: Schedule, typical: Mapping[str, int]) -> Request:
+        return Request(self.signature, self._target, schedule, typical)
+
+    def multiples(self, is_aligned: bool) -> dict[str, int]:
+        return for_wide_accesses(self.signature) if is_aligned else {}
+
+    def variants(self, given: Schedule, expected: Expected) -> tuple[Schedule, list[_Variant]]:
+        """The schedule for the largest aligned sizes, and all variants in the order in which a call tries them."""
+        if not self.signature.symbols:
+            best = self.plans(self.request(given, {}), {})[0]
+            return best.schedule, [_Variant("", {}, SizeClass(best.schedule, {}, ()), best)]
+        samples = spread(self.signature, {name: (least, most) for name, least, most in expected.ranges})
+        if expected.is_aligned is not None:
+            kinds = [self.multiples(expected.is_aligned)]
+        else:
+            kinds = [aligned, {}] if (aligned := self.multiples(True)) else [{}]
+        if given.block:
+            typical = samples[len(samples) // 2] if expected.ranges else {}
+            only = SizeClass(self.choices(self.request(given, typical))[0].schedule, typical, ())
+            classes = [[only] for _ in kinds]
+        else:
+            classes = [
+                classify(self._planner(given, multiples), samples, *limits)
+                for multiples, limits in zip(kinds, _CLASS_LIMITS, strict=False)
+            ]
+        variants = [
+            self._variant("_aligned" * bool(multiples) + f"_class{number}" * bool(own.regions), multiples, own)
+            for multiples, listed in zip(kinds, classes, strict=True)
+            for number, own in enumerate(listed)
+        ]
+        place, largest = len(classes[0]) - 1, classes[0][-1]
+        if expected.is_aligned is None and (whole := for_whole_tiles(self.signature, variants[place].plan)) != kinds[0]:
+            variants.insert(place, self._variant("_whole", whole, largest))
+        return largest.schedule, variants
+
+    def _variant(self, suffix: str, multiples: Mapping[str, int], own: SizeClass) -> _Variant:
+        return _Variant(suffix, multiples, own, self._planner(own.schedule, multiples).at(own.typical)[0])
+
+    def _planner(self, schedule: Schedule, multiples: Mapping[str, int]) -> Planner:
+        return Planner(self.request(schedule, {}), functools.partial(self.plans, multiples=multiples))
 
     def choices(self, request: Request) -> Sequence[Plan]:
-        """The plans of the variant that decides the schedule, best first."""
-        plans, aligned = self.plans(request, {}), _aligned(self.signature)
+        """Where one schedule must serve all variants, the plans of the variant that decides it, best first."""
+        plans, aligned = self.plans(request, {}), self.multiples(True)
         return self.plans(request, aligned) if aligned and plans[0].prefers_aligned else plans
 
     def plans(self, request: Request, multiples: Mapping[str, int]) -> Sequence[Plan]:
@@ -88,29 +146,7 @@ class Source:
             raise OperandError(f"{error}; the limit is {LONGEST}. Split the call.") from None
 
     def _read(self, multiples: frozenset[tuple[str, int]]) -> Graph:
-        units = dict.fromkeys(self.signature.symbols, 1) | dict(multiples)
-        return read(self._function, self.signature, {x: index(x) // unit * unit for x, unit in units.items()})
-
-
-def _aligned(signature: Signature) -> dict[str, int]:
-    """What must divide the run-time sizes for every access to be of the widest kind."""
-    aligned: dict[str, int] = {}
-    for tensor in (p.tensor for p in signature.tensors):
-        contiguous = [size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride == 1]
-        for symbol in (x for x in (*contiguous, *tensor.strides, tensor.offset) if contiguous and isinstance(x, str)):
-            aligned[symbol] = math.lcm(aligned.get(symbol, 1), WIDEST // tensor.dtype.size)
-    return aligned
-
-
-def _variants(signature: Signature, plan: Plan) -> dict[str, dict[str, int]]:
-    """What divides the run-time sizes in each variant: one for whole tiles, one for aligned runs, one for anything."""
-    aligned = _aligned(signature)
-    whole = dict(aligned)
-    for extent, size in plan.tile_sizes:
-        if extent.text in signature.symbols:
-            whole[extent.text] = math.lcm(whole.get(extent.text, 1), size)
-    variants = {"_whole": whole, "_aligned": aligned, "": {}}
-    return {suffix: x for (suffix, x), after in zip(variants.items(), (aligned, {}, None), strict=True) if x != after}
+        return read(self._function, self.signature, known_sizes(self.signature, dict(multiples)))
 
 
 def _run(module: ir.Module, passes: str) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from string import Template
 
-from ck_mlir import dtypes
+from ck_mlir import dtypes, symbolic
 from ck_mlir.arguments import refuse
 from ck_mlir.artifacts.header import syntax
 from ck_mlir.artifacts.parts import Parts
 from ck_mlir.dtypes import DType
 from ck_mlir.errors import OperandError
-from ck_mlir.pipelines.program import FIRST_TILE, GROUPS, TILES, Argument, Entry, Kind, widest_grid
+from ck_mlir.pipelines.program import FIRST_TILE, GROUPS, TILES, Argument, Entry, Kind, Limit, widest_grid
 from ck_mlir.signature import ALIGNMENT, MAX_EXTENT, Extent, Parameter, Role
 
 _FIRST_LINE = "/* Written by ck_mlir's kernel.save, which will replace it."
@@ -51,10 +51,11 @@ class _Writer:
         # A run-time offset is read off its tensor's address, unless it is a size or a stride too.
         shapes, strides = [p.tensor.shape for p in signature.tensors], [p.tensor.strides for p in signature.tensors]
         self._stated = [x for x in dict.fromkeys(itertools.chain(*shapes, *strides)) if isinstance(x, str)]
+        given = [x for x in self._stated if not signature.promise(x).factors]
         names = [p.name + "_bits" * (p in signature.scalars and _is_given_as_bits(p.dtype)) for p in signature]
-        members = syntax.identifiers([*names, *self._stated])
+        members = syntax.identifiers([*names, *given])
         self._parameter_members = dict(zip(signature, members, strict=False))
-        self._size_members = dict(zip(self._stated, members[len(names) :], strict=True))
+        self._size_members = dict(zip(given, members[len(names) :], strict=True))
 
     def header(self) -> str:
         program, signature, binary = self._program, self._signature, self._parts.binary
@@ -92,6 +93,8 @@ class _Writer:
             kernels=_indented(self._kernel_rows()),
             variants=_indented(map(self._variant, entries)),
             reading=_indented(self._reading()),
+            promises=_indented(self._promises()),
+            classes=_indented((x for i, entry in enumerate(entries) for x in self._size_class(i, entry))),
             group_tiles=_indented((x for i, entry in enumerate(entries) for x in self._group_tiles(i, entry))),
             planning=_indented((x for i, entry in enumerate(entries) for x in self._planning(i, entry))),
         )
@@ -113,6 +116,10 @@ class _Writer:
         yield from (f"int64_t {member};" for member in self._size_members.values())
 
     def _shown(self, extent: Extent) -> str:
+        if isinstance(extent, str) and (promise := self._signature.promise(extent)).factors:
+            factors = "*".join([*map(self._shown, promise.factors), *[str(promise.times)] * (promise.times > 1)])
+            total = f"({factors} {'-+'[promise.plus > 0]} {abs(promise.plus)})" if promise.plus else factors
+            return total if promise.over == 1 else f"({total} / {promise.over})"
         return self._size_members[extent] if isinstance(extent, str) else str(extent)
 
     def _reading(self) -> Iterator[str]:
@@ -168,6 +175,28 @@ class _Writer:
 
     def _arithmetic(self) -> syntax.Arithmetic:
         return syntax.Arithmetic(self._private, {name: f"sizes[{i}]" for i, name in enumerate(self._sizes)})
+
+    def _promises(self) -> Iterator[str]:
+        block, prefix = self._arithmetic(), self._private
+        for promise in self._signature.promises:
+            size = f"sizes[{self._sizes.index(promise.name)}]"
+            if promise.factors:
+                value = block.value(
+                    symbolic.product(map(symbolic.index, promise.factors)) * promise.times + promise.plus
+                )
+                yield f"{size} = {prefix}quotient({value}, {promise.over});"
+            bounds = f"{promise.least or 0}, {promise.most or MAX_EXTENT}"
+            yield f"if (!{prefix}isBetween({size}, {bounds}) || {size} % {promise.multiple or 1}) return false;"
+
+    def _size_class(self, number: int, entry: Entry) -> Iterator[str]:
+        block = self._arithmetic()
+
+        def holds(limit: Limit) -> str:
+            bounds = map(syntax.integer, (limit.least, 2**63 - 1 if limit.most is None else limit.most))
+            return f"{self._private}isBetween({block.value(limit.measure)}, {', '.join(bounds)})"
+
+        if tests := [f"if ({' && '.join(map(holds, region))}) return true;" for region in entry.regions]:
+            yield from _case(number, block, [*tests, "return false;"])
 
     def _group_tiles(self, number: int, entry: Entry) -> Iterator[str]:
         if entry.group_tiles is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,11 +32,14 @@ class Request:
     schedule: Schedule  # the fields that the user gave
     typical: Mapping[str, int] = field(default_factory=dict)  # values of the run-time sizes, where any are known
 
-    @property
+    @functools.cached_property
     def sizes(self) -> Mapping[str, int]:
         """A value for any run-time size, to estimate costs with."""
         groups = _TYPICAL_GROUPS if self.signature.grouped else 1
-        return collections.defaultdict(lambda: TYPICAL_SIZE, {GROUPS: groups, **self.typical})
+        sizes = {GROUPS: groups, **self.typical}
+        if self.signature.promises:
+            sizes = self.signature.nearest(dict.fromkeys(self.signature.free_sizes, TYPICAL_SIZE) | sizes) | sizes
+        return collections.defaultdict(lambda: TYPICAL_SIZE, sizes)
 
     def refuse_fields(self, what: str, *used: str) -> None:
         for name, value in vars(self.schedule).items():
@@ -74,13 +78,17 @@ class Plan(ABC):
 
     schedule: Schedule  # with every field that applies filled in
     cost: tuple[float, ...]  # orders the plans of one graph, lowest first; it is never a time
-    # With run-time sizes one schedule serves all variants. It is chosen for the general one, which needs the most
+    # A given block serves all variants of run-time sizes. The rest is chosen for the general one, which needs the most
     # registers, unless the family would then choose badly for the aligned one.
     prefers_aligned = False
 
     @property
     def bound(self) -> Bound | None:
         """A family that gives one has a model of time, and the last entry of `cost` is in proportion to that time."""
+        return None
+
+    def cost_for(self, request: Request) -> tuple[float, ...] | None:
+        """Its cost at other typical sizes, if that is quicker to find than by planning again."""
         return None
 
     @property

@@ -111,6 +111,12 @@ class ContractionPlan(Plan):
     def bound(self) -> Bound:
         return self._model.bound(max(self.demands, key=self._model.cycles))
 
+    def cost_for(self, request: Request) -> tuple[float, ...] | None:
+        if not (busy := [x for x in self._launches if x.problem.multiplies]):
+            return None
+        demands = (Cost(x.problem, x.loop, request.target, request.sizes).demand(self.schedule) for x in busy)
+        return *self.cost[:-1], float(sum(map(self._model.cycles, demands)))
+
     @functools.cached_property
     def _launches(self) -> list[_Launches]:
         target, grouped = self._request.target, self._request.signature.grouped
