@@ -18,7 +18,7 @@ def of_manifest(fields: Fields) -> Fields:
 
 def _from_version_2(fields: Fields) -> Fields:
     """One schedule served all sizes, and any sizes were allowed."""
-    entries = [{**x, "regions": [], "schedule": None} for x in fields["entries"]]
+    entries: list[Fields] = [{**x, "regions": [], "schedule": None} for x in fields["entries"]]
     return {**fields, "promises": [], "entries": entries}
 
 

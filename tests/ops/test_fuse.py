@@ -158,7 +158,7 @@ def test_a_loop_over_200_row_counts_compiles_a_few_kernels(device, compiles):
 
 def test_a_function_that_needs_its_row_count_gets_no_run_time_rows():
     def rows_left_open(function):
-        return [list(sizes) for _, sizes, _ in ck.fuse(function).like(shaped(6, 8))._generalizations()]
+        return [op._signature.free_sizes for op, _ in ck.fuse(function).like(shaped(6, 8))._generalizations()]
 
     assert ["size0"] in rows_left_open(lambda x: x / x.shape[0])
     for function in (lambda x: x / len(x)), (lambda x: x[1:]), (lambda x: x if x.shape[0] > 4 else -x):

@@ -32,12 +32,8 @@ def rounded_up(size: int) -> int:
 
 def spread(signature: Signature, ranges: Mapping[str, tuple[int, int]]) -> list[Sizes]:
     """Sizes that cover the ranges and that a call could have, from the least work to the most."""
-    ranges = {
-        name: (1, min(signature.promise(name).most or _USUAL, _USUAL))
-        for name in signature.free_sizes
-        if not signature.grouped
-    } | dict(ranges)
-    ladders = {name: _ladder(*bounds) for name, bounds in ranges.items()}
+    usual = {name: (1, min(signature.promise(name).most or _USUAL, _USUAL)) for name in signature.free_sizes}
+    ladders = {name: _ladder(*bounds) for name, bounds in (ranges if signature.grouped else usual | {**ranges}).items()}
     if signature.grouped:  # its groups differ, so one class must do for all
         return [{name: ladder[len(ladder) // 2] for name, ladder in ladders.items()}]
     least = {name: ladder[0] for name, ladder in ladders.items()}
