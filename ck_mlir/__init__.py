@@ -70,6 +70,7 @@ from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
 from ck_mlir.ops.operands import elementwise
 from ck_mlir.ops.permute import Permute
 from ck_mlir.ops.pool import Pool, PoolBackward
+from ck_mlir.ops.quantized import packed, scaled
 from ck_mlir.ops.reduce import Reduce, ReduceBackward
 from ck_mlir.ops.rms_norm import RmsNorm, RmsNormBackward
 from ck_mlir.ops.softmax import Softmax, SoftmaxBackward
@@ -140,6 +141,7 @@ __all__ = [
     "log",
     "maximum",
     "minimum",
+    "packed",
     "permute",
     "pool",
     "pool_backward",
@@ -151,6 +153,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rsqrt",
+    "scaled",
     "sigmoid",
     "silu",
     "softmax",

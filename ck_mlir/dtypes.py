@@ -34,7 +34,7 @@ class DType:
 
     @property
     def is_fp8(self) -> bool:
-        return self.is_float and self.bits == 8
+        return self.is_float and self.bits == 8 and self is not e8m0
 
     @property
     def mlir_name(self) -> str:
@@ -63,7 +63,8 @@ class DType:
         if not self.is_float:
             return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
         wide, narrow = ml_dtypes.finfo(self.numpy), ml_dtypes.finfo(other.numpy)
-        return self.bits > other.bits and wide.nmant >= narrow.nmant and self.largest >= other.largest
+        is_wider = self.bits > other.bits and self is not e8m0
+        return is_wider and wide.nmant >= narrow.nmant and self.largest >= other.largest
 
     def __repr__(self) -> str:
         return self.name
@@ -80,6 +81,8 @@ fp8_fnuz = DType("f8E4M3FNUZ", np.dtype(ml_dtypes.float8_e4m3fnuz), 11, 8)
 bf8_fnuz = DType("f8E5M2FNUZ", np.dtype(ml_dtypes.float8_e5m2fnuz), 13, 8)
 fp8_ocp = DType("f8E4M3FN", np.dtype(ml_dtypes.float8_e4m3fn), 10, 8)
 bf8_ocp = DType("f8E5M2", np.dtype(ml_dtypes.float8_e5m2), 12, 8)
+e8m0 = DType("f8E8M0FNU", np.dtype(ml_dtypes.float8_e8m0fnu), 14, 8)  # an MX scale: 2 ** (byte - 127), or NaN at 255
+fp4 = DType("f4E2M1FN", np.dtype(ml_dtypes.float4_e2m1fn), 17, 4)  # only ever packed into a tensor of integers
 i8, i16, i32, i64 = (DType(f"i{bits}", np.dtype(f"int{bits}"), 0, bits) for bits in (8, 16, 32, 64))
 u8, u16, u32, u64 = (DType(f"u{bits}", np.dtype(f"uint{bits}"), 1, bits) for bits in (8, 16, 32, 64))
 boolean = DType("bool", np.dtype(np.bool_), 6, 8)
@@ -87,8 +90,9 @@ boolean = DType("bool", np.dtype(np.bool_), 6, 8)
 # The types of CK's tensors, which are all that products, attention and permute take.
 CK_TYPES = (f16, bf16, f32, f64, i8, i32, fp8_fnuz, bf8_fnuz, fp8_ocp, bf8_ocp)
 ALL = (*CK_TYPES, i16, i64, u8, u16, u32, u64, boolean)
-_BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.numpy.name)}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+IN_TENSORS = (*ALL, e8m0)
+_BY_NAME = {name: dtype for dtype in IN_TENSORS for name in (dtype.name, dtype.numpy.name)} | {fp4.name: fp4}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in IN_TENSORS}
 
 
 def as_dtype(value: object) -> DType:

@@ -222,6 +222,8 @@ def _parameter(name: str, value_type: Type, notes: dict[str, Any]) -> Parameter:
         dtype = as_dtype(notes["ck.dtype"].value if "ck.dtype" in notes else stored)
         if dtype.mlir_name != stored:
             raise ValueError(f"{dtype} is held in {dtype.mlir_name}, not in {stored}")
+        if dtype.bits < 8:
+            raise ValueError("pack it into integers")
         if not is_tensor:
             return Parameter(name, dtype)
         shape = _extents(notes["ck.shape"]) if "ck.shape" in notes else tuple(value_type.shape)

@@ -6,13 +6,14 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from ck_mlir.dtypes import DType, bf8_fnuz, bf8_ocp, bf16, f16, f32, f64, fp8_fnuz, fp8_ocp, i8
+from ck_mlir.dtypes import DType, bf8_fnuz, bf8_ocp, bf16, f16, f32, f64, fp4, fp8_fnuz, fp8_ocp, i8
 from ck_mlir.errors import DeviceError
 
 # Alike on every GPU here.
 SIMDS = 4  # per compute unit
 MAX_THREADS = 1024  # per workgroup
 CACHE_LINE, BANK_BYTES = 128, 4
+MX_BLOCK = 32  # the k that share a scale in the MX formats
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Mma:
     run: int = 4  # on AMD chips, how many consecutive rows of the result a lane holds
     copies: int = 1  # and how many lanes hold each element of an operand
     waves: int = field(default=1, compare=False)  # how many issue it together, which follows from its shape
+    takes_scales: bool = field(default=False, compare=False)  # an E8M0 for each row's `MX_BLOCK` of k
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -61,6 +63,7 @@ class Target:
     wave_size: int = 1
     mmas: tuple[Mma, ...] = ()
     fp8: tuple[DType, ...] = ()  # the formats that it converts in hardware
+    rounds_to_bf16: bool = False  # on AMD, whether it has an instruction for that
     l2_caches: int = 1  # consecutive workgroups go to them in turn
     l2_bytes: int = 0  # of them all
     cluster_size: int = 1  # the most workgroups that can run together and write to each other's LDS
@@ -126,6 +129,10 @@ _CDNA1 = (*_mfma(8, 64, f16), *_mfma(4, 64, bf16), *_mfma(8, 64, i8), *_F32)
 _CDNA2 = (*_mfma(8, 64, f16), *_mfma(8, 64, bf16), *_mfma(8, 64, i8), *_F32, _F64)
 _SINCE_CDNA3 = (*_mfma(8, 32, f16), *_mfma(8, 32, bf16), *_mfma(16, 32, i8), *_F32)
 _CDNA3 = (*_SINCE_CDNA3, *_mfma(16, 32, *_FNUZ), _F64)
+_F8F6F4 = tuple(
+    replace(mma, cycles=mma.cycles * max(mma.a.bits, mma.b.bits) // 8, takes_scales=True)
+    for mma in _mfma(64, 64, *_OCP, fp4)
+)
 _CDNA4 = (
     *_SINCE_CDNA3,
     *_mfma(16, 32, f16),
@@ -170,6 +177,7 @@ TARGETS = {
             64,
             _CDNA4,
             fp8=_OCP,
+            rounds_to_bf16=True,
             l2_caches=8,
             l2_bytes=32 * _MIB,
             lds_banks=64,

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
+from ck_mlir.dialects.quantized import dequantized
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.mlir import Value
 from ck_mlir.ops.base import Product
 from ck_mlir.ops.gemm import Labels, broadcast_labels
 from ck_mlir.ops.operands import Operand
+from ck_mlir.ops.quantized import Quantized
 from ck_mlir.signature import TensorType
 
 
@@ -53,6 +55,8 @@ def _broadcast(values: Sequence[Value], types: Sequence[object], full: TensorTyp
 
 
 def _prologue(operand: Operand, values: Sequence[Value]) -> Value:
+    if isinstance(operand, Quantized):
+        return dequantized(operand, values)
     if (function := operand.function) is None:
         return values[0]
     loops = tuple(f"i{axis}" for axis in range(len(operand.tensor.shape)))

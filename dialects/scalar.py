@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import DType, boolean, f32, f64, i32
+from ck_mlir.dtypes import DType, boolean, e8m0, f32, f64, i32
+from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Type, Value
 from ck_mlir.tracing.steps import INDEX, Function, Step
 
@@ -162,6 +163,8 @@ def convert(value: Value, dtype: DType, source: DType | None = None) -> Value:
     source, result = source or mlir.dtype_of(value.type), type_of(dtype)
     if value.type == result:
         return value
+    if dtype is e8m0:
+        raise OperandError("nothing is rounded to float8_e8m0fnu. Compute its byte as a uint8, and view that as one.")
     if source is INDEX:
         return convert(arith.index_cast(type_of(i32), value), dtype)
     if dtype is boolean:

@@ -45,7 +45,7 @@ class DLManagedTensorVersioned(ctypes.Structure):
 _READ_ONLY, _IS_COPY = 1, 2
 # Pinned host memory (3, 11) is the CPU's; managed memory (13) is its GPU's.
 _DEVICES = {1: "cpu", 2: "cuda:{}", 3: "cpu", 10: "hip:{}", 11: "cpu", 13: "cuda:{}"}
-_TYPES = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in dtypes.ALL}
+_TYPES = {(dtype.dlpack_code, 8 * dtype.size, 1): dtype for dtype in dtypes.IN_TENSORS}
 _TYPE_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 # Our own prototypes: the attributes of `ctypes.pythonapi` are shared with every other library.

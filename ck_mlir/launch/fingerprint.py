@@ -17,7 +17,7 @@ import numpy as np
 
 from ck_mlir import dlpack, dtypes, epilogue, tracing
 from ck_mlir.ops.gemm import RowReduction
-from ck_mlir.ops.operands import Elementwise
+from ck_mlir.ops.operands import Composite, Elementwise
 
 T = TypeVar("T")
 
@@ -28,7 +28,15 @@ _PURE = {
     id(function): function
     for function in (
         *(abs, round, min, max, sum, float, int, bool, len, range, slice, tuple, list, zip, enumerate, reversed),
-        *(isinstance, np.zeros, np.ones, np.full, np.finfo, np.iinfo, *(dtype.numpy.type for dtype in dtypes.ALL)),
+        *(
+            isinstance,
+            np.zeros,
+            np.ones,
+            np.full,
+            np.finfo,
+            np.iinfo,
+            *(x.numpy.type for x in dtypes.IN_TENSORS),
+        ),
         *tracing.IMPLEMENTED,
         *(x for x in vars(epilogue).values() if isinstance(x, FunctionType) and x.__module__ == epilogue.__name__),
         *filter(callable, vars(math).values()),
@@ -70,6 +78,8 @@ def of_argument(value: Any) -> Hashable:
         return tuple(map(of_argument, value))
     if kind is Elementwise:
         return kind, _of_constant(value.function, 0), of_argument(value.arguments), value.dtype
+    if isinstance(value, Composite):
+        return kind, value.settings, of_argument(value.arguments)
     raise Opaque
 
 

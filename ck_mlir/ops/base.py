@@ -12,6 +12,7 @@ from ck_mlir.arguments import as_flag
 from ck_mlir.dtypes import CK_TYPES, DType, accumulator_for, check_among, f32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import Operand, argument_type, element_type, output_type
+from ck_mlir.ops.quantized import Quantized, result_type
 from ck_mlir.signature import Parameter, Role, Signature, TensorType
 from ck_mlir.tracing import Function, trace
 
@@ -24,8 +25,13 @@ class Op:
     _TYPES: ClassVar[tuple[DType, ...]] = CK_TYPES  # of its tensors
 
     def __post_init__(self) -> None:
-        for parameter in self._signature.tensors:
+        for parameter in self._typed_tensors:
             check_among(parameter.dtype, self._TYPES, parameter.name)
+
+    @property
+    def _typed_tensors(self) -> list[Parameter]:
+        """Those that must be of `_TYPES`."""
+        return self._signature.tensors
 
     @property
     def _signature(self) -> Signature:
@@ -81,6 +87,12 @@ class Product(Op):
         )
 
     @property
+    def _typed_tensors(self) -> list[Parameter]:
+        a, b, _ = self._split(self._signature.parameters)
+        exempt = [p for x, own in ((self._a, a), (self._b, b)) if isinstance(x, Quantized) for p in own]
+        return [p for p in self._signature.tensors if p not in exempt]
+
+    @property
     def _in_place(self) -> frozenset[str]:
         return frozenset(p.name for p in self._signature.inputs[len(self._a.inputs) + len(self._b.inputs) :])
 
@@ -128,7 +140,7 @@ def common_fields(
     extra_types = tuple(argument_type(x, f"d{i}", accumulator) for i, x in enumerate(extras))
     function = trace(epilogue, [accumulator, *map(element_type, extra_types)], accumulator, "epilogue")
     wider = a.dtype if a.dtype.holds(b.dtype) else b.dtype if b.dtype.holds(a.dtype) else f32
-    result = output_type(out, out_dtype, wider, shape, order)
+    result = output_type(out, out_dtype, result_type(a, b) or wider, shape, order)
     if accumulate and out is None:
         raise OperandError("accumulate=True adds into out=, which is missing. Pass the tensor to add into.")
     if accumulate and result.dtype.size == 1:

@@ -43,7 +43,7 @@ class Formula(Op):
     _outputs: tuple[TensorType, ...]
     _description: _Description | None = field(compare=False, default=None)
 
-    _TYPES = dtypes.ALL
+    _TYPES = dtypes.IN_TENSORS
     _formula: ClassVar[Callable[..., Any]]
 
     @classmethod

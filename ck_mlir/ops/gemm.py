@@ -14,12 +14,14 @@ from ck_mlir.arguments import refuse
 from ck_mlir.dtypes import DType, f32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue, Product, common_fields
-from ck_mlir.ops.operands import Operand, check_broadcast, describe_operand, is_scalar, output_type
-from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
+from ck_mlir.ops.operands import Operand, check_broadcast, is_scalar, output_type
+from ck_mlir.ops.quantized import Quantized, describe_factors
+from ck_mlir.signature import Extent, Parameter, Role, Signature, SizePromise, TensorType
 from ck_mlir.tracing import Function, trace
 
 Labels = tuple[str, ...]
 BROADCAST = ""  # the label of an axis of size 1 that is repeated
+_FIXED = "_"  # and of one that is never left to run time
 _PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
 
 
@@ -43,7 +45,7 @@ class Contraction(Product):
         dynamic: str = "",
     ) -> Self:
         """The op that `ck.contract` runs for these arguments. `dynamic` lists run-time subscripts."""
-        a, b = describe_operand(a, "a"), describe_operand(b, "b")
+        a, b = describe_factors(a, b)
         labels = _parse_subscripts(subscripts, a, b)
         return _describe(cls, a, b, labels, extras, epilogue, out, out_dtype, accumulate, dynamic)
 
@@ -72,28 +74,62 @@ class Contraction(Product):
             if (general := self._left_to_run_time(letters)) != self:
                 yield general, patience
 
+    @property
+    def _fixed_labels(self) -> set[str]:
+        operands = zip((self._a, self._b), self._labels, strict=False)
+        quantized = [(x, axes) for x, axes in operands if isinstance(x, Quantized)]
+        return {label for x, axes in quantized for label in x.fixed_labels(axes) if label}
+
+    @property
+    def _signature(self) -> Signature:
+        """Scales are too few to be worth wide loads, so no variant waits for them to be aligned."""
+        signature = super()._signature
+        a, b, _ = self._split(signature.parameters)
+        scales = [p for x, own in ((self._a, a), (self._b, b)) if isinstance(x, Quantized) for p in own[1:]]
+        if not scales:
+            return signature
+        others = [p.tensor for p in signature.tensors if p not in scales]
+        aligned = {x for tensor in others for x in (*tensor.strides, tensor.offset)}
+        aligned |= {n for x in others for n, stride in zip(x.shape, x.strides, strict=True) if stride == 1}
+        return replace(signature, promises=tuple(SizePromise(x, 1) for x in sorted(set(signature.symbols) - aligned)))
+
+    def _as_dynamic(self, letters: str) -> Self:
+        """For the `dynamic=` of `like`."""
+        op = self if letters == "" else self._left_to_run_time(letters)
+        if refused := sorted(label for label in self._fixed_labels if label[0] in letters):
+            raise OperandError(
+                f"{refused[0]!r} cannot be left to run time, since an operand is packed or scaled in blocks along it. "
+                "Leave it out of dynamic=."
+            )
+        return op
+
     def _left_to_run_time(self, letters: str) -> Self:
-        """The op that serves all sizes of the axes whose labels start with these letters."""
+        """The op that serves all sizes of the axes whose labels start with these letters, as far as one can."""
         known = sorted(set("".join(sum(self._labels, ())) if type(self) is Contraction else "bmnk"))
         if not isinstance(letters, str) or not set(letters) <= set(known):
             raise OperandError(f"dynamic={letters!r} must be a string of the letters {', '.join(known)}.")
+
+        fixed = self._fixed_labels
+        a_axes, b_axes, out_axes = (tuple(_FIXED if x in fixed else x for x in axes) for axes in self._labels)
 
         def loosened(x: Any, name: str, full: TensorType, axes: Labels) -> Any:
             is_tensor = isinstance(x, TensorType)
             return _with_symbols(x, broadcast_labels(x.shape, full.shape, axes), letters, name) if is_tensor else x
 
         def operand(x: Operand, name: str, axes: Labels) -> Operand:
-            return replace(
-                x,
-                inputs=tuple(loosened(y, f"{name}{i or ''}", x.tensor, axes) for i, y in enumerate(x.inputs)),
-            )
+            def own(number: int, y: Any) -> Any:
+                if isinstance(x, Quantized) and isinstance(y, TensorType):
+                    return _with_symbols(y, x.labels_of(number, axes, _FIXED), letters, f"{name}{number or ''}")
+                return loosened(y, f"{name}{number or ''}", x.tensor, axes)
+
+            return replace(x, inputs=tuple(own(i, y) for i, y in enumerate(x.inputs)))
 
         return replace(
             self,
-            _a=operand(self._a, "a", self._labels[0]),
-            _b=operand(self._b, "b", self._labels[1]),
-            _extras=tuple(loosened(x, f"d{i}", self._out, self._labels[2]) for i, x in enumerate(self._extras)),
-            _out=_with_symbols(self._out, self._labels[2], letters, "out"),
+            _a=operand(self._a, "a", a_axes),
+            _b=operand(self._b, "b", b_axes),
+            _extras=tuple(loosened(x, f"d{i}", self._out, out_axes) for i, x in enumerate(self._extras)),
+            _out=_with_symbols(self._out, out_axes, letters, "out"),
         )
 
 
@@ -118,7 +154,7 @@ class Gemm(Contraction):
         `dynamic` names the sizes left to run time: any of "m", "n", "k" and "b" (the batch axes).
         The strides of the tensors that have such a size are then run-time values too.
         """
-        a, b = describe_operand(a, "a"), describe_operand(b, "b")
+        a, b = describe_factors(a, b)
         return _describe(cls, a, b, _matmul_labels(a, b), extras, epilogue, out, out_dtype, accumulate, dynamic)
 
 
@@ -186,17 +222,18 @@ class GemmReduce(Contraction):
             rows = output_type(row_out, None, partial.dtype, gemm._out.shape_at({})[:-1])
             traced.append(replace(partial, out=rows))
         op = cls(**vars(gemm), _reductions=tuple(traced))
-        return op._left_to_run_time(dynamic) if dynamic != "" else op
+        return op._as_dynamic(dynamic)
 
     def _left_to_run_time(self, letters: str) -> Self:
-        op, axes = super()._left_to_run_time(letters), self._labels[2][:-1]
+        op = super()._left_to_run_time(letters)
+        axes = tuple(_FIXED if label in self._fixed_labels else label for label in self._labels[2][:-1])
         rows = (replace(x, out=_with_symbols(x.out, axes, letters, f"row{i}")) for i, x in enumerate(op._reductions))
         return replace(op, _reductions=tuple(rows))
 
     @property
     def _signature(self) -> Signature:
         rows = (Parameter(f"row{i}", r.out, Role.OUTPUT) for i, r in enumerate(self._reductions))
-        return Signature((*super()._signature, *rows))
+        return replace(super()._signature, parameters=(*super()._signature, *rows))
 
 
 @dataclass(frozen=True, repr=False)
@@ -320,7 +357,7 @@ def _describe(
     op = cls(*common_fields(a, b, extras, epilogue, shape, out, out_dtype, accumulate), labels)
     for i, extra in enumerate(op._extras):
         check_broadcast(extra, shape, f"d{i}", "the result's")
-    return op._left_to_run_time(dynamic) if dynamic != "" else op
+    return op._as_dynamic(dynamic)
 
 
 def _with_symbols(tensor: TensorType, axes: Labels, letters: str, name: str) -> TensorType:

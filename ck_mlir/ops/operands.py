@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,18 @@ Tensor = np.ndarray | dlpack.TensorView  # on the host, or on a GPU
 
 # A host array that spans more than this many times its own size, and 1 MiB, is packed for the trip.
 _SPARSEST = 16
+
+
+class Composite:
+    """An operand that is made of several of the kernel's arguments, in a way that `settings` says."""
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @property
+    def settings(self) -> Hashable:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -42,9 +54,12 @@ def elementwise(function: Callable[..., Any], *arguments: Any, dtype: Any = None
     return Elementwise(function, arguments, None if dtype is None else as_dtype(dtype))
 
 
+_SEVERAL = (Elementwise, Composite)
+
+
 def flatten(arguments: Iterable[Any]) -> list[Any]:
     """The tensors and scalars that a kernel is passed."""
-    return [x for item in arguments for x in (item.arguments if isinstance(item, Elementwise) else (item,))]
+    return [x for item in arguments for x in (item.arguments if isinstance(item, _SEVERAL) else (item,))]
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,8 @@ def element_type(argument: TensorType | DType) -> DType:
 
 
 def describe_operand(value: Any, name: str) -> Operand:
+    if isinstance(value, Composite):
+        raise OperandError(f"{name} is quantised, which only the A and B of a GEMM may be. Use ck.elementwise.")
     if not isinstance(value, Elementwise):
         tensor = tensor_type(value, name)
         check_among(tensor.dtype, CK_TYPES, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,35 @@ import numpy as np
 from ck_mlir.ops.base import Product
 from ck_mlir.ops.gemm import TracedReduction, row_reductions
 from ck_mlir.ops.operands import Operand, element_type
+from ck_mlir.ops.quantized import Quantized
 from ck_mlir.verification import pieces
 from ck_mlir.verification.intervals import Interval, convert, evaluate, roundoff, summation_error
 from ck_mlir.verification.oracle import Data, Inputs, Oracle, Piece, Recipe, Run
 from ck_mlir.verification.product_data import ProductData
+from ck_mlir.verification.quantized import QuantizedData, dequantized, scaling_error, shape_of, stored_type
 from ck_mlir.verification.sums import Factor, SumOfProducts, fits, quantum
 
 
 class ProductOracle(Oracle[Product]):
+    @property
+    def _is_quantized(self) -> bool:
+        return isinstance(self.op._a, Quantized) or isinstance(self.op._b, Quantized)
+
+    def valid(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
+        return QuantizedData(self.op).valid(inputs, random) if self._is_quantized else inputs
+
     def recipes(self, inputs: Inputs) -> Iterator[Recipe]:
-        return ProductData(self.op).recipes(inputs)
+        return QuantizedData(self.op).recipes() if self._is_quantized else ProductData(self.op).recipes(inputs)
 
     def bounds(self, run: Run) -> Iterator[Piece]:
         op, (a, b, extras) = self.op, self.op._split(run.inputs)
         a_axes, b_axes, out_axes = op._axes
-        tensors = list(zip(op._axes, (a[0].shape, b[0].shape, run.shapes[0]), strict=True))
+        a_shape = shape_of(op._a, a)
+        tensors = list(zip(op._axes, (a_shape, shape_of(op._b, b), run.shapes[0]), strict=True))
         whole_rows = out_axes[-1:] if row_reductions(op) else ()
         cuts = pieces.cuts(tensors, {*a_axes, *b_axes} - {"", *whole_rows})
         for kept in pieces.spans({label: x for label, x in cuts.items() if label in out_axes}):
-            sums = SumOfProducts(op._product, op._terms(a[0].shape), op._accumulator, run.data, run.target)
+            sums = SumOfProducts(op._product, op._terms(a_shape), op._accumulator, run.data, run.target)
             for summed in pieces.spans({label: x for label, x in cuts.items() if label not in out_axes}):
                 a_part, b_part = (pieces.region(axes, kept | summed) for axes in (a_axes, b_axes))
                 sums.add(_factor(op._a, a, a_part, run), _factor(op._b, b, b_part, run))
@@ -54,6 +65,12 @@ def _parts(values: Inputs, kinds: Sequence[Any], where: pieces.Region) -> list[I
 
 
 def _factor(operand: Operand, inputs: Inputs, where: pieces.Region, run: Run) -> Factor:
+    if isinstance(operand, Quantized):
+        data, scales = dequantized(operand, inputs, where)
+        unscaled = Factor.of(data, stored_type(operand), run.target)
+        values, lost = unscaled.values * scales, 0 if unscaled.slack is None else unscaled.slack * np.abs(scales)
+        slack = np.nan_to_num(lost) + scaling_error(values, scales)
+        return replace(unscaled, values=values, slack=slack if np.any(slack) else None)
     x, *_ = parts = _parts(inputs, operand.inputs, where)
     if operand.function:
         value = convert(evaluate(operand.function, parts), operand.function.dtype, operand.dtype)

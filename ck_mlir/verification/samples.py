@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ck_mlir.dtypes import DType, boolean, f64
+from ck_mlir.dtypes import DType, boolean, e8m0, f64
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.gemm import split_groups
 from ck_mlir.ops.operands import as_tensor, flatten, is_scalar
@@ -111,6 +111,8 @@ def _on_host(value: Any) -> Any:
 
 
 def _draw(dtype: DType, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    if dtype is e8m0:
+        return np.asarray(random.integers(125, 130, shape, np.uint8)).view(dtype.numpy)
     if dtype.is_float:
         return np.asarray(random.standard_normal(shape, np.float64 if dtype is f64 else np.float32)).astype(dtype.numpy)
     values = np.asarray(random.integers(-128, 128, shape, np.int8))

@@ -32,6 +32,8 @@ def convert(x: Scalar, result: Type, target: Target, is_stored: bool = False) ->
 
     if x.type == result:
         return x
+    if str(x.type) in _DECODERS:
+        x = _DECODERS[str(x.type)](x)
     if x.type.width < 32:
         x = fp8.decode(x) if (fp8 := in_software(x.type)) else resize(x, f32)
     if result.width >= 32:
@@ -40,6 +42,25 @@ def convert(x: Scalar, result: Type, target: Target, is_stored: bool = False) ->
     if isinstance(result, ir.BF16Type) and not is_stored:
         return _to_bf16(x)
     return fp8.encode(x) if (fp8 := in_software(result)) else resize(x, result)
+
+
+def _from_e8m0(x: Scalar) -> Scalar:
+    """IREE's own gives 0 for the least, which is 2^-127."""
+    code = x.cast("arith.bitcast", mlir.integer(8)).cast("arith.extui", mlir.integer(32))
+    is_extreme = code.equals(0) | code.equals(255)
+    return (code << _F32_FRACTION | is_extreme.select(1 << 22, code.constant(0))).cast(
+        "arith.bitcast", ir.F32Type.get()
+    )
+
+
+def _from_fp4(x: Scalar) -> Scalar:
+    code = x.cast("arith.bitcast", mlir.integer(4)).cast("arith.extui", mlir.integer(32))
+    magnitude = code & 7
+    bits = (magnitude < 2).select(magnitude * 0x3F000000, (magnitude << 22) + 0x3F000000)
+    return (bits | (code & 8) << 28).cast("arith.bitcast", ir.F32Type.get())
+
+
+_DECODERS = {dtypes.e8m0.name: _from_e8m0, dtypes.fp4.name: _from_fp4}
 
 
 def _to_bf16(x: Scalar) -> Scalar:

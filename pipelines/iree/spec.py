@@ -100,7 +100,7 @@ def _instructions(contraction: Contraction, target: Target) -> list[Mma]:
     usable = [
         mma
         for mma in target.mmas
-        if mma.waves == 1  # IREE has no wgmma
+        if mma.waves == 1 and not mma.takes_scales  # IREE has no wgmma, and its scaled MFMAs take another form
         if mma.a.holds(a) and mma.b.holds(b) and dtypes.accumulator_for(mma.a, mma.b) is contraction.c.dtype
         if intrinsic(mma, target) is not None
     ]

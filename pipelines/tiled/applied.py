@@ -25,7 +25,7 @@ def _check_amd(dispatch: Dispatch, binary: Compiled) -> None:
     _require(code.lds_bytes == dispatch.lds_bytes, dispatch, f"{dispatch.lds_bytes} bytes of LDS")
     if mma := dispatch.mma:
         listing = _listing(binary.assembly or "", f"\n{dispatch.symbol}:", ".Lfunc_end")
-        found = re.search(rf"v_(mfma|wmma)_\w\d\d_{mma.m}x{mma.n}x{mma.k}\D", listing)
+        found = re.search(rf"v_(mfma|mfma_scale|wmma)_\w\d\d_{mma.m}x{mma.n}x{mma.k}\D", listing)
         _require(found is not None, dispatch, f"the matrix instruction {mma.shape}")
 
 

@@ -56,7 +56,8 @@ def lower(linalg: str, target: Target, schedule: Schedule, expected: Expected = 
         flags = host.select_target(module, target)
         _run(module, "canonicalize,cse")
         stages = {"generic": str(source.module), "kernel": str(module)}
-    return Program(source.signature, target, main, stages, flags, tuple(entries), max_dynamic_bytes=NEAR_BYTES)
+        note = " ".join(dict.fromkeys(note for variant in variants for note in variant.plan.notes))
+    return Program(source.signature, target, main, stages, flags, tuple(entries), note, max_dynamic_bytes=NEAR_BYTES)
 
 
 def ranked(

@@ -140,7 +140,7 @@ class _Writer:
         flags = parameter.role is not Role.INPUT, parameter.role is Role.ACCUMULATE
         fields = [
             *(str(x).lower() for x in (*flags, parameter.name in self._parts.in_place, finds_offset)),
-            str(dtypes.ALL.index(tensor.dtype)),
+            str(dtypes.IN_TENSORS.index(tensor.dtype)),
             str(len(tensor.shape)),
             str(tensor.dtype.size),
             "INT64_MAX" if tensor.is_static else syntax.integer(self._program.max_dynamic_bytes or 2**63 - 1),

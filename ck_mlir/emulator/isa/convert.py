@@ -100,7 +100,7 @@ def _from_fp4(statement: Statement, to: str) -> Run:
 @instruction("v_cvt_scalef32_pk_fp4_(f32|f16|bf16)")
 def _to_fp4(statement: Statement, source: str) -> Run:
     """Narrows two values into the byte that `op_sel` picks. The format has no infinity, so overflow saturates."""
-    *halves, low, high = (statement.per_operand("op_sel") + [0])[:4]
+    *halves, low, high = [*statement.per_operand("op_sel"), 0][:4]
     if any(halves):
         raise Unsupported("modifier op_sel")
     shift = 8 * (low + 2 * high)

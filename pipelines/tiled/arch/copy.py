@@ -16,7 +16,7 @@ from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.shared import SharedTile
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
-from ck_mlir.pipelines.tiled.lang.view import Point, View, access_length
+from ck_mlir.pipelines.tiled.lang.view import Point, View, access_of, shared_by
 from ck_mlir.symbolic import Index, index
 from ck_mlir.targets import Target
 
@@ -85,8 +85,11 @@ class Copy(ABC):
         """The size of each of a thread's loads of one tile."""
         elements, found = self.rounds * self.layout.register_count, []
         for load in loads(self.operand.node):
-            length = access_length(load, self.operand.contiguous, self.vector_width)
-            found += [length * load.type.width] * (elements // length)
+            access = access_of(load, self.operand.contiguous, self.vector_width)
+            across = self.operand.axis if self.operand.contiguous == K else K
+            runs = self.layout.register_count // self.vector_width  # of one round, which may share their loads
+            sharing = shared_by(load, across, runs) if across in load.variables else 1
+            found += [access.elements * load.type.width] * (elements // access.positions // sharing)
         return found
 
     @property

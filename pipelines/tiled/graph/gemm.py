@@ -25,6 +25,20 @@ class RowReduction:
 
 
 @dataclass(frozen=True)
+class BlockScales:
+    """A sum is that of its blocks of K, each times A's scale for its row and B's for its column."""
+
+    depth: int  # so many aligned k share their scales, a power of two
+    a: Node | None
+    b: Node | None
+
+    @property
+    def are_exponents(self) -> bool:
+        """Whether they are E8M0, for the matrix instruction to apply. Otherwise they are f32, for the partial sums."""
+        return any(x and x.type.width == 8 for x in (self.a, self.b))
+
+
+@dataclass(frozen=True)
 class GemmView:
     """Loads and stores are masked against their own tensors, but not yet against a tile's overhang."""
 
@@ -34,6 +48,8 @@ class GemmView:
     stores: tuple[Store, ...]
     reductions: tuple[RowReduction, ...] = ()
     row_stores: tuple[Store, ...] = ()  # of functions of the reductions
+    scales: BlockScales | None = None
+    notes: tuple[str, ...] = ()  # for the user, on what is slow about its operands
 
     @property
     def accumulator(self) -> DType:

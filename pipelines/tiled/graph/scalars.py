@@ -11,6 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from ck_mlir import mlir, symbolic
+from ck_mlir.dtypes import e8m0, fp4
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Type
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
@@ -209,7 +210,9 @@ def _compared(predicate: str, x: Index, y: Index) -> Mask | None:
 
 def _on_nodes(op: Operation, operands: list[Node]) -> Node:
     result = node_type(op.result.type)
-    if any(str(x).startswith("f8") for x in (result, *(x.type for x in operands))) and op.name not in _FP8_OPS:
+    if str(result) in (e8m0.name, fp4.name) and op.name not in ("arith.bitcast", "arith.select"):
+        raise Unsupported(f"{op.name} gives {result}; make that by arith.bitcast")
+    if any(str(x).startswith(("f8", "f4")) for x in (result, *(x.type for x in operands))) and op.name not in _FP8_OPS:
         raise Unsupported(f"{op.name} computes in fp8; extend its operands to f32 first")
     if not mlir.rounds_to_nearest(op):
         raise Unsupported(f"{op.name} does not round to nearest even")

@@ -87,6 +87,11 @@ class Plan(ABC):
         """A family that gives one has a model of time, and the last entry of `cost` is in proportion to that time."""
         return None
 
+    @property
+    def notes(self) -> Sequence[str]:
+        """The slow paths that it takes, each with its remedy."""
+        return ()
+
     def cost_for(self, request: Request) -> tuple[float, ...] | None:
         """Its cost at other typical sizes, if that is quicker to find than by planning again."""
         return None

@@ -1,4 +1,4 @@
-"""Conversions between f32 and the fp8 formats, in hardware where the chip knows the format."""
+"""Conversions between f32 and the floats of 8 bits or fewer, in hardware where the chip knows the format."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import DType, bf8_ocp, f32
+from ck_mlir.dtypes import DType, bf8_ocp, e8m0, f16, f32, fp4, fp8_ocp
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.lang import vectors
 
@@ -37,6 +37,10 @@ class _Format:
 
 
 def decode(value: Value, dtype: DType, in_hardware: bool) -> Value:
+    if dtype is e8m0:
+        return _power_of_two(value)
+    if dtype in (fp4, fp8_ocp, bf8_ocp) and not in_hardware:
+        return arith.extf(vectors.of(vectors.length(value), mlir.element(f32)), _as_f16(value, dtype))
     form = _Format(dtype, vectors.length(value))
     if in_hardware:
         return arith.extf(form.floats, arith.bitcast(form.native, value))
@@ -46,14 +50,33 @@ def decode(value: Value, dtype: DType, in_hardware: bool) -> Value:
     normal = arith.bitcast(form.floats, arith.shli(rebiased, form.word(23 - form.mantissa)))
     subnormal = arith.mulf(arith.uitofp(form.floats, magnitude), form.real(form.least))
     number = arith.select(arith.cmpi(_BELOW, magnitude, form.word(1 << form.mantissa)), subnormal, normal)
-    if form.is_fnuz:
-        is_nan = arith.cmpi(_EQUAL, code, form.word(0x80))
-    else:
-        is_nan = arith.cmpi(_BELOW, form.word(form.largest + (dtype is bf8_ocp)), magnitude)
-    if dtype is bf8_ocp:
-        number = arith.select(arith.cmpi(_EQUAL, magnitude, form.word(form.largest + 1)), form.real(np.inf), number)
     number = arith.select(arith.cmpi(_EQUAL, code, magnitude), number, arith.negf(number))
-    return arith.select(is_nan, form.real(np.nan), number)
+    return arith.select(arith.cmpi(_EQUAL, code, form.word(0x80)), form.real(np.nan), number)
+
+
+def _as_f16(value: Value, dtype: DType) -> Value:
+    """The fields move to their places in an f16, subnormals included, and a product mends the exponent's bias."""
+    info, count = ml_dtypes.finfo(dtype.numpy), vectors.length(value)
+    halves, floats = vectors.of(count, mlir.integer(16)), vectors.of(count, mlir.element(f16))
+    bits = arith.shli(arith.extui(halves, value), mlir.constant(16 - dtype.bits, halves))
+    if dtype is bf8_ocp:
+        return arith.bitcast(floats, bits)
+    spare = 5 - info.nexp  # bits of the exponent
+    bits = arith.andi(
+        arith.shrsi(bits, mlir.constant(spare, halves)), mlir.constant((0x7FFF >> spare) - 0x8000, halves)
+    )
+    if dtype is fp8_ocp:  # only NaN carries into the exponent's top bit
+        bits = arith.ori(bits, arith.andi(arith.addi(bits, mlir.constant(0x80, halves)), mlir.constant(0x4000, halves)))
+    return arith.mulf(arith.bitcast(floats, bits), mlir.constant(2.0 ** (14 + info.minexp), floats))
+
+
+def _power_of_two(value: Value) -> Value:
+    """The top bit of the fraction turns 0 into the subnormal 2^-127, and infinity into NaN."""
+    words, floats = (vectors.of(vectors.length(value), x) for x in (mlir.integer(32), mlir.element(f32)))
+    bits = arith.shli(arith.extui(words, value), mlir.constant(23, words))
+    is_nan = arith.cmpi(_EQUAL, value, mlir.constant(-1, value.type))
+    bits = arith.select(is_nan, mlir.constant(0x7FC00000, words), arith.maxui(bits, mlir.constant(1 << 22, words)))
+    return arith.bitcast(floats, bits)
 
 
 def encode(value: Value, dtype: DType, in_hardware: bool) -> Value:

@@ -1,4 +1,4 @@
-"""One-dimensional vectors in registers. fp8 is held as i8, which every backend can move."""
+"""One-dimensional vectors in registers. Floats of 8 bits or fewer are held as i8, which every backend can move."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
+from iree.compiler.dialects import arith, vector
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Type, Value
@@ -26,7 +26,7 @@ def of(length: int, element: Type) -> Type:
 
 
 def held_as(element: Type) -> Type:
-    return mlir.integer(8) if str(element).startswith("f8") else element
+    return mlir.integer(8) if str(element).startswith(("f8", "f4")) else element
 
 
 def length(value: Value) -> int:
@@ -40,6 +40,11 @@ def words(size: int) -> Type:
 
 def bitcast(value: Value, result: Type) -> Value:
     return value if value.type == result else mlir.create("llvm.bitcast", result, value)
+
+
+def resized(value: Value, result: Type) -> Value:
+    """Unsigned integers in another width."""
+    return (arith.extui if result.element_type.width > value.type.element_type.width else arith.trunci)(result, value)
 
 
 def apply(name: str, result: Type, *operands: Value, **attributes: Any) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler.dialects import arith
 
@@ -14,14 +14,27 @@ from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, Scalar, Test, loads, walk
+from ck_mlir.pipelines.tiled.graph.nodes import (
+    Apply,
+    Constant,
+    Load,
+    Node,
+    Position,
+    Scalar,
+    Test,
+    loads,
+    rewrite,
+    walk,
+)
 from ck_mlir.pipelines.tiled.lang import small_floats, vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
+from ck_mlir.pipelines.tiled.lang.narrow import Bytewise
 from ck_mlir.symbolic import ALWAYS, Index, Mask, variable, within
 
 Point = Mapping[str, Index]  # a value for each coordinate
 _WIDEST_ATOMIC = 4  # bytes
+_MOST_SHARED = 1024  # positions that are worth knowing to share a value
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +72,45 @@ def access_length(load: Load, axis: str, limit: int = WIDEST) -> int:
     if axis not in load.offset.variables:
         return run_length(None, load.mask, axis, limit)
     return run_length(load.offset, load.mask, axis, min(limit, WIDEST // mlir.dtype_of(load.type).size))
+
+
+class Access(NamedTuple):
+    positions: int  # consecutive ones that one load serves
+    elements: int  # that it reads. Each serves as many of the positions as the others do.
+
+
+@functools.lru_cache(4096)
+def _is_shared(offset: Index, mask: Mask, axis: str, count: int, ranges: object) -> bool:
+    at = {axis: variable("_run") * count + variable("_element", count - 1)}
+    return "_element" not in offset.substitute(at).variables | mask.substitute(at).variables
+
+
+def shared_by(node: Node, axis: str, limit: int = _MOST_SHARED) -> int:
+    """How many aligned positions along an axis have the same value, as a power of two that divides `limit`."""
+    count = limit & -limit
+    for leaf in (x for x in walk([node]) if not x.operands and axis in x.variables):
+        if not isinstance(leaf, Load):
+            return 1
+        ranges = leaf.offset.ranges.union(*(x.ranges for test in leaf.mask.tests for x in test))
+        while count > 1 and not _is_shared(leaf.offset, leaf.mask, axis, count, ranges):
+            count //= 2
+    return count
+
+
+def access_of(load: Load, axis: str, limit: int) -> Access:
+    """It sees more than `access_length`: an element may be shared, as a block's scale or a word of nibbles is."""
+    length = access_length(load, axis, limit)
+    if axis not in load.offset.variables:
+        return Access(length, 1)
+    if length > 1 or not any(atom.function for term in load.offset.terms for atom in term):
+        return Access(length, length)
+    shared = shared_by(load, axis, limit)
+    if shared == 1:
+        return Access(1, 1)
+    by_element = rewrite([load], {axis: variable(axis) * shared}, {})[load]
+    assert isinstance(by_element, Load)
+    elements = access_length(by_element, axis, limit // shared)
+    return Access(elements * shared, elements)
 
 
 def contiguous_axis(offset: Index, mask: Mask, axes: Sequence[str]) -> str:
@@ -100,14 +152,15 @@ class View:
     ) -> None:
         """Where `used` fails, the values are thrown away, so a masked load need not give zero."""
         self._kernel, self._roots, self.axis, self.count, self._used = kernel, roots, axis, count, used
-        self.lengths = {load: access_length(load, axis, count) for load in loads(*roots)}
+        self._accesses = {load: access_of(load, axis, count) for load in loads(*roots)}
+        self.lengths = {load: access.positions for load, access in self._accesses.items()}
 
     def accesses(self, load: Load, at: Point) -> Iterator[tuple[Index, Mask]]:
         for start in runs(at, self.axis, self.count, self.lengths[load]):
             yield load.offset.substitute(start), load.mask.substitute(start)
 
     def _elements(self, load: Load) -> int:
-        return self.lengths[load] if self.axis in load.offset.variables else 1
+        return self._accesses[load].elements
 
     def fetch(self, at: Point) -> list[Value]:
         builder, memory = self._kernel.builder, self._kernel.memory
@@ -128,7 +181,8 @@ class View:
         if not (may_be_anything or self._kernel.memory.fills_with_zeros(load.tensor)):
             word = arith.select(self._kernel.builder.test(mask), word, mlir.constant(0, word.type))
         elements = vectors.bitcast(word, vectors.of(self._elements(load), load.type))
-        return elements if self._elements(load) > 1 else vectors.take(elements, [0] * self.lengths[load])
+        positions, count = self._accesses[load]
+        return vectors.take(elements, [i * count // positions for i in range(positions)])
 
     def passes(self, mask: Mask, at: Point) -> Value:
         length = run_length(None, mask, self.axis, self.count)
@@ -154,7 +208,11 @@ class View:
             return wide if wide.type == result else arith.trunci(result, wide)
         if isinstance(node, Straddling):
             return self._shifted(vectors.join(operands), node.shift.substitute(at))
+        if isinstance(node, Bytewise):
+            return node.emit(operands, list(runs(at, self.axis, self.count, 1)))
         assert isinstance(node, Apply)
+        if node.name == "arith.bitcast" and node.type.width == 4:  # an fp4 is held in a byte
+            return vectors.resized(operands[0], result)
         if node.name in ("arith.extf", "arith.truncf"):
             return self._convert(node, operands[0])
         if node.name == "math.exp2" and node.type.width == 32 and "afn" in str(node.attributes.get("fastmath")):
@@ -171,7 +229,7 @@ class View:
     def _convert(self, node: Apply, value: Value) -> Value:
         source, result = mlir.dtype_of(node.operands[0].type), mlir.dtype_of(node.type)
         native = self._kernel.target.fp8
-        if source.is_fp8:
+        if source.bits <= 8:
             value, source = small_floats.decode(value, source, source in native), f32
         step = f32 if result.is_fp8 else result
         if step is not source:

@@ -15,14 +15,16 @@ from ck_mlir.pipelines.tiled.arch.copy import Copy
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import AmdPipeline
+from ck_mlir.pipelines.tiled.kernels.contraction.amd_slices import Slices, stored_operand
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
+from ck_mlir.pipelines.tiled.kernels.contraction.timeline import Timeline
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
-from ck_mlir.pipelines.tiled.lang.view import access_length
+from ck_mlir.pipelines.tiled.lang.view import access_length, shared_by
 from ck_mlir.targets import MAX_THREADS, SIMDS, Mma, Target
 
 _USUAL_THREADS = 256
@@ -42,25 +44,26 @@ class AmdLoop(MainLoop):
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
-        self._target, self._accumulator = target, tiling.problem.accumulator
+        self._tiling, self._target, self._accumulator = tiling, target, tiling.problem.accumulator
         self.mma = mma = self._choose_mma(schedule, mmas)
         self.waves = waves = schedule.waves or self._choose_waves()
         self.schedule = replace(schedule, waves=waves, mma=mma.shape, scheduler=schedule.scheduler or "intrawave")
         self.threads = waves[0] * waves[1] * target.wave_size
         self._check_shape()
         self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
-        self._instruction = matrix_instruction(target, mma)
-        operands = [tiling.operand(i, dtype) for i, dtype in enumerate((mma.a, mma.b))]
+        operands, packing = zip(*(stored_operand(tiling, i, x) for i, x in enumerate((mma.a, mma.b))), strict=True)
+        self._slices = Slices(matrix_instruction(target, mma), block[2], tiling.problem.scales, packing)
         stages = self._choose_stages(schedule, operands)
         self.schedule = replace(self.schedule, stages=stages)
-        self._copies = [(DirectCopy if stages == 2 else BlockCopy)(x, block[2], self.threads) for x in operands]
+        self._copies = self._copies_of(DirectCopy if stages == 2 else BlockCopy, operands)
         tile_bytes = stages * sum(copy.bytes for copy in self._copies)
         if tile_bytes > target.lds_bytes:
             raise ScheduleError(
                 f"block={block} needs {tile_bytes} bytes of LDS; {target} has {target.lds_bytes}. "
                 f"Try block={self._shallower(tile_bytes)}."
             )
-        self._is_lean = self.registers > _NEARLY_ALL * self._register_budget() and self.repeats[0] > _LEAN_EXTRA
+        is_short = self.registers > _NEARLY_ALL * self._register_budget() and not self._is_one_long_slice
+        self._is_lean = is_short and self.repeats[0] > _LEAN_EXTRA
         by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
         self.resident = max(min(by_registers, target.workgroups_by_lds(tile_bytes)), 1)
         self.load_effort = max(sum(copy.operand.accesses for copy in self._copies) / 4, 1)
@@ -95,13 +98,17 @@ class AmdLoop(MainLoop):
         """With 1, tiles pass through registers. With 2, they are loaded straight into two buffers in LDS."""
         target, is_direct = self._target, best_copy(self._target, *operands) is DirectCopy
         if schedule.stages is None:
-            size = 2 * sum(DirectCopy(x, self._block[2], self.threads).bytes for x in operands)
+            size = 2 * sum(copy.bytes for copy in self._copies_of(DirectCopy, operands))
             return 2 if is_direct and size <= target.lds_bytes else 1
         if schedule.stages > 2 or (schedule.stages == 2 and not is_direct):
             obstacles = ((name, DirectCopy.obstacle(x, target)) for name, x in zip("AB", operands, strict=True))
             reason = next((f"{name} {why}" for name, why in obstacles if why), "the limit is 2")
             raise ScheduleError(f"stages={schedule.stages} needs loads straight into LDS, but {reason}. Use stages=1.")
         return schedule.stages
+
+    def _copies_of(self, kind: type[Copy], operands: Sequence[TileOperand]) -> list[Copy]:
+        depths = (self._block[2] // count for count in self._slices.packing)
+        return [kind(x, depth, self.threads) for x, depth in zip(operands, depths, strict=True)]
 
     def _choose_waves(self) -> tuple[int, int]:
         """The usual number if the block allows it, in the arrangement that reads LDS least."""
@@ -122,7 +129,7 @@ class AmdLoop(MainLoop):
                     f"the block's {axis}={size} is not a multiple of {count} waves x {self._target.mma_name} "
                     f"size {mma.m} = {unit}. Try {axis}={-(-size // unit) * unit}, or other waves or mma."
                 )
-        least = max(mma.k, WIDEST // mma.a.size)
+        least = max(mma.k, 8 * WIDEST // mma.a.bits)
         if block[2] < least or block[2] & (block[2] - 1):
             raise ScheduleError(
                 f"the block's K={block[2]} must be a power of two, at least {least} for mma={mma.shape}. "
@@ -146,14 +153,33 @@ class AmdLoop(MainLoop):
     def _accumulator_registers(self) -> int:
         return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
 
-    def _fragment_registers(self) -> int:
-        return self._instruction.fragment_length(self._block[2]) * self.mma.a.size // 4
+    @property
+    def _is_one_long_slice(self) -> bool:
+        slices = self._slices
+        return slices.count == 1 and (slices.are_scaled or self.mma.takes_scales)
 
     @cached_property
     def registers(self) -> int:
         """An estimate, from the accumulators, two slices of fragments and the loads in flight."""
-        fragments = 2 * sum(self.repeats) * self._fragment_registers()
-        return self._accumulator_registers() + fragments + sum(x.registers for x in self._copies) + _ADDRESS_REGISTERS
+        a_slice = sum(count * self._slices.registers(i) for i, count in enumerate(self.repeats))
+        in_flight = sum(x.registers for x in self._copies) + self._scale_registers()
+        fragments = a_slice if self._is_one_long_slice else 2 * a_slice
+        return self._accumulator_registers() + fragments + in_flight + _ADDRESS_REGISTERS
+
+    def _scale_registers(self) -> int:
+        """For two steps' scales and their addresses, and for the partial sums that wait for them."""
+        slices, scales, mma = self._slices, self._slices.scales, self.mma
+        if scales is None:
+            return 0
+        if scales.are_exponents:
+            return 3 * sum(self.repeats) * -(-slices.count // 4)
+        width, total = mma.m * mma.n // self._target.wave_size, 0
+        for scale, axis, repeats in zip((scales.a, scales.b), (M, N), self.repeats, strict=True):
+            shared = shared_by(scale, axis) if scale else 0
+            each = width if axis == output_axis(self._tiling.problem) and shared < mma.m else 1
+            total += shared and each * -(-repeats * mma.m // max(shared, mma.m))
+        waiting = width * (self.repeats[1] if slices.parts > 1 else 3)
+        return total * (2 * slices.count // slices.per_block + 1) + waiting
 
     def _may_spill(self, problem: GemmView) -> bool:
         budget = self._register_budget()
@@ -161,7 +187,7 @@ class AmdLoop(MainLoop):
             at_worst = self.registers + sum(copy.addresses for copy in self._copies) + _TEMPORARY_REGISTERS
             return self.registers > _VGPRS or at_worst > budget
         # The workgroup's own waves share a SIMD's registers, so LLVM cannot trade occupancy for more of them.
-        saved = self._is_lean * (self.repeats[0] - _LEAN_EXTRA) * self._fragment_registers()
+        saved = self._is_lean * (self.repeats[0] - _LEAN_EXTRA) * self._slices.registers(0)
         in_loop = self.registers - saved + sum(map(_working_registers, self._copies))
         after_loop = self._accumulator_registers() + self._patch_loads(problem) + _ADDRESS_REGISTERS
         return max(in_loop, after_loop + _TEMPORARY_REGISTERS) > budget
@@ -187,9 +213,23 @@ class AmdLoop(MainLoop):
         ]
         return next((shape for shape in shapes if shape.bytes <= room), shapes[-1])
 
+    def _timeline(self) -> Timeline:
+        return Timeline(
+            self.repeats,
+            k_slices=self._slices.count,
+            parts=self._slices.parts,
+            mma_cycles=self.mma.cycles,
+            blocks=[("block", i, round_) for i, copy in enumerate(self._copies) for round_ in range(copy.rounds)],
+            is_direct=self.schedule.stages == 2,
+            is_lean=self._is_lean,
+            is_halved=self._is_one_long_slice and self.repeats[1] > 1,
+            scales_sums=self._slices.are_scaled,
+        )
+
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         lds = Lds(kernel.builder, self.lds_bytes)
-        pipeline = AmdPipeline(kernel, lds, self._copies, self._instruction, self.waves, self.patch.axis, self._is_lean)
+        parts = self._tiling, self._copies, self._slices, self.waves, self.patch.axis, self._timeline()
+        pipeline = AmdPipeline(kernel, lds, *parts)
         with partition.work(kernel) as work:
             accumulator = pipeline.multiply(work, self.schedule.scheduler == "interwave")
             pipeline.barrier()  # the patches reuse the tiles' LDS

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import amdgpu, arith, rocdl
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import accumulator_for
+from ck_mlir.dtypes import DType, accumulator_for
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.arch.amd.direct_copy import DirectCopy, wait_for_loads
+from ck_mlir.pipelines.tiled.arch.amd.direct_copy import wait_for_loads
+from ck_mlir.pipelines.tiled.arch.amd.matrix import Exponent, Mfma
 from ck_mlir.pipelines.tiled.arch.copy import Copy, OperandBuffer
-from ck_mlir.pipelines.tiled.arch.matrix import MatrixInstruction
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
+from ck_mlir.pipelines.tiled.kernels.contraction.amd_scales import Exponents, SumScales
+from ck_mlir.pipelines.tiled.kernels.contraction.amd_slices import Slices
+from ck_mlir.pipelines.tiled.kernels.contraction.block_scales import add_scaled
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (
     AWAIT_READS,
@@ -26,6 +30,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.timeline import (
     Multiply,
     Read,
     Refill,
+    Scale,
     Timeline,
 )
 from ck_mlir.pipelines.tiled.lang import vectors
@@ -33,11 +38,13 @@ from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, minimum
 
 # What the loop carries: each instruction's accumulator by its repeats, fragments, and the blocks that are in flight.
 _State = dict[Any, list[Value]]
+_SCALES = "scales"
 
 
 class AmdPipeline:
@@ -47,73 +54,77 @@ class AmdPipeline:
         self,
         kernel: KernelBuilder,
         lds: Lds,
+        tiling: Tiling,
         copies: Sequence[Copy],
-        instruction: MatrixInstruction,
+        slices: Slices,
         waves: tuple[int, int],
         along: str,
-        is_lean: bool,
+        timeline: Timeline,
     ) -> None:
-        self._kernel, self._copies, self._instruction, self._along = kernel, copies, instruction, along
-        mma, depth = instruction.mma, copies[0].depth
-        rows, columns = (x.operand.rows // (count * mma.m) for x, count in zip(copies, waves, strict=True))
-        one = instruction.accumulator(along, M if along == N else N)
-        wave = one.in_registers(N, columns).in_registers(M, rows)
-        self.layout = wave.across_threads(N, waves[1]).across_threads(M, waves[0])
+        self._kernel, self._copies, self._slices, self._along, self._timeline = kernel, copies, slices, along, timeline
+        self._instruction, self._sum_type, repeats = slices.instruction, tiling.problem.sum.type, timeline.repeats
+        one = slices.instruction.accumulator(along, M if along == N else N)
+        wave = one.in_registers(N, repeats[1]).in_registers(M, repeats[0])
+        self.layout, self._width = wave.across_threads(N, waves[1]).across_threads(M, waves[0]), one.register_count
 
-        length, wave_digits = (
-            instruction.fragment_length(depth),
-            Layout(threads=self.layout.threads[len(one.threads) :]),
-        )
-        self._fragments = [
-            Layout(x.registers, x.threads + wave_digits.without(other).threads)
-            for x, other in ((instruction.fragment(M, length), N), (instruction.fragment(N, length), M))
-        ]
+        def in_each_wave(layout: Layout, operand: int) -> Layout:
+            wave_digits = Layout(threads=self.layout.threads[len(one.threads) :]).without((N, M)[operand])
+            return Layout(layout.registers, layout.threads + wave_digits.threads)
+
+        self._fragments = [in_each_wave(slices.fragment(i), i) for i in (0, 1)]
         self._buffers = [x.buffer(kernel, lds, i * copies[0].bytes, self._fragments[i]) for i, x in enumerate(copies)]
-        self._is_direct = isinstance(copies[0], DirectCopy)
-        self._timeline = Timeline(
-            (rows, columns),
-            k_slices=depth // self._fragments[0].extent(K),
-            parts=length // instruction.k_per_lane,
-            mma_cycles=mma.cycles,
-            blocks=[("block", i, round_) for i, copy in enumerate(copies) for round_ in range(copy.rounds)],
-            is_direct=self._is_direct,
-            is_lean=is_lean,
-        )
+        self._scales: SumScales | Exponents | None = None
+        if slices.are_scaled:
+            self._scales = SumScales(kernel, tiling, slices, self.layout, self._width)
+        elif slices.scales:
+            layouts = [in_each_wave(slices.exponents(i).in_registers(x, repeats[i]), i) for i, x in enumerate((M, N))]
+            self._scales = Exponents(kernel, tiling, slices, layouts)
 
     def multiply(self, work: Work, interwave: bool) -> Tile:
-        builder, timeline, mma = self._kernel.builder, self._timeline, self._instruction.mma
+        builder, timeline = self._kernel.builder, self._timeline
 
         def clamped(step: Index) -> Index:
             # Prefetching past the end reads the last tile again, which keeps branches out of the loop.
             return builder.settle(minimum(step, work.stop - 1))
 
-        state: _State = {block: self._fetch(block, work.origin, work.first, work.first) for block in timeline.blocks}
-        first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.fragments(0)]
+        def fetch_scales(step: Index) -> list[Value]:
+            return self._scales.fetch(work.origin, step) if self._scales else []
+
+        state: _State = {_SCALES: fetch_scales(work.first)}
+        state |= {block: self._fetch(block, work.origin, work.first, work.first) for block in timeline.blocks}
+        first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.first_fragments()]
         prologue = [*map(Refill, timeline.blocks), BARRIER, *first_reads]
         self._run(prologue, state, work.origin, work.first, clamped(work.first + 1))
         self._advance(state)
-        element, width = mlir.element(accumulator_for(mma.a, mma.b)), mma.m * mma.n // self._instruction.lanes
-        accumulator = Tile.full(self._kernel, self.layout, 0, element, width)
+        accumulator = Tile.full(self._kernel, self.layout, 0, self._sum_type, self._width)
         repeats = list(itertools.product(*map(range, timeline.repeats)))
         state |= {repeat: [run] for repeat, run in zip(repeats, accumulator.runs, strict=True)}
 
         sizes = {key: len(values) for key, values in state.items()}
         with builder.loop(work.first + 1, work.stop, carry=_flattened(state, sizes)) as loop:
-            state = _regrouped(loop.values, sizes)
+            state, next_scales = _regrouped(loop.values, sizes), fetch_scales(loop.index)
             events = timeline.interwave() if interwave else timeline.intrawave()
             self._run(events, state, work.origin, loop.index, clamped(loop.index + 1))
             self._advance(state)
-            loop.values = _flattened(state, sizes)
+            loop.values = _flattened(state | {_SCALES: next_scales}, sizes)
         state = _regrouped(loop.values, sizes)
         self._run(timeline.last_step(), state, work.origin, work.stop, work.stop)
         return accumulator.holding([state[repeat][0] for repeat in repeats])
 
     def _run(self, events: Sequence[Any], state: _State, origin: Point, staged: Index, fetched: Index) -> None:
         """Emit events in this very order. `Refill` writes step `staged` to LDS and loads step `fetched`."""
+
+        @functools.cache
+        def scales() -> Any:
+            return self._scales and self._scales.unpack(origin, staged - 1, state[_SCALES])
+
         for event, following in itertools.zip_longest(events, events[1:]):
             if isinstance(event, Multiply):
+                self._multiply(event, state, scales() if isinstance(self._scales, Exponents) else None)
+            elif isinstance(event, Scale):
                 repeat = event.a.repeat, event.b.repeat
-                state[repeat] = [self._multiply(state[event.a][0], state[event.b][0], event.part, state[repeat][0])]
+                runs = [x.runs[repeat[0] * self._timeline.repeats[1] + repeat[1]] for x in scales()[event.a.k_slice]]
+                state[repeat] = [add_scaled(state[repeat][0], state.pop(event)[0], *runs)]
             elif isinstance(event, Read):
                 fragment = self._read(event.fragment, staged + (not event.is_ahead))
                 state[event if event.is_ahead else event.fragment] = [fragment]
@@ -131,38 +142,48 @@ class AmdPipeline:
                 rocdl.sched_barrier(mlir.attribute("#rocdl.sched_group_mask<none>"))
 
     def barrier(self) -> None:
-        if self._is_direct:
+        if self._timeline.is_direct:
             wait_for_loads()
         self._kernel.barrier()
 
     def _advance(self, state: _State) -> None:
-        for fragment in self._timeline.fragments(0):
+        for fragment in self._timeline.first_fragments():
             state[fragment] = state.pop(Read(fragment, is_ahead=True))
 
     def _buffer(self, operand: int, turn: Index) -> OperandBuffer:
         """Loads that go straight to LDS use two buffers in turn. Those through registers need only one."""
         both = sum(copy.bytes for copy in self._copies)
-        return self._buffers[operand].moved(turn % 2 * both if self._is_direct else 0)
+        return self._buffers[operand].moved(turn % 2 * both if self._timeline.is_direct else 0)
 
     def _fetch(self, block: Block, origin: Point, step: Index, turn: Index) -> list[Value]:
         _, operand, round_ = block
         return self._copies[operand].fetch(self._buffer(operand, turn), origin, step, round_)
 
     def _read(self, fragment: Fragment, turn: Index) -> Value:
-        layout, axis = self._fragments[fragment.operand], (M, N)[fragment.operand]
-        corner = {axis: fragment.repeat * self._instruction.mma.m, K: fragment.k_slice * layout.extent(K)}
-        return self._buffer(fragment.operand, turn).read_fragment(layout, corner)
+        operand, repeat, k_slice = fragment
+        corner = {(M, N)[operand]: repeat * self._instruction.mma.m, K: self._slices.start(operand, k_slice)}
+        return self._buffer(operand, turn).read_fragment(self._fragments[operand], corner)
 
-    def _multiply(self, a: Value, b: Value, part: int, accumulator: Value) -> Value:
-        mma, count, operands = self._instruction.mma, self._instruction.k_per_lane, []
-        for words, dtype in ((a, mma.a), (b, mma.b)):
-            elements = vectors.bitcast(words, vectors.of(self._fragments[0].register_count, mlir.element(dtype)))
-            elements = vectors.take(elements, range(part * count, (part + 1) * count))
-            if dtype.is_fp8:
-                elements = arith.bitcast(ir.VectorType.get([count], mlir.element(dtype)), elements)
-            operands.append(elements)
-        along, across = operands if self._along == M else operands[::-1]
-        return self._instruction.issue(along, across, accumulator)
+    def _multiply(self, event: Multiply, state: _State, exponents: Mapping[Any, Exponent] | None) -> None:
+        instruction, mma = self._instruction, self._instruction.mma
+        sums = Scale(event.a, event.b) if self._slices.are_scaled else (event.a.repeat, event.b.repeat)
+        if sums not in state:
+            state[sums] = [mlir.constant(0, vectors.of(self._width, mlir.element(accumulator_for(mma.a, mma.b))))]
+        fragments = (event.a, event.b) if self._along == M else (event.b, event.a)
+        words, types = [state[x][0] for x in fragments], [(mma.a, mma.b)[x.operand] for x in fragments]
+        if mma.takes_scales:
+            assert isinstance(instruction, Mfma)
+            scales = [exponents[x] for x in fragments] if exponents else None
+            state[sums] = [instruction.issue_f8f6f4(words, types, state[sums][0], scales)]
+        else:
+            along, across = (self._part(x, dtype, event.part) for x, dtype in zip(words, types, strict=True))
+            state[sums] = [instruction.issue(along, across, state[sums][0])]
+
+    def _part(self, words: Value, dtype: DType, part: int) -> Value:
+        count = self._instruction.k_per_lane
+        elements = vectors.bitcast(words, vectors.of(self._slices.length, mlir.element(dtype)))
+        elements = vectors.take(elements, range(part * count, (part + 1) * count))
+        return arith.bitcast(ir.VectorType.get([count], mlir.element(dtype)), elements) if dtype.is_fp8 else elements
 
 
 def _flattened(state: _State, sizes: dict[Any, int]) -> list[Value]:

@@ -5,45 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_mlir import capabilities, mlir
 from ck_mlir.dtypes import f16
 from ck_mlir.pipelines.schedule import Schedule, StreamK
-from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
+from ck_mlir.pipelines.tiled.kernels.contraction.factors import instructions
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loop import HopperLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.targets import Mma, Target
+from ck_mlir.targets import Target
 
 _LOOPS: dict[str, type[MainLoop]] = {"cdna": AmdLoop, "rdna": AmdLoop, "hopper": HopperLoop}
 _LONGEST_SPLIT = 256
 _BUSY_ENOUGH = 0.75  # K is only split where whole tiles would keep less of the chip busy
 
 
-def _mmas(problem: GemmView, target: Target) -> list[Mma]:
-    assert problem.operands
-    a, b = (mlir.dtype_of(operand.type) for operand in problem.operands)
-    if found := capabilities.matrix_instructions(target, a, b):
-        return found
-    raise Unsupported(f"{target} has no {target.mma_name} that the main loop can use for {a} times {b}")
-
-
 def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
-    return _LOOPS[target.family](tiling, target, schedule, _mmas(tiling.problem, target))
+    return _LOOPS[target.family](tiling, target, schedule, instructions(tiling.problem, target))
 
 
 def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[Schedule]:
     """The named tiles, with the fields that are given."""
-    mmas = _mmas(problem, target)
+    mmas = instructions(problem, target)
     if given.block:
         yield given
         return
     for named in model_of(target).schedules:
         assert named.block
-        block = (*named.block[:2], named.block[2] * f16.size // mmas[0].a.size)
+        block = (*named.block[:2], named.block[2] * f16.bits // max(mmas[0].a.bits, mmas[0].b.bits))
         mma = named.mma and max((x.shape for x in mmas if x.m == named.mma[0] and x.k <= block[2]), default=None)
         waves, stages = given.waves or named.waves, given.stages or named.stages
         yield replace(given, block=block, waves=waves, mma=given.mma or mma, stages=stages)

@@ -32,8 +32,13 @@ class Cost:
             "mma_cycles": rows * columns * depth / math.prod(mma.shape) * mma.cycles / loop.matrix_units,
             "has_wide_mma": mma.m == 32,
             # Rows beyond the edge are not read, but are still written to LDS.
-            "loaded_bytes": (sum(used) + rows + columns) / 2 * depth * mma.a.size * loop.load_effort,
-            "lds_bytes": rows_through_lds * depth * mma.a.size,
+            "loaded_bytes": (sum(used) + rows + columns)
+            / 2
+            * depth
+            * (mma.a.bits + mma.b.bits)
+            / 16
+            * loop.load_effort,
+            "lds_bytes": rows_through_lds * depth * (mma.a.bits + mma.b.bits) / 16,
             "tile_bytes": rows * columns * problem.accumulator.size,
             "memory_bytes": _distinct_bytes(problem, batch, m, n, k) * typical[GROUPS],
         }

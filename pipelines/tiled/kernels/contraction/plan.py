@@ -12,7 +12,7 @@ from ck_mlir.pipelines.program import Dispatch, Workload
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
-from ck_mlir.pipelines.tiled.kernels.contraction import choice, row_totals
+from ck_mlir.pipelines.tiled.kernels.contraction import choice, factors, row_totals
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Epilogue
 from ck_mlir.pipelines.tiled.kernels.contraction.match import match
@@ -111,6 +111,10 @@ class ContractionPlan(Plan):
     def bound(self) -> Bound:
         return self._model.bound(max(self.demands, key=self._model.cycles))
 
+    @property
+    def notes(self) -> list[str]:
+        return [note for problem in self._problems for note in problem.notes]
+
     def cost_for(self, request: Request) -> tuple[float, ...] | None:
         if not (busy := [x for x in self._launches if x.problem.multiplies]):
             return None
@@ -155,6 +159,7 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
     if (problems := match(graph)) is None:
         return []
     given, target, grouped = request.schedule, request.target, request.signature.grouped
+    problems = [factors.for_target(problem, target, given.mma) for problem in problems]
     if given.stream_k and grouped:
         raise ScheduleError("stream_k needs one K for all tiles, and each group has its own. Use split_k.")
     busy = [problem for problem in problems if problem.multiplies] or [x for x in problems if x.operands][:1]

@@ -33,6 +33,13 @@ class Read(NamedTuple):
     is_ahead: bool  # of the next step's tile
 
 
+class Scale(NamedTuple):
+    """Add the sum of two fragments' products, times their scales, to its accumulator."""
+
+    a: Fragment
+    b: Fragment
+
+
 class Refill(NamedTuple):
     """Write one block of the next tile to LDS, and start to load that block of the tile after it."""
 
@@ -41,6 +48,7 @@ class Refill(NamedTuple):
 
 BARRIER, URGENT, RELAXED = "barrier", "urgent", "relaxed"  # the last two set the wave's priority
 AWAIT_READS = "await reads"
+_RESULT_LATENCY = 2  # multiplies that should come between one and a use of its result
 
 
 @dataclass(frozen=True)
@@ -52,20 +60,38 @@ class Timeline:
     blocks: Sequence[Block]
     is_direct: bool  # loads go straight to a second buffer in LDS, and one barrier per step is enough
     is_lean: bool  # registers are short, so a fragment of A is only read once the one that it replaces is used up
+    is_halved: bool = False  # the one slice goes over half of B at a time, so that only that half is needed at once
+    scales_sums: bool = False
 
     def fragments(self, k_slice: int) -> list[Fragment]:
         """In the order of first use."""
         a, b = ([Fragment(side, i, k_slice) for i in range(self.repeats[side])] for side in (0, 1))
         return [a[0], *b, *a[1:]]
 
+    def first_fragments(self) -> list[Fragment]:
+        """Those that are read during the step before."""
+        return [x for x in self.fragments(0) if x.operand == 0 or x.repeat in self._columns()[0]]
+
+    def _columns(self) -> list[range]:
+        count = self.repeats[1]
+        return [range(count // 2), range(count // 2, count)] if self.is_halved else [range(count)]
+
     def _multiplies(self) -> list[Multiply]:
-        rows, columns = self.repeats
         return [
             Multiply(Fragment(0, i, k_slice), Fragment(1, j, k_slice), part)
             for k_slice in range(self.k_slices)
-            for i in range(rows)
+            for columns in self._columns()
+            for i in range(self.repeats[0])
             for part in range(self.parts)
-            for j in range(columns)
+            for j in columns
+        ]
+
+    def _scalings(self, multiplies: Sequence[Multiply]) -> list[tuple[float, Any]]:
+        """A row's sums are scaled one by one while the next row is multiplied."""
+        ends = [(time, x) for time, x in enumerate(multiplies) if self.scales_sums and x.part == self.parts - 1]
+        width = len(self._columns()[0])
+        return [
+            (time + 1 + _RESULT_LATENCY + x.b.repeat % width * (self.parts - 1), Scale(x.a, x.b)) for time, x in ends
         ]
 
     def _own_reads(self, per_slice: int) -> list[tuple[float, Any]]:
@@ -76,7 +102,8 @@ class Timeline:
             waits = self.is_lean and fragment.operand == 0
             return (fragment.repeat + 1) * per_slice / self.repeats[0] if waits else position * gap
 
-        return [
+        late = [x for x in self.fragments(0) if x not in self.first_fragments()]
+        return [(i * gap, Read(fragment, is_ahead=False)) for i, fragment in enumerate(late)] + [
             ((k_slice - 1) * per_slice + time(i, fragment), Read(fragment, is_ahead=False))
             for k_slice in range(1, self.k_slices)
             for i, fragment in enumerate(self.fragments(k_slice))
@@ -101,20 +128,20 @@ class Timeline:
         if self.is_lean:
             # With reads in flight throughout, each row of multiplies would otherwise need a wait of its own.
             events.append((0, AWAIT_READS))
-        for i, fragment in enumerate(self.fragments(0)):
+        for i, fragment in enumerate(self.first_fragments()):
             last_use = max(time for time, multiply in enumerate(multiplies) if fragment in multiply)
             events.append((max(filled + i, last_use + 1), Read(fragment, is_ahead=True)))
-        return _merged(events, multiplies)
+        return _merged([*events, *self._scalings(multiplies)], multiplies)
 
     def interwave(self) -> list[Any]:
         """Multiplies run in one burst at high priority, and another wave's burst hides this one's accesses."""
-        ahead = [Read(fragment, is_ahead=True) for fragment in self.fragments(0)]
+        ahead = [Read(fragment, is_ahead=True) for fragment in self.first_fragments()]
         refills = [BARRIER, *map(Refill, self.blocks), *[BARRIER] * (not self.is_direct)]
         return [URGENT, *self.last_step(), RELAXED, *refills, *ahead]
 
     def last_step(self) -> list[Any]:
         multiplies = self._multiplies()
-        return _merged(self._own_reads(len(multiplies) // self.k_slices), multiplies)
+        return _merged([*self._own_reads(len(multiplies) // self.k_slices), *self._scalings(multiplies)], multiplies)
 
 
 def _merged(events: Sequence[tuple[float, Any]], multiplies: Sequence[Multiply]) -> list[Any]:

@@ -1,0 +1,125 @@
+"""Quantised operands in a check: their values in float64, and data that shows a wrong scale or a wrong nibble."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ck_mlir.dtypes import DType, e8m0, f32
+from ck_mlir.ops.base import Product
+from ck_mlir.ops.operands import Operand, element_type, is_scalar
+from ck_mlir.ops.quantized import Quantized, Spread
+from ck_mlir.verification.intervals import Interval, roundoff
+from ck_mlir.verification.oracle import Data, Inputs, Recipe
+from ck_mlir.verification.pieces import Region
+from ck_mlir.verification.samples import refilled, small_integers
+
+_CODES = np.arange(16, dtype=np.uint8)
+_NIBBLES = {"uint4": _CODES, "int4": _CODES.view(ml_dtypes.int4), "fp4": _CODES.view(ml_dtypes.float4_e2m1fn)}
+_TYPICAL_NIBBLE, _TYPICAL_BYTE = 4, 64
+
+_Change = Callable[[Quantized, list[Any], np.random.Generator], list[Any]]
+
+
+def shape_of(operand: Operand, inputs: Inputs) -> tuple[int, ...]:
+    shape = np.shape(inputs[0])
+    return operand.spreads[0].unpacked(shape, operand.tensor.dtype) if isinstance(operand, Quantized) else shape
+
+
+def stored_type(operand: Operand) -> DType:
+    """The float in which a matrix instruction may be given it, for what that instruction does to such floats."""
+    return operand.tensor.dtype if isinstance(operand, Quantized) and operand.tensor.dtype.is_float else operand.dtype
+
+
+def dequantized(operand: Quantized, inputs: Inputs, where: Region) -> tuple[Interval, Any]:
+    """A region's data less its zero points, and its scales."""
+    at = np.ix_(*(np.arange(n)[own] for n, own in zip(shape_of(operand, inputs), where, strict=True)))
+    data, *others = (_numbers(x, spread, at) for x, spread in zip(inputs, operand.spreads, strict=True))
+    data = (data - (others[1] if len(others) == 2 else operand.zero)).astype(np.float32)
+    if len(others) == 2 and (kind := element_type(operand.inputs[2])).is_float and not operand.tensor.dtype.is_float:
+        data = data.astype(kind.numpy)
+    return Interval.exactly(data), others[0] if others else 1.0
+
+
+def scaling_error(values: np.ndarray, scales: Any) -> Any:
+    """A scale's product is rounded, and so is that with the other operand's. Powers of two lose nothing."""
+    sizes = np.nan_to_num(np.abs(values), posinf=0)
+    may_flush = np.where(np.abs(scales) < 2.0**-100, sizes, 0)  # its products are at the end of f32's range
+    return np.where(np.abs(np.frexp(scales)[0]) == 0.5, 0, 2 * roundoff(f32) * sizes) + may_flush
+
+
+def _numbers(stored: Any, spread: Spread, at: Sequence[np.ndarray]) -> np.ndarray:
+    own = zip(at[len(at) - len(spread.blocks) :], spread.blocks, strict=True)
+    places = [x // block if block else 0 for x, block in own]
+    if (packing := spread.packing) is None:
+        return np.asarray(np.float32(stored) if is_scalar(stored) else stored[tuple(places)]).astype(np.float64)
+    count = 2 * stored.itemsize
+    places[packing.axis], place = np.divmod(places[packing.axis], count)
+    nibble = place // 2 + place % 2 * (count // 2) if packing.interleaved else place
+    words = stored[tuple(places)].astype(np.uint64)
+    return _NIBBLES[packing.format].astype(np.float64)[words >> np.asarray(4 * nibble, np.uint64) & np.uint64(15)]
+
+
+class QuantizedData:
+    """Changes the inputs of an op's quantised operands."""
+
+    def __init__(self, op: Product) -> None:
+        self._op = op
+
+    def valid(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
+        """All bits of a word are random, and the scales keep the sums near 1."""
+        terms = self._op._terms(shape_of(self._op._a, inputs))
+        return self._changed(functools.partial(_in_range, max(terms, 1) ** -0.25), inputs, random)
+
+    def recipes(self) -> Iterator[Recipe]:
+        yield Recipe("small integers, scaled by powers of two", Data.WHOLE, self._whole)
+        yield Recipe("scales that are zero or NaN", Data.RANDOM, functools.partial(self._changed, _special))
+
+    def _whole(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
+        a, b, extras = self._op._split(self._changed(_exact, inputs, random))
+        for operand, own in ((self._op._a, a), (self._op._b, b)):
+            if operand.tensor.dtype.is_float:
+                own[0] = small_integers(own[0])  # type: ignore[index]
+        return [*a, *b, *extras]
+
+    def _changed(self, change: _Change, inputs: Inputs, random: np.random.Generator) -> list[Any]:
+        a, b, extras = map(list, self._op._split(inputs))
+        operands = (self._op._a, a), (self._op._b, b)
+        return [
+            y for x, own in operands for y in (change(x, own, random) if isinstance(x, Quantized) else own)
+        ] + extras
+
+
+def _in_range(size: float, operand: Quantized, inputs: list[Any], random: np.random.Generator) -> list[Any]:
+    for i, spread in enumerate(operand.spreads):
+        if spread.packing:
+            bits = np.frombuffer(random.bytes(inputs[i].size * inputs[i].itemsize), inputs[i].dtype)
+            inputs[i] = refilled(inputs[i], bits.reshape(inputs[i].shape))
+    if len(inputs) > 1:
+        size /= _TYPICAL_NIBBLE if operand.spreads[0].packing else 1 if operand.tensor.dtype.is_float else _TYPICAL_BYTE
+        size = max(size, 4 * float(ml_dtypes.finfo(element_type(operand.inputs[1]).numpy).tiny))
+        spread_out = inputs[1] if is_scalar(inputs[1]) else 2 ** random.uniform(-1.5, 1.5, inputs[1].shape)
+        inputs[1] = refilled(inputs[1], size * spread_out)
+    return inputs
+
+
+def _exact(operand: Quantized, inputs: list[Any], random: np.random.Generator) -> list[Any]:
+    if len(inputs) > 1:
+        inputs[1] = refilled(inputs[1], 2 ** np.rint(np.log2(np.asarray(inputs[1]).astype(np.float64))))
+    if len(inputs) > 2 and element_type(operand.inputs[2]).is_float:
+        inputs[2] = small_integers(inputs[2])
+    return inputs
+
+
+def _special(operand: Quantized, inputs: list[Any], random: np.random.Generator) -> list[Any]:
+    """E8M0 has no zero, so it gets its least value."""
+    if len(inputs) > 1 and np.size(inputs[1]) > 2:
+        scales = inputs[1].astype(np.float64)
+        least = 2.0**-127 if element_type(operand.inputs[1]) is e8m0 else 0
+        scales.flat[random.choice(scales.size, 2, replace=False)] = least, np.nan
+        inputs[1] = refilled(inputs[1], scales)
+    return inputs
