@@ -154,6 +154,9 @@ def _trace(description: _Description, names: Mapping[tuple[int, int], str]) -> t
         lengths = (RunTimeLength((names[i, axis],)) if (i, axis) in names else n for axis, n in enumerate(shape))
         values.append(tape.argument(p.dtype, tuple(lengths)))
         values[i].is_weak = not isinstance(p.type, TensorType)
+        for axis, stride in enumerate(p.type.strides_at({}) if isinstance(p.type, TensorType) else ()):
+            if stride == 1 and shape[axis] > 1:
+                tape.contiguous_axes[i] = axis
     values = [tape.convert(x, dtype) if dtype else x for x, dtype in zip(values, description.integers, strict=True)]
     floats = [p.dtype for p in inputs if isinstance(p.type, TensorType) and p.dtype.is_float]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.rows import channel_axis, check_extras, check_floats, finish
 from ck_mlir.tracing import Traced, fixed_length
+
+_SECTOR = 32  # bytes that memory delivers at once
+_MANY_ELEMENTS = 2**22  # for fewer, further launches cost more than they save
 
 
 def group_norm(
@@ -31,7 +35,12 @@ def group_norm(
     `return_stats` gives `(y, mean, rstd)`, the last two of shape [N, groups].
     """
     split = _Split(x, layout, groups)
-    mean, variance = norm.moments(split(x), split.axes)
+    if split.sums_per_channel and split.group_bytes % _SECTOR:
+        means, variances = norm.moments(split(x), split.image_axes)
+        mean = means.mean(split.member, keepdims=True)
+        variance = (variances + (means - mean) * (means - mean)).mean(split.member, keepdims=True)
+    else:
+        mean, variance = norm.moments(split(x), split.axes)
     rstd = norm.inverse_deviation(variance, eps)
     y = norm.affine((split(x) - mean) * rstd, split.per_channel(weight, "weight"), split.per_channel(bias, "bias"))
     y = split.finish(y, epilogue, extras)
@@ -56,9 +65,15 @@ def group_norm_backward(
     check_floats(dy, "dy", x.lengths, "as x has")
     mean, rstd = split.per_group(mean, "mean"), split.per_group(rstd, "rstd")
     dy, normal = split(dy), (split(x) - mean) * rstd
-    dx = norm.input_gradient(dy, normal, split.per_channel(weight, "weight"), rstd, split.axes)
-    others = tuple(axis for axis in range(dy.ndim) if axis not in (split.channel, split.channel + 1))
-    dweight, dbias = (norm.parameter_gradient(terms, others, weight, x).ravel() for terms in (dy * normal, dy))
+    scale = split.per_channel(weight, "weight")
+    if split.sums_per_channel:
+        sums = [norm.widened(terms).sum(split.image_axes, keepdims=True) for terms in (dy * normal, dy)]
+        count = np.size(dy, split.axes)
+        along_normal, along_one = (norm.affine(x, scale).sum(split.member, keepdims=True) / count for x in sums)
+        dx = rstd * (norm.affine(norm.widened(dy), scale) - along_one - normal * along_normal)
+    else:
+        sums, dx = [dy * normal, dy], norm.input_gradient(dy, normal, scale, rstd, split.axes)
+    dweight, dbias = (norm.parameter_gradient(terms, (0, *split.image_axes), weight, x).ravel() for terms in sums)
     return split.finish(dx, epilogue, extras), dweight, dbias
 
 
@@ -76,6 +91,16 @@ class _Split:
             )
         self._parts = self._groups, channels // self._groups
         self.axes = tuple(axis for axis in range(1, x.ndim + 1) if axis != self.channel)  # of one group
+        self.member, self.group_bytes = self.channel + 1, self._parts[1] * x.nominal.bits // 8
+        self.image_axes = tuple(axis for axis in self.axes if axis != self.member)
+
+    @property
+    def sums_per_channel(self) -> bool:
+        """Where channels are contiguous, a group is short pieces of memory. Sums per channel read whole lines."""
+        x = self._x
+        contiguous = x.tape.contiguous_axes.get(x.position, x.ndim - 1)
+        is_large = not all(isinstance(n, int) for n in x.lengths) or math.prod(x.shape) >= _MANY_ELEMENTS
+        return contiguous == self.channel and bool(self.image_axes) and is_large
 
     def __call__(self, tensor: Traced) -> Traced:
         shape, axis = tensor.lengths, self.channel - self._x.ndim + tensor.ndim

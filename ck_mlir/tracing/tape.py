@@ -36,6 +36,7 @@ class Tape:
         self.arguments: list[Traced] = []
         self.real, self.accumulator = real, accumulator
         self.ties: list[set[tuple[int, int]]] = []
+        self.contiguous_axes: dict[int, int] = {}  # by the position of an argument that has such an axis
         self._is_elementwise = accumulator is not None
 
     def record(

@@ -76,6 +76,8 @@ class KernelBuilder(ABC):
         if (bits := value.type.width) < 32:
             word = arith.extui(mlir.integer(32), vectors.bitcast(value, mlir.integer(bits)))
             return vectors.bitcast(arith.trunci(mlir.integer(bits), self._exchange_word(word, distance)), value.type)
+        if bits == 32:
+            return vectors.bitcast(self._exchange_word(vectors.bitcast(value, mlir.integer(32)), distance), value.type)
         words = vectors.bitcast(value, vectors.of(bits // 32, mlir.integer(32)))
         moved = [self._exchange_word(vectors.item(words, i), distance) for i in range(bits // 32)]
         return vectors.bitcast(vectors.pack(moved), value.type)

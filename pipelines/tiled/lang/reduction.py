@@ -116,17 +116,19 @@ def _across_waves(
     group, wave, lane = sharers.numbers(kernel.thread)
     dtype, parts, lanes = mlir.dtype_of(values[0].type), sharers.waves * mailbox.workgroups, 2 ** len(sharers.distances)
 
+    width = math.gcd(len(values), WIDEST // dtype.size)  # so many values travel in one access
+
     def address(register: int, part: Index) -> Index:
-        return (
-            mailbox.start
-            + WIDEST * bool(mailbox.cluster)
-            + ((register * parts + part) * sharers.groups + group) * dtype.size
-        )
+        element = ((register // width * parts + part) * sharers.groups + group) * width + register % width
+        return mailbox.start + WIDEST * bool(mailbox.cluster) + element * dtype.size
+
+    def read(place: Index) -> Value:
+        return mailbox.lds.read(place, width, dtype) if width > 1 else mailbox.lds.read_scalar(place, values[0].type)
 
     if (cluster := mailbox.cluster) is None:
         with kernel.builder.when(within(lane, 1)):
-            for register, value in enumerate(values):
-                mailbox.lds.write(address(register, wave), vectors.pack([value]))
+            for register in range(0, len(values), width):
+                mailbox.lds.write(address(register, wave), vectors.pack(values[register : register + width]))
         kernel.barrier()
     else:
         own, barrier = cluster.rank * sharers.waves + wave, mailbox.lds.start + mailbox.start
@@ -138,8 +140,9 @@ def _across_waves(
 
     readers = math.gcd(parts, lanes) if parts > _FEW_WAVES else 1
     totals = []
-    for register in range(len(values)):
-        places = (address(register, lane % readers + first) for first in range(0, parts, readers))
-        total = pairwise(combiner, [mailbox.lds.read_scalar(place, values[0].type) for place in places])
-        totals.append(_across_lanes(kernel, combiner, total, sharers.distances[: readers.bit_length() - 1]))
-    return totals
+    for register in range(0, len(values), width):
+        total = pairwise(
+            combiner, [read(address(register, lane % readers + first)) for first in range(0, parts, readers)]
+        )
+        totals += vectors.items(total) if width > 1 else [total]
+    return [_across_lanes(kernel, combiner, x, sharers.distances[: readers.bit_length() - 1]) for x in totals]

@@ -12,7 +12,9 @@ from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
-from ck_mlir.symbolic import ALWAYS, Mask
+from ck_mlir.symbolic import ALWAYS, Index, Mask
+
+Access = tuple[str, Index, Mask, int]  # a tensor, an offset, a mask and a number of elements
 
 
 class TileView:
@@ -59,6 +61,14 @@ class TileView:
             self._fetched[load] = list(map(self._view(layout, load).fetch, self._points(layout)))
             words += [word for run in self._fetched[load] for word in run]
         return words
+
+    def accesses(self, loads: Iterable[Load]) -> Iterator[Access]:
+        """Those that `fetch` would make, in its order, for loads that advance along the axis."""
+        for load in loads:
+            layout = self.layout_of(load.variables)
+            view = self._view(layout, load)
+            for at in self._points(layout):
+                yield from ((load.tensor, *access, view.lengths[load]) for access in view.accesses(load, at))
 
     def receive(self, loads: Iterable[Load], words: Iterator[Value]) -> None:
         """Take what `fetch` started for this very tile."""

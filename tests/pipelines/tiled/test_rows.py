@@ -6,6 +6,8 @@ from formula_support import any_chip
 
 import ck_mlir as ck
 from ck_mlir import dialects, emulator, pipelines
+from ck_mlir.ops import group_norm
+from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.targets import as_target
 from support import bf16, f16, f32, is_emulated, is_hopper, random, reseed, shaped, target_of, wide
 
@@ -13,9 +15,10 @@ SCHEDULES = {
     "lanes share a row": "block=16x1024x1,waves=4x1",
     "waves share a row": "block=1x1536x1,waves=6x1",
     "rows in registers": "block=128x16x1,waves=1x1",
-    "streamed": "block=1x512x1,waves=1x1",
+    "steps on the shelf": "block=1x512x1,waves=1x1",
+    "streamed": "block=64x64x1,waves=4x1",
     "few parts": "block=2x512x1,waves=2x1,split_k=3",
-    "few parts, streamed": "block=4x64x1,waves=1x1,split_k=2",
+    "few parts, in steps": "block=4x64x1,waves=1x1,split_k=2",
     "many parts, some empty": "block=8x128x1,waves=1x1,split_k=11",
     "workgroups stay": "block=1x1024x1,waves=2x1,stages=2",
 }
@@ -44,6 +47,45 @@ def test_layer_norm_of_data_far_from_zero(name, columns, device):
     results = run(ck.LayerNorm.like(*arguments, return_stats=True), SCHEDULES[name], device, *arguments)
     for result, expected, tolerance in zip(results, layer_norm(*arguments), (2e-3, 1e-6, 1e-5), strict=True):
         np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance / 4)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(23, 259), (26, 258), (None, 259)])
+def test_workgroups_that_stay_shift_their_weights_for_every_ragged_row(rows, columns, device, monkeypatch):
+    monkeypatch.setattr(Geometry, "workers", 3)
+    monkeypatch.setattr(Geometry, "_count_resident", lambda *_: 1)
+    x, weight, bias = random(24 if rows is None else rows, columns), random(columns), random(columns, dtype=f32)
+    op = ck.LayerNorm.like(x, weight, bias, dynamic=() if rows else 0)
+    kernel = ck.compile(op, target_of(device), "block=1x512x1,waves=1x1,stages=2")
+    assert kernel.resources.lds_bytes == 512 * (2 + 4)
+    for count in [rows] if rows else [24, 17, 2, 1]:
+        expected = layer_norm(x[:count], weight, bias)[0]
+        np.testing.assert_allclose(kernel(x[:count], weight, bias, device=device), expected, rtol=2e-3, atol=5e-4)
+
+
+def test_a_row_on_the_shelf_is_read_once():
+    x = random(2, 20000)
+    with ck.record() as log:
+        run(ck.Softmax.like(x), "block=1x2048x1,waves=4x1", "emulator:gfx942", x)
+    assert [(launch.global_bytes_read, launch.lds_bank_conflicts) for launch in log] == [(x.nbytes, 0)]
+
+
+def test_group_norm_with_contiguous_channels_sums_each_channel_first(device, monkeypatch):
+    monkeypatch.setattr(group_norm, "_MANY_ELEMENTS", 1)
+    x, dy, weight = (random(2, 35, 24, dtype=f32) * 4 + 1000).astype(f16), random(2, 35, 24), random(24, dtype=f32)
+    groups, g = (value.reshape(2, 35, 4, 6) for value in wide(x, dy * weight))
+    rstd = 1 / np.sqrt(groups.var((1, 3), keepdims=True) + 1e-5)
+    normal = (groups - groups.mean((1, 3), keepdims=True)) * rstd
+    dx = rstd * (g - g.mean((1, 3), keepdims=True) - normal * (g * normal).mean((1, 3), keepdims=True))
+    normal = normal.reshape(x.shape)
+
+    op = ck.GroupNorm.like(x, weight, groups=4, layout="NWC", return_stats=True)
+    y, *statistics = run(op, None, device, x, weight)
+    assert len(launches(op, target_of(device))) > 1
+    arguments = dy, x, weight, *statistics
+    gradients = run(ck.GroupNormBackward.like(*arguments, layout="NWC"), None, device, *arguments)
+    expected = normal * weight, dx.reshape(x.shape), (dy * normal).sum((0, 1)), wide(dy)[0].sum((0, 1))
+    for result, wanted in zip((y, *gradients), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=2e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16])

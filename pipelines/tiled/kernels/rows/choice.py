@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernels.plan import fitting
-from ck_mlir.pipelines.tiled.kernels.rows.cost import Cost, model_of
+from ck_mlir.pipelines.tiled.kernels.rows.cost import Cost, Estimate, Model, model_of
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Stage, Total
 from ck_mlir.pipelines.tiled.kernels.rows.traffic import Traffic
@@ -20,6 +20,7 @@ _WAVES_PER_ROW = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _MOST_HELD = 64  # elements per thread
 _USUAL_HELD = 32  # where a workgroup has several rows, or loads several tensors
 _WINDOW = 16  # a row up to this long, such as a pooling window, is always held whole
+_UNNOTICED = 300  # cycles
 _MOST_LOADS = 20  # of a thread, for one block
 
 
@@ -28,6 +29,16 @@ class _Shape(NamedTuple):
     across: int  # threads that share each row
     threads: int
     run: int  # columns that a thread loads at once
+
+    @property
+    def columns(self) -> int:
+        """Of the least block, in which each thread has one run of each of its rows."""
+        return self.across * self.run
+
+    @property
+    def elements(self) -> int:
+        """Of a thread, in that block."""
+        return self.rows * self.columns // self.threads
 
 
 class Chooser:
@@ -39,47 +50,71 @@ class Chooser:
         self._rows, self._columns = (max(x.evaluate(sizes), 1) for x in (stage.rows, self.traffic.spans[0].columns))
         self._has_few_rows = self._rows < target.compute_units
         # Many narrow loads take long to compile. With run-time columns, one variant has nothing but single ones.
-        most_loads = _MOST_LOADS * self.traffic.width // max(len(self.traffic.loads), 1)
-        self._held = min(_MOST_HELD if stage.columns.is_constant else _MOST_HELD // 2, max(most_loads, _MOST_LOADS))
-        self.estimate = Cost(stage, self.traffic, target, sizes, len(riders))
+        self._most_loaded = _MOST_LOADS * self.traffic.width // max(len(self.traffic.loads), 1)
+        most = _MOST_HELD if stage.columns.is_constant else _MOST_HELD // 2
+        self._held = min(most, max(self._most_loaded, _MOST_LOADS))
+        self._cost = Cost(stage, self.traffic, target, sizes, len(riders))
 
     def geometry(self, schedule: Schedule) -> Geometry:
         return Geometry(self.stage, self.traffic, self._target, schedule, len(self._riders) * (schedule.stages == 2))
 
+    def estimate(self, geometry: Geometry, model: Model | None = None) -> Estimate:
+        return self._cost(geometry, self.takes_riders(geometry), model or model_of(self._target.family))
+
     def cost(self, geometry: Geometry) -> tuple[float, float]:
         """Those that may run out of registers come last."""
-        cycles = self.estimate(geometry, self.takes_riders(geometry), model_of(self._target.family)).cycles
-        return geometry.registers > geometry.register_limit, cycles
+        return geometry.registers > geometry.register_limit, self.estimate(geometry).cycles
 
     def best(self, given: Schedule) -> Geometry:
-        return min(fitting(self.candidates(given), lambda schedule: [self.geometry(schedule)]), key=self.cost)
+        """Of those that are about as fast as any, the one with the least code."""
+        costs = {x: self.cost(x) for x in fitting(self.candidates(given), lambda schedule: [self.geometry(schedule)])}
+        spills, cycles = min(costs.values())
+        good = (x for x, cost in costs.items() if cost <= (spills, cycles + _UNNOTICED))
+        return min(good, key=lambda x: (x.layout.register_count * min(x.steps.high, 2), costs[x]))
 
-    def candidates(self, given: Schedule) -> Iterator[Schedule]:
+    def candidates(self, given: Schedule) -> list[Schedule]:
         """With the fields that are given."""
-        if given.block:
-            yield given
-            return
+        return [given] if given.block else list(dict.fromkeys(self._with_blocks(given)))
+
+    def _with_blocks(self, given: Schedule) -> Iterator[Schedule]:
         threads = given.waves and math.prod(given.waves) * self._target.wave_size
-        # Staying keeps weights in the nearest cache. It needs a good guess at how many workgroups fit, which was
-        # measured only on Hopper.
-        has_weights = self.stage.passes > 1 and any(ROW not in x.variables for x in self.stage.loads)
-        may_stay = given.stages is None and (self._riders or (has_weights and not self._target.is_amd))
-        is_long = self._columns > _WINDOW or given != Schedule()
-        for shape in self._down_columns(threads) if self.traffic.axis == ROW else self._along_rows(threads):
-            waves, least = given.waves or (shape.threads // self._target.wave_size, 1), shape.across * shape.run
-            per_run = shape.rows * least // shape.threads  # elements of a thread
-            is_plain = self.stage.passes == 1 or (shape.rows == 1 and len(self.traffic.loads) <= 1)
-            most = self._held if is_plain else min(self._held, _USUAL_HELD)
-            streamed = sorted({max(count // per_run, 1) for count in (self._held // 4, self._held // 2)})
-            shares = self.traffic.axis == ROW or shape.across in (1, shape.threads) or self._has_few_rows
-            for parts in [given.split_k] if given.split_k else self._parts(shape.rows, least) if shares else [1]:
-                needed = -(-self._columns // (parts * least))
-                fits = needed * per_run <= most
-                for runs in [needed] if fits else streamed * (shares and is_long):
-                    schedule = replace(given, block=(shape.rows, runs * least, 1), waves=waves, split_k=parts)
-                    yield schedule
-                    if may_stay and fits and parts.bit_count() == 1:  # other clusters do not pack into the chip
-                        yield replace(schedule, stages=2)
+        shapes = self._down_columns(threads) if self.traffic.axis == ROW else self._along_rows(threads)
+        for shape in shapes:
+            waves = given.waves or (shape.threads // self._target.wave_size, 1)
+            for parts in [given.split_k] if given.split_k else self._parts(shape):
+                for columns, stages in self._blocks(shape, parts, given):
+                    yield replace(given, block=(shape.rows, columns, 1), waves=waves, split_k=parts, stages=stages)
+
+    def _blocks(self, shape: _Shape, parts: int, given: Schedule) -> Iterator[tuple[int, int | None]]:
+        """The columns of a block, and its stages. It holds a part of the row whole if it can, and else takes steps."""
+        whole = -(-self._columns // (parts * shape.columns))
+        if whole * shape.elements <= self._most_held(shape):
+            yield whole * shape.columns, given.stages
+            # Staying needs a good guess at how many workgroups fit, which was measured only on Hopper.
+            pays = self._riders or (self.stage.passes > 1 and self.traffic.weights and not self._target.is_amd)
+            if pays and given.stages is None and parts.bit_count() == 1:  # other clusters do not pack into the chip
+                yield whole * shape.columns, 2
+        elif given != Schedule() or (self._columns > _WINDOW and self._may_step(shape, parts)):
+            for runs in sorted({max(count // shape.elements, 1) for count in (self._held // 4, self._held // 2)}):
+                yield runs * shape.columns, given.stages
+
+    def _most_held(self, shape: _Shape) -> int:
+        if self.stage.passes == 1:  # its elements stay packed, so a window of wide runs fits too
+            is_window = self._columns <= _WINDOW and self.traffic.axis == ROW and shape.elements == self.traffic.width
+            return max(self._held, min(self._most_loaded, 2 * _MOST_HELD) * is_window)
+        if len(self.traffic.loads) > 1:
+            return min(self._held, _USUAL_HELD)
+        return self._held if shape.rows == 1 else min(self._held, _USUAL_HELD * 3 // 2)
+
+    def _may_step(self, shape: _Shape, parts: int) -> bool:
+        """Steps fit any length, so the usual sizes are enough."""
+        is_usual = shape.threads.bit_count() == 1 and (parts.bit_count() == 1 or parts > self._target.cluster_size)
+        return self.traffic.axis == ROW or (is_usual and self._may_share(shape))
+
+    def _may_share(self, shape: _Shape) -> bool:
+        is_wide = shape.across >= _THREADS // 2 and shape.rows * shape.across == shape.threads
+        is_narrow = shape.across == shape.run == 1
+        return self.traffic.axis == ROW or is_narrow or is_wide or self._has_few_rows
 
     def _along_rows(self, threads: int | None) -> Iterator[_Shape]:
         wave_size, width = self._target.wave_size, self.traffic.width
@@ -100,15 +135,17 @@ class Chooser:
                     if repeats == 1 or (across == 1 and self._columns * repeats * width <= _USUAL_HELD):
                         yield _Shape(own // across * width * repeats, across, own, 1)
 
-    def _parts(self, rows: int, least_columns: int) -> list[int]:
+    def _parts(self, shape: _Shape) -> list[int]:
         """Clusters, and what gives each compute unit a few workgroups."""
-        tiles, units = -(-self._rows // rows), self._target.compute_units
+        if self._columns <= _WINDOW or not self._may_share(shape):
+            return [1]
+        tiles, units = -(-self._rows // shape.rows), self._target.compute_units
         clusters = range(2, self._target.cluster_size + 1)
         # Down columns, a second launch beats clusters unless the problem is small.
         counts = {1, *(count for count in clusters if self.traffic.axis == COLUMN or count * tiles <= units // 2)}
         counts |= {max(units * each // tiles, self._target.cluster_size + 1) for each in (2, 4, 8)}
-        counts.add(min(-(-self._columns // (_USUAL_HELD * least_columns // self.traffic.width)), 2**12))
-        return sorted(count for count in counts if count == 1 or count * least_columns <= self._columns)
+        counts.add(min(-(-self._columns // (_USUAL_HELD * shape.columns // self.traffic.width)), 2**12))
+        return sorted(count for count in counts if count == 1 or count * shape.columns <= self._columns)
 
     def takes_riders(self, geometry: Geometry) -> bool:
         """Column totals need workgroups that stay, and hold the whole row."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
+import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Stage, is_co
 from ck_mlir.pipelines.tiled.kernels.rows.traffic import Traffic, size_of
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.reduction import Sharers
-from ck_mlir.targets import CACHE_LINE, Target
+from ck_mlir.targets import CACHE_LINE, SIMDS, Target
 
 _COSTLY = 8  # instructions in a real function or a division
 
@@ -40,7 +40,9 @@ class Model:
     line_cost: float  # of each cache line that a wave's access touches
     scatter_loss: float  # how much slower memory is for each further line that a wave's bytes are spread over
     thread_instructions: float  # beside those for its elements
+    shift_instructions: float  # for each weight of an element in a ragged row
     exchange_instructions: float  # for each step in which lanes combine a total
+    wave_stall: float  # the cycles that a wave waits after an instruction, in which others could issue
     nearest_cache: float  # the bytes of weights at which all their loads go to L2
     load_latency: float
     barrier_latency: float
@@ -53,6 +55,8 @@ class Model:
     stay_loss: float  # by workgroups that stay, and so end unevenly
     cluster_loss: float  # by clusters, and twice if their size is not a power of two
     repack_loss: float  # by holding elements as they were loaded, and twice in ragged rows
+    shelf_loss: float  # by going through LDS
+    uneven_loss: float  # for the share by which the busiest SIMD has more waves than the average
     padding_loss: float  # for the share of a block that lies beyond the row's end
 
 
@@ -78,11 +82,10 @@ class Cost:
 
     def _count_lines(self, lanes: Layout) -> tuple[float, float]:
         """The cache lines that a wave touches for each element of a lane, and how many times it needs to."""
-        sizes = collections.ChainMap(dict.fromkeys((ROW, COLUMN), 0), self._sizes)  # type: ignore[arg-type]
-        places = lanes.first_threads(self._target.wave_size)
-        touched = least = 0.0
+        places, touched, least = lanes.first_threads(self._target.wave_size), 0.0, 0.0
         for access in self._traffic.loads[:2] + self._traffic.stores[:1]:
-            lines = {access.offset.evaluate(sizes.new_child(x)) * size_of(access) // CACHE_LINE for x in places}
+            origin = {x: 0 if x in (ROW, COLUMN) else self._sizes[x] for x in access.offset.variables}
+            lines = {access.offset.evaluate(origin | x) * size_of(access) // CACHE_LINE for x in places}
             touched += len(lines) / self._traffic.lengths[access]
             least += len(places) * size_of(access) / CACHE_LINE
         return touched, max(touched / least, 1) if least else 1
@@ -92,19 +95,25 @@ class Cost:
         stage, units, parts = self._stage, self._target.compute_units, geometry.parts
         steps, tiles = geometry.steps.evaluate(self._sizes), -(-self._rows // geometry.block[ROW]) * parts
         each, share = -(-tiles // units), self._rows * self._columns / tiles  # tiles of a unit, elements of a tile
+        if geometry.stays:
+            each = max(each, -(-tiles // (geometry.workers * parts)) * -(-geometry.workers * parts // units))
         together = min(geometry.resident, each)
 
         weights = self._shared * self._columns * (min(together, parts) / parts if geometry.stays else 1)
-        far_weights = self._shared * min(weights / model.nearest_cache, 1)
-        again = (stage.passes - 1) * (steps - 1) / steps  # further steps are read in each pass
+        near = max(model.nearest_cache - geometry.shelf_bytes * together, 1)  # which shares its memory with LDS
+        far_weights = 0 if geometry.shelved_weights else self._shared * min(weights / near, 1) / geometry.block[ROW]
+        streamed = 0 if geometry.shelves_steps else steps - 1  # these steps are read in each pass
+        again = (stage.passes - 1) * streamed / steps
         transfer = share * (self._loaded * (1 + again) + self._stored + far_weights) / model.unit_rate
         under_way = units * together * share * (self._loaded + self._stored)
         memory = self._memory_bytes(geometry, again * min(under_way / self._target.l2_bytes, 1), has_riders, model)
 
         issue, waves = self._issue(geometry, steps, model), self._sharers_of(geometry).waves
         waits = model.barrier_latency * (waves > 1) + model.cluster_latency * (geometry.cluster_size > 1)
-        loading = model.load_latency * (1 + (steps - 1) * stage.passes) + transfer
-        working = len(stage.totals) * waits + issue
+        loading = model.load_latency * (1 + streamed * stage.passes) + transfer
+        # A wave waits for its own results, so a SIMD needs several to issue at its full rate.
+        per_simd = geometry.threads / self._target.wave_size / SIMDS
+        working = len(stage.totals) * waits + issue * (1 + model.wave_stall / per_simd)
         alone = max(loading, working) if geometry.stays else loading + working
         bounds = {
             Bound.MEMORY: max(memory / (model.memory_rate * units), each * transfer),
@@ -116,6 +125,8 @@ class Cost:
         loss += model.padding_loss * (1 - share / (geometry.block[ROW] * geometry.block[COLUMN] * steps))
         loss += model.cluster_loss * min(geometry.cluster_size.bit_count(), 2) * (geometry.cluster_size > 1)
         loss += model.weight_loss * far_weights + model.repack_loss * geometry.repacks * len(geometry.spans)
+        loss += model.shelf_loss * geometry.shelves_steps
+        loss += model.uneven_loss * (math.ceil(per_simd * together) / (per_simd * together) - 1)
         launches = geometry.needs_merging * (1 + bool(self._stored))
         blend = sum(x**model.sharpness for x in bounds.values()) ** (1 / model.sharpness)
         bound = max(bounds, key=bounds.__getitem__) if 2 * tiles > units else Bound.IDLE
@@ -137,7 +148,10 @@ class Cost:
         elements = layout.register_count * steps
         totals = layout.without(COLUMN).register_count * len(self._stage.totals)
         exchanges = len(sharers.distances) + _WAVE_EXCHANGES * (sharers.waves > 1)
-        instructions = elements * self._instructions + totals * exchanges * model.exchange_instructions
+        shifts = len(self._traffic.weights) * (len(geometry.spans) > 1 and not geometry.shelved_weights)
+        unpacks = len(self._traffic.loads) * (self._stage.passes - 1) * (geometry.repacks or steps > 1)
+        instructions = elements * (self._instructions + unpacks + shifts * model.shift_instructions)
+        instructions += totals * exchanges * model.exchange_instructions
         instructions += model.thread_instructions * len(geometry.spans) / (1 + geometry.stays)
         lines = elements * self._lines(Layout(threads=layout.threads))[0] / self._target.wave_size
         return geometry.threads * max(instructions / model.issue_rate, lines * model.line_cost)

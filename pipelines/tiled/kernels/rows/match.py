@@ -34,6 +34,7 @@ from ck_mlir.symbolic import ALWAYS, Index, variable
 
 _MOST_REDUCTIONS = 64
 _LEAST_REPEATS = 32
+_SLIGHT = 2**16  # elements, which take less time than a launch does
 _TOTAL_TYPES = ("f32", "f64", "i32", "i64")
 _STORABLE = {dtype.mlir_name for dtype in dtypes.ALL}
 
@@ -101,14 +102,15 @@ class _Stages:
             self.found.append(stage)
 
     def _join(self, new: Stage) -> bool:
-        """Add its store to a stage that has the same rows and shares some work, and runs late enough."""
+        """Add its store to a stage that has the same rows, runs late enough, and shares some work or has little."""
         needed = {load.tensor for load in new.loads} | {store.tensor for store in new.stores}
         first = max((i + 1 for i, stage in enumerate(self.found) if stage.writes(needed)), default=0)
         for i, stage in list(enumerate(self.found))[first:]:
             shares = not {*new.totals, *new.element_loads}.isdisjoint([*stage.totals, *stage.element_loads])
             both = Stage(stage.rows, stage.stores + new.stores)
             is_apart = both.rows in self._split_rows and both.totals and both.element_stores
-            if stage.rows == new.rows and (shares or stage.columns == new.columns == 1) and not is_apart:
+            is_slight = stage.columns == new.columns and (new.columns == 1 or (new.rows * new.columns).high <= _SLIGHT)
+            if stage.rows == new.rows and (shares or is_slight) and not is_apart:
                 self.found[i] = both
                 return True
         return False

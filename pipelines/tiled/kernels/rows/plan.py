@@ -15,7 +15,7 @@ from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.kernels.rows import column_totals
 from ck_mlir.pipelines.tiled.kernels.rows.choice import Chooser
-from ck_mlir.pipelines.tiled.kernels.rows.cost import Estimate, Model, model_of
+from ck_mlir.pipelines.tiled.kernels.rows.cost import Estimate, Model
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.kernel import RowKernel
 from ck_mlir.pipelines.tiled.kernels.rows.match import match
@@ -25,22 +25,23 @@ from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, ceil_div, index
 
 _WORKSPACE = "_workspace"  # holds all scratch tensors, since a kernel can take only a few buffers
+_Matched = tuple[Sequence[Stage], Scratch]  # with no row split
 
 
 class RowsPlan(Plan):
     prefers_aligned = True
 
-    def __init__(self, graph: Graph, request: Request, chooser: Chooser, schedule: Schedule) -> None:
-        self._graph, self._request, self._chooser = graph, request, chooser
+    def __init__(self, graph: Graph, request: Request, matched: _Matched, chooser: Chooser, schedule: Schedule) -> None:
+        self._graph, self._request, self._matched, self._chooser = graph, request, matched, chooser
         self._main = chooser.geometry(schedule)
         self.schedule, self.cost = self._main.schedule, chooser.cost(self._main)
 
-    def estimate(self, model: Model) -> Estimate:
-        return self._chooser.estimate(self._main, self._chooser.takes_riders(self._main), model)
+    def estimate(self, model: Model | None = None) -> Estimate:
+        return self._chooser.estimate(self._main, model)
 
     @property
     def bound(self) -> Bound:
-        return self.estimate(model_of(self._request.target.family)).bound
+        return self.estimate().bound
 
     def _chooser_of(self, stage: Stage) -> Chooser:
         return Chooser(stage, self._request.target, self._request.sizes)
@@ -56,7 +57,8 @@ class RowsPlan(Plan):
     def _expanded(self) -> tuple[list[Geometry], Scratch]:
         """Each launch, and what they hand on."""
         geometry = functools.cache(self._geometry)
-        stages, split_rows = match(self._graph, scratch := Scratch()), set[Index]()
+        stages, split_rows = list(self._matched[0]), set[Index]()
+        scratch = Scratch(self._matched[1])
         while found := {x.rows for x in stages if x.element_stores and geometry(x).needs_merging}:
             split_rows |= found
             stages = match(self._graph, scratch := Scratch(), split_rows)
@@ -108,14 +110,21 @@ class RowsPlan(Plan):
             with launcher.kernel(dispatch, self._attributes(launch)) as kernel:
                 for (tensor, space), start in zip(scratch.items(), self._starts, strict=False):
                     kernel.memory.add_part(tensor, space.region, _WORKSPACE, start * WIDEST)
-                RowKernel(kernel, launch).emit()
+                RowKernel(kernel, launch, backwards=_reads_again(launch, launches[:number])).emit()
+
+
+def _reads_again(launch: Geometry, earlier: Sequence[Geometry]) -> bool:
+    """Whether it is the second launch to go through some tensor."""
+    tensors = {load.tensor for load in launch.stage.element_loads}
+    return sum(not tensors.isdisjoint(load.tensor for load in x.stage.element_loads) for x in earlier) == 1
 
 
 def plans(graph: Graph, request: Request) -> Sequence[RowsPlan]:
     request.refuse_fields("a function over rows", "block", "waves", "stages", "split_k")
-    stages = match(graph, Scratch())
+    stages = match(graph, scratch := Scratch())
     main = max(stages, key=lambda stage: (stage.rows * stage.columns).evaluate(request.sizes))
     guests = range(1, len(stages)) if main is stages[0] else ()
     riders = [total for later in guests for total in column_totals.offered(stages, later).values()]
     chooser = Chooser(main, request.target, request.sizes, riders)
-    return rank(chooser.candidates(request.schedule), lambda schedule: [RowsPlan(graph, request, chooser, schedule)])
+    plan = functools.partial(RowsPlan, graph, request, (stages, scratch), chooser)
+    return rank(chooser.candidates(request.schedule), lambda schedule: [plan(schedule)])

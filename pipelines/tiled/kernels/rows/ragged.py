@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter
@@ -34,6 +35,11 @@ class Span:
     def length(self, extent: Index) -> Index:
         """How many of a total's terms it has."""
         return extent
+
+    @cached_property
+    def period(self) -> int | None:
+        """Rows that are this far apart have the same columns in it. None if that is not known of any."""
+        return 1
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,12 @@ class _Cut(Span):
 class _Body(_Cut):
     start: Index  # the offset of a row's first element
     width: int
+
+    @cached_property
+    def period(self) -> int | None:
+        distances = (1 << bit for bit in range(self.width.bit_length()))
+        moves = {rows: self.start.substitute({ROW: variable(ROW) + rows}) - self.start for rows in distances}
+        return next((rows for rows, move in moves.items() if move.is_multiple_of(self.width)), None)
 
     def _offset(self, offset: Index) -> Index:
         if _starts_alike(offset, self.start, self.width):  # in this form it is plain to see that runs are aligned

@@ -100,6 +100,12 @@ class Stage:
         return [load for load in self.loads if axes and axes <= load.offset.variables]
 
     @cached_property
+    def weights(self) -> list[Load]:
+        """The loads that differ from column to column, and are the same in every row."""
+        along = (x for x in self.loads if COLUMN in x.offset.variables and ROW not in x.variables)
+        return [load for load in along if load not in self.element_loads]
+
+    @cached_property
     def costly(self) -> int:
         """How many values of each element stay in registers from one pass to the next."""
         return sum(map(is_costly, walk(total.term for total in self.totals))) if self.passes > 1 else 0

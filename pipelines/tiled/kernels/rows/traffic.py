@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import Load, Node, loads
 from ck_mlir.pipelines.tiled.kernels.rows.ragged import Span, cut
+from ck_mlir.pipelines.tiled.kernels.rows.shelf import LEAST_BYTES
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Stage
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.view import access_length
+from ck_mlir.symbolic import variable
+from ck_mlir.targets import CACHE_LINE
 
 
 class Traffic:
@@ -32,8 +36,19 @@ class Traffic:
             self.spans, self.width = spans, full
             self.loads, self.stores = (loads(*map(spans[0].node, x)) for x in (self.loads, self.stores))
         self.lengths = {x: access_length(x, self.axis, self.width) for x in self.loads + self.stores}
+        self.weights = stage.weights if self.axis == COLUMN else []
 
-    @property
+    @cached_property
+    def fits_shelf(self) -> bool:
+        """Whether each load brings whole words, and neighbouring lanes a whole cache line. Scattered ones are slow."""
+
+        def fills_a_line(load: Load) -> bool:
+            last = CACHE_LINE // size_of(load) - 1
+            return nominal_stride(load.offset.substitute({self.axis: variable(self.axis) * last}), self.axis) == last
+
+        return all(self.lengths[x] * size_of(x) >= LEAST_BYTES and fills_a_line(x) for x in self.loads)
+
+    @cached_property
     def words(self) -> float:
         """The registers that an element's loads fill."""
         return sum(max(size_of(load) / 4, 1 / self.lengths[load]) for load in self.loads)
