@@ -13,6 +13,10 @@ from ck_mlir.errors import DeviceError
 SIMDS = 4  # per compute unit
 MAX_THREADS = 1024  # per workgroup
 CACHE_LINE, BANK_BYTES = 128, 4
+
+# Hopper's wgmma cuts the terms of an fp8 sum to so many bits after the largest one's first. So kernels let it sum only
+# so many products, and add those sums in f32.
+SHORT_SUM_BITS, SHORT_SUM = 13, 128
 MX_BLOCK = 32  # the k that share a scale in the MX formats
 
 
@@ -34,6 +38,16 @@ class Mma:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
+
+    @property
+    def transposed(self) -> Mma:
+        """The one that takes the operands in the other order."""
+        return replace(self, a=self.b, b=self.a)
+
+    @property
+    def sums_shortly(self) -> bool:
+        """Whether `SHORT_SUM_BITS` apply."""
+        return self.m == 64 and self.a.is_fp8  # a wgmma
 
 
 @dataclass(frozen=True)
@@ -145,7 +159,13 @@ _RDNA3 = tuple(Mma(16, 16, 16, t, t, 32, run=1, copies=2) for t in (f16, bf16, i
 _RDNA4 = tuple(
     Mma(16, 16, 16, a, b, 8 * a.size, run=8) for types in ([f16], [bf16], [i8], _OCP) for a in types for b in types
 )
-_WGMMA = tuple(Mma(64, n, 16, t, t, n // 2, waves=4) for t in (f16, bf16) for n in range(16, 257, 16))
+_WGMMA = tuple(
+    Mma(64, n, 32 // a.size, a, b, n // 2, waves=4)
+    for types in ([f16], [bf16], [i8], _OCP)
+    for a in types
+    for b in types
+    for n in range(16, 257, 16)
+)
 _MMA_SYNC = tuple(Mma(16, 8, 16, t, t, 4, run=2) for t in (f16, bf16))
 
 _MIB = 2**20

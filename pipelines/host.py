@@ -12,9 +12,10 @@ from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import widest_grid
 from ck_mlir.targets import MAX_THREADS, Target
 
-# IREE has no sm_90 target of its own. PTX 8.1, which came with driver R530, is the oldest that has `st.async`.
+# IREE has no sm_90 target of its own. PTX 8.6 keeps out the drivers before R565,
+# some of which take a stride in `tensormap.replace` to count 16 bytes.
 _HOPPER = """[#hal.device.target<"cuda", [#hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
-  #iree_gpu.target<arch = "sm_90a", features = "+ptx81", wgp = <compute = fp64|fp32|fp16|int64|int32|int16|int8,
+  #iree_gpu.target<arch = "sm_90a", features = "+ptx86", wgp = <compute = fp64|fp32|fp16|int64|int32|int16|int8,
     storage = b64|b32|b16|b8, subgroup = shuffle|arithmetic,
     mma = [<NV_MMA_SYNC_F32_16x8x16_F16>, <NV_MMA_SYNC_F32_16x8x16_BF16>],
     subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 64], max_thread_count_per_workgroup = 1024,

@@ -11,8 +11,8 @@ from typing import Any
 from ck_mlir.errors import ScheduleError
 
 _LARGEST = 65536  # of any number in a schedule
-_LENGTHS = {"block": 3, "waves": 2, "mma": 3}
-_CHOICES = {"pipeline": ("tiled", "iree"), "scheduler": ("intrawave", "interwave")}
+_LENGTHS = {"block": 3, "waves": 2, "mma": 3, "cluster": 2, "per_thread": 3}
+_CHOICES = {"pipeline": ("tiled", "iree"), "scheduler": ("intrawave", "interwave"), "copy": ("tma", "threads")}
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,11 @@ class Schedule:
     mma: tuple[int, int, int] | None = None  # the matrix instruction's M, N and K
     stages: int | None = None  # how many steps' tiles LDS holds
     scheduler: str | None = None  # CDNA: "intrawave" or "interwave"
+    cluster: tuple[int, int] | None = None  # Hopper: the workgroups along M and N that load their common tile once
+    copy: str | None = None  # Hopper: "tma" for every tensor that allows it, or "threads"
     split_k: int | None = None  # the number of workgroups that share each tile's K
     stream_k: StreamK | None = None
+    per_thread: tuple[int, int, int] | None = None  # a direct convolution's rows, columns and channels for each thread
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

@@ -34,6 +34,7 @@ class Leeway:
 
     flushed: frozenset[str] = frozenset()  # the types, such as "f32", whose subnormals it may take for zero
     exact_sums: bool = True  # whether a sum of products is exact if every partial sum is representable
+    short_sums: tuple[int, int] | None = None  # if it sums so many terms at a time, in so many bits after the first
 
 
 @dataclass(frozen=True)

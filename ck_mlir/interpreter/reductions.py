@@ -97,6 +97,9 @@ def _with_rounding(
     likely = (4 * math.sqrt(count) + count / 2) * total.magnitude + (16 * math.sqrt(count) + count / 2) * norm
     underflow = count * (kind.least_normal if kind.name in leeway.flushed else kind.least) * (mass > 0)
     margin = np.fmin(worst, likely) * kind.roundoff * (2 if kind.bits == 64 else 1)  # numpy's own sum rounds too
+    if leeway.short_sums:
+        terms, unit = leeway.short_sums[0], 2.0 ** -leeway.short_sums[1]
+        margin = margin + unit * (terms / 2 * total.magnitude + 32 * norm)
     margin = np.where(is_exact & (mass > underflow / kind.roundoff), 0, margin + underflow)
     return floats.any_zero(Bounds(total.low - margin, total.high + margin))
 
@@ -146,6 +149,9 @@ def sum_of_products(
         slack = slack + contract(size_x, (y.high - y.low) / 2)
     grain = np.minimum(_grain(middle_x, axes) * _grain(middle_y, axes), _grain(start.low, ()))
     is_exact = (slack == 0) & ~start.is_open & (mass * kind.roundoff <= grain) & leeway.exact_sums
+    if leeway.short_sums:
+        largest = np.minimum(mass, leeway.short_sums[0] * size_x.max(initial=0) * size_y.max(initial=0))
+        is_exact = is_exact & (largest <= grain * 2 ** leeway.short_sums[1])
     total = Bounds(start.low + middle - slack, start.high + middle + slack)
     return _with_rounding(total, count + 1, mass, norm, is_exact, kind, leeway)
 

@@ -14,8 +14,8 @@ from ck_mlir.errors import VerificationError
 from ck_mlir.launch.recording import Launch, record
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.operands import is_scalar
+from ck_mlir.pipelines.program import Program
 from ck_mlir.signature import Role, Signature
-from ck_mlir.targets import Target
 from ck_mlir.verification import samples
 from ck_mlir.verification.oracle import Data, Inputs, Oracle, Piece, Run
 from ck_mlir.verification.registry import oracle_for
@@ -58,7 +58,7 @@ class Checker:
         self._oracle = oracle_for(truth) if isinstance(truth, Op) else truth
         extents = extents or [samples.sizes_of(signature, group) for group in inputs]
         self._outs = [samples.outputs(signature, group, random, self._oracle.reads_outputs) for group in extents]
-        self._kept: dict[int, list[Piece]] = {}
+        self._kept: dict[tuple[int, bool], list[Piece]] = {}
 
     def call(self) -> tuple[Sequence[Any], Any]:
         """The arguments of a call, and its `out=`: None, or a fresh copy of what it is to add to."""
@@ -82,18 +82,20 @@ class Checker:
             suffix = f" of group {number}" * self._signature.grouped
             comparisons = [_Comparison(p.name, x) for p, x in zip(self._signature.outputs, results, strict=True)]
             with np.errstate(all="ignore"):
-                for piece in self._bounds(number % len(self._inputs), results, kernel._program.target, keep):
+                for piece in self._bounds(number % len(self._inputs), results, kernel._program, keep):
                     comparisons[piece.result].hold_to(piece)
             max_error = max([max_error, *(x.conclude(suffix, device) for x in comparisons)])
         return Verification(device, sum(x.size for results in outputs for x in results), max_error, tuple(launches))
 
-    def _bounds(self, group: int, results: Sequence[np.ndarray], target: Target, keep: bool) -> Iterable[Piece]:
-        if group in self._kept:
-            return self._kept[group]
+    def _bounds(self, group: int, results: Sequence[np.ndarray], program: Program, keep: bool) -> Iterable[Piece]:
+        is_short = any(x.mma and x.mma.sums_shortly for entry in program.entries for x in entry.dispatches)
+        if (group, is_short) in self._kept:
+            return self._kept[group, is_short]
         outs = zip(self._signature.outputs, self._outs[group], strict=True)
         olds = [x if p.role is Role.ACCUMULATE or self._oracle.reads_outputs else None for p, x in outs]
-        bounds = self._oracle.bounds(Run(self._inputs[group], olds, [x.shape for x in results], self._data, target))
-        return self._kept.setdefault(group, list(bounds)) if keep else bounds
+        run = Run(self._inputs[group], olds, [x.shape for x in results], self._data, program.target, is_short)
+        bounds = self._oracle.bounds(run)
+        return self._kept.setdefault((group, is_short), list(bounds)) if keep else bounds
 
 
 @dataclass

@@ -9,6 +9,7 @@ import numpy as np
 from ck_mlir.errors import OperandError
 from ck_mlir.interpreter import Bounds, Leeway, interpret, program
 from ck_mlir.signature import Role, Signature
+from ck_mlir.targets import SHORT_SUM, SHORT_SUM_BITS
 from ck_mlir.verification import pieces
 from ck_mlir.verification.intervals import Interval
 from ck_mlir.verification.oracle import Data, Inputs, Oracle, Piece, Recipe, Run
@@ -57,7 +58,8 @@ class LinalgOracle(Oracle[str]):
         inputs, olds = iter(run.inputs), iter(run.olds)
         arguments = [next(inputs) if p.role is Role.INPUT else next(olds) for p in self._parameters]
         flushed = _CPU_FLUSHES if run.target.family == "cpu" else frozenset(x.name for x in run.target.mma_flushes)
-        results = interpret(self.op, arguments, Leeway(flushed, run.target.sums_exactly))
+        short_sums = (SHORT_SUM, SHORT_SUM_BITS) if run.sums_shortly else None
+        results = interpret(self.op, arguments, Leeway(flushed, run.target.sums_exactly, short_sums))
         if run.data is not Data.WHOLE and any(map(np.prod, run.shapes)) and all(map(_says_nothing, results)):
             raise OperandError(
                 "on these inputs the linalg leaves every element of its results undefined or unbounded, so a check "

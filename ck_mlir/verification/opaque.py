@@ -60,4 +60,4 @@ def _margin(parts: list[np.ndarray], dtype: DType, run: Run) -> Callable[[np.nda
     accumulator = f64 if dtype is f64 else f32
     if is_whole:  # its sums were exact, and only a few operations can have rounded
         return lambda value: 16 * roundoff(accumulator) * (np.abs(value) + swing) + stray(terms, 9, run.target)
-    return lambda value: random_order_error(terms, np.abs(value), swing, accumulator)
+    return lambda value: random_order_error(terms, np.abs(value), swing, accumulator, run.sums_shortly)

@@ -34,6 +34,7 @@ class Run:
     shapes: Sequence[tuple[int, ...]]  # of the results
     data: Data
     target: Target
+    sums_shortly: bool = False  # whether the kernel has a matrix instruction that does
 
     @property
     def old(self) -> np.ndarray | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,9 @@ class ProductOracle(Oracle[Product]):
         whole_rows = out_axes[-1:] if row_reductions(op) else ()
         cuts = pieces.cuts(tensors, {*a_axes, *b_axes} - {"", *whole_rows})
         for kept in pieces.spans({label: x for label, x in cuts.items() if label in out_axes}):
-            sums = SumOfProducts(op._product, op._terms(a_shape), op._accumulator, run.data, run.target)
+            sums = SumOfProducts(
+                op._product, op._terms(a_shape), op._accumulator, run.data, run.target, run.sums_shortly
+            )
             for summed in pieces.spans({label: x for label, x in cuts.items() if label not in out_axes}):
                 a_part, b_part = (pieces.region(axes, kept | summed) for axes in (a_axes, b_axes))
                 sums.add(_factor(op._a, a, a_part, run), _factor(op._b, b, b_part, run))
@@ -70,7 +71,7 @@ def _factor(operand: Operand, inputs: Inputs, where: pieces.Region, run: Run) ->
         unscaled = Factor.of(data, stored_type(operand), run.target)
         values, lost = unscaled.values * scales, 0 if unscaled.slack is None else unscaled.slack * np.abs(scales)
         slack = np.nan_to_num(lost) + scaling_error(values, scales)
-        return replace(unscaled, values=values, slack=slack if np.any(slack) else None)
+        return Factor(values, slack if np.any(slack) else None, unscaled.least_normal * np.abs(scales))
     x, *_ = parts = _parts(inputs, operand.inputs, where)
     if operand.function:
         value = convert(evaluate(operand.function, parts), operand.function.dtype, operand.dtype)

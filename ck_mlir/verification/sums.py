@@ -11,12 +11,14 @@ import ml_dtypes
 import numpy as np
 
 from ck_mlir.dtypes import DType
-from ck_mlir.targets import Target
+from ck_mlir.targets import SHORT_SUM, SHORT_SUM_BITS, Target
 from ck_mlir.verification.intervals import Interval, roundoff, summation_error, wrap
 from ck_mlir.verification.oracle import Data
 
 LONG_SUM = 4096  # beyond this many terms, the tolerance on random data nears the size of a small one
 _ALIGNED_PRODUCTS = 16  # a matrix instruction may cut each of this many products to the last bit of the largest
+_SHORT_UNIT = 2.0**-SHORT_SUM_BITS
+_SHORT_CUTS = SHORT_SUM // 32 * 34  # each instruction cuts its 32 products, the sum so far, and its result
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Factor:
 
     values: np.ndarray
     slack: np.ndarray | None
+    least_normal: Any = 0  # of an fp8 type, whose subnormal numbers are aligned as if they were this large
 
     @classmethod
     def of(cls, x: Interval, dtype: DType, target: Target) -> Factor:
@@ -32,7 +35,11 @@ class Factor:
         values, slack = (x.low, 0) if is_known else ((x.low + x.high) / 2, np.nan_to_num((x.high - x.low) / 2))
         values = values if dtype.is_float else wrap(values, dtype)
         slack = slack + flushed(values, dtype, target)
-        return cls(values, slack if np.any(slack) else None)
+        return cls(values, slack if np.any(slack) else None, _tiny(dtype) if dtype.is_fp8 else 0)
+
+    @property
+    def aligned_sizes(self) -> np.ndarray:
+        return np.where(self.values == 0, 0, np.maximum(np.abs(self.values), self.least_normal))
 
 
 def flushed(values: np.ndarray, dtype: DType, target: Target) -> Any:
@@ -51,6 +58,8 @@ class SumOfProducts:
     accumulator: DType
     data: Data
     target: Target
+    sums_shortly: bool = False
+    _aligned_sizes: Any = field(default=0, init=False)  # for short sums of given data
     _total: Any = field(default=0, init=False)
     _sizes: Any = field(default=0, init=False)  # the sum of the terms' magnitudes for given data, else of their squares
     _slack: Any = field(default=0, init=False)
@@ -62,6 +71,8 @@ class SumOfProducts:
         self._total += self.product(x, y)
         if self.accumulator.is_float:
             self._sizes += self.product(np.abs(x), np.abs(y)) if self.data is Data.GIVEN else self.product(x * x, y * y)
+        if self.sums_shortly and self.data is Data.GIVEN:
+            self._aligned_sizes += self.product(a.aligned_sizes, b.aligned_sizes)
         if self.accumulator.is_float and self.data is Data.WHOLE:
             self._quantum = min(self._quantum, quantum(x) * quantum(y))
             self._largest_term = max(self._largest_term, np.abs(x).max(initial=0) * np.abs(y).max(initial=0))
@@ -89,21 +100,25 @@ class SumOfProducts:
 
     def _in_any_order(self) -> Any:
         rounding = self.terms * self._partial_sums() + min(self.terms, _ALIGNED_PRODUCTS) * self._sizes
-        return roundoff(self.accumulator) * rounding + (self._sizes > 0) * self.terms * _tiny(self.accumulator)
+        short = _SHORT_UNIT * _SHORT_CUTS * self._aligned_sizes
+        return short + roundoff(self.accumulator) * rounding + (self._sizes > 0) * self.terms * _tiny(self.accumulator)
 
     def _in_random_order(self) -> Any:
         size, swing = np.abs(self._total), 4 * np.sqrt(self._sizes)
-        margin = random_order_error(self.terms, size, swing, self.accumulator)
+        margin = random_order_error(self.terms, size, swing, self.accumulator, self.sums_shortly)
         if self.data is not Data.WHOLE:
             return margin
         is_exact = fits(size + 2 * swing, self._quantum, self.accumulator) & (self._slack == 0)
+        if self.sums_shortly:
+            is_exact &= np.minimum(size + 2 * swing, SHORT_SUM * self._largest_term) * _SHORT_UNIT <= self._quantum
         return np.where(is_exact, np.minimum(margin, stray(self.terms, self._largest_term, self.target)), margin)
 
 
-def random_order_error(terms: int, size: Any, swing: Any, accumulator: DType) -> Any:
+def random_order_error(terms: int, size: Any, swing: Any, accumulator: DType, sums_shortly: bool = False) -> Any:
     """Of a sum of this size, whose partial sums stay within `swing` of a straight line to it."""
     swaying = roundoff(accumulator) * (4 * math.sqrt(terms) + terms / 8)
-    return summation_error(terms, accumulator) * size + swaying * swing
+    short = _SHORT_UNIT * (SHORT_SUM / 2 * size + 8 * swing) if sums_shortly else 0
+    return summation_error(terms, accumulator) * size + swaying * swing + short
 
 
 def stray(terms: int, largest_term: float, target: Target) -> float:

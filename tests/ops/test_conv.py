@@ -105,8 +105,8 @@ def test_the_reference_agrees_with_torch(seed):
 @pytest.mark.parametrize("direction", DIRECTIONS[1:])
 def test_types_backward(device, direction, dtype):
     problem = Problem("NHWGC", 2, 2, 16, 16, (6, 5), (3, 2), dtype, padding=1)
-    schedule = "pipeline=iree" if is_hopper(device) and dtype in (f32, i8) else None
-    problem.check(direction, device=device, schedule=schedule)
+    on_hopper = "pipeline=iree" if dtype is f32 else "mma=64x64x16" if dtype in OCP else None
+    problem.check(direction, device=device, schedule=on_hopper if is_hopper(device) else None)
 
 
 @pytest.mark.parametrize(

@@ -105,9 +105,10 @@ def _types():
 @pytest.mark.parametrize(("a_type", "b_type", "out_type"), _types(), ids=lambda t: np.dtype(t).name)
 def test_types(device, a_type, b_type, out_type):
     a, b = random(40, 144, dtype=a_type), random(144, 48, dtype=b_type)
-    on_iree = is_hopper(device) and a_type in (f32, f64, i8)
+    # Hopper's own fp8 instruction is less exact, and has tests of its own.
+    on_hopper = "pipeline=iree" if a_type in (f32, f64) else "mma=64x64x16" if a_type in OCP else None
     with ck.record() as launches:
-        e = ck.gemm(a, b, out_dtype=out_type, device=device, schedule="pipeline=iree" if on_iree else None)
+        e = ck.gemm(a, b, out_dtype=out_type, device=device, schedule=on_hopper if is_hopper(device) else None)
     assert e.dtype == out_type
     assert_close(e, np.matmul(*wide(a, b)), 144)
     assert not is_emulated(device) or launches[0].mma_count > 0
@@ -139,9 +140,9 @@ def test_floats_saturate_at_the_ends_of_i32(device):
 
 def test_int8_wraps_unless_the_epilogue_saturates(device):
     a, b = random(32, 64, dtype=i8), random(64, 32, dtype=i8)
-    exact, schedule = np.matmul(*wide(a, b)), "pipeline=iree" if is_hopper(device) else None
-    assert_close(ck.gemm(a, b, device=device, schedule=schedule), exact, 64)
-    e = ck.gemm(a, b, 2**-8, epilogue=lambda c, s: ck.clip(ck.rint(c * s), -128, 127), device=device, schedule=schedule)
+    exact = np.matmul(*wide(a, b))
+    assert_close(ck.gemm(a, b, device=device), exact, 64)
+    e = ck.gemm(a, b, 2**-8, epilogue=lambda c, s: ck.clip(ck.rint(c * s), -128, 127), device=device)
     assert_close(e, np.clip(np.rint(exact / 256), -128, 127), 64)
     assert (abs(exact / 256) > 128).any()
 

@@ -64,7 +64,8 @@ def draw_view(draw, values, filler=np.nan):
 
 def usable_types(target):
     if target == "sm_90a":
-        return [pair for pair in TYPES if pair[0] not in (f32, f64, i8) and pair != (f16, bf16)]
+        # Two 8-bit types need other tiles and data, which test_hopper_properties.py has.
+        return [pair for pair in TYPES if pair[0] not in (f32, f64, i8) and pair not in (OCP, (f16, bf16))]
     return [pair for pair in TYPES if target != "gfx908" or f64 not in pair]
 
 

@@ -80,9 +80,13 @@ SCHEDULES = {
     (
         "sm_90a",
         "block=256x128x32,waves=2x2,mma=32x32x8",
-    ): "counts warpgroups, and the limit is 2. Try block=(128, 256, 64)",
+    ): "counts warpgroups, and the limit is 2. Try block=(128, 128, 128)",
     ("sm_90a", "block=128x256x64,stages=6"): "sm_90a has 232448. Try stages=4.",
-    ("sm_90a", "block=64x32x64"): "B is contiguous in N",
+    ("sm_90a", "block=64x64x64,waves=1x2"): "B is contiguous in N",
+    ("sm_90a", "block=96x96x64"): "a multiple of 64 along M or N",
+    ("sm_90a", "block=256x256x64"): "needs 256 accumulator registers per thread; the limit is 192",
+    ("sm_90a", "cluster=2x2"): "has too many workgroups",
+    ("gfx942", "cluster=2x1"): "cluster=(2, 1) is for Hopper",
     ("cpu", "pipeline=tiled"): "no main loop for the CPU",
 }
 

@@ -9,7 +9,7 @@ import ck_mlir as ck
 from ck_mlir.targets import TARGETS
 
 
-def impostor(op, function, chip="gfx942"):
+def impostor(op, function, chip="gfx942", mma=None):
     """It claims to be `op`. `function` gets f32 or i64 inputs; its results are rounded as a kernel's are."""
     signature = op._signature
 
@@ -29,14 +29,14 @@ def impostor(op, function, chip="gfx942"):
             return [one([x[i] if isinstance(x, list) else x for x in arguments], out and out[i]) for i in groups]
 
     kernel = object.__new__(ck.Kernel)
-    entries = (SimpleNamespace(multiples={}),)
+    entries = (SimpleNamespace(multiples={}, regions=(), dispatches=[SimpleNamespace(mma=mma)]),)
     kernel._op, kernel._run = op, run
     kernel._program = SimpleNamespace(signature=signature, target=TARGETS[chip], entries=entries)
     return kernel
 
 
-def verify(op, function, *arguments, chip="gfx942", **options):
-    return ck.verify(impostor(op, function, chip), *arguments, device="cpu", **options)
+def verify(op, function, *arguments, chip="gfx942", mma=None, **options):
+    return ck.verify(impostor(op, function, chip, mma), *arguments, device="cpu", **options)
 
 
 def _widened(x, parameter):
@@ -64,6 +64,28 @@ def truncating(a, b, run=8):
         exact = total + a[:, k : k + run].astype(np.float64) @ b[k : k + run]
         total = exact.astype(np.float32)
         total = np.where(np.abs(total) > np.abs(exact), np.nextafter(total, np.float32(0)), total)
+    return total
+
+
+def fp8_wgmma(a, b, promote=128):
+    """One that cuts 32 products and the sum so far to 13 bits after the largest's first, and then cuts their sum.
+
+    After `promote` terms the sum is added to one in f32.
+    """
+
+    def cut(x, exponent):
+        return np.trunc(x * 2.0 ** (13 - exponent)) * 2.0 ** (exponent - 13)
+
+    a, b = a.T.astype(np.float64)[:, :, None], b.astype(np.float64)[:, None, :]
+    exponents = np.where(a * b == 0, -400, np.maximum(_exponent(a), -6) + np.maximum(_exponent(b), -6))
+    total = np.zeros(exponents.shape[1:], np.float32)
+    for first in range(0, len(a), promote):
+        partial = np.zeros(total.shape)
+        for k in (slice(k, k + 32) for k in range(first, min(first + promote, len(a)), 32)):
+            largest = np.maximum(exponents[k].max(axis=0), _exponent(partial))
+            partial = cut(partial, largest) + cut(a[k] * b[k], largest).sum(axis=0)
+            partial = cut(partial, _exponent(partial))
+        total += partial.astype(np.float32)
     return total
 
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from verification.impostors import attention, changed, in_order, rdna3, truncating, verify
+from verification.impostors import attention, changed, fp8_wgmma, in_order, rdna3, truncating, verify
 
 import ck_mlir as ck
-from support import bf16, f16, f32, i8, random, shaped
+from ck_mlir.targets import TARGETS
+from support import OCP, bf16, f16, f32, i8, random, shaped
 
 K = 2048
+FP8_WGMMA = {"chip": "sm_90a", "mma": next(x for x in TARGETS["sm_90a"].mmas if x.sums_shortly)}
 
 
 def constant(value):
@@ -56,6 +58,21 @@ def test_every_run_of_our_own(hardware, k, seed):
         chip=chip,
         seed=seed,
     )
+
+
+@pytest.mark.parametrize("data", DATA)
+def test_any_data_in_short_sums(data):
+    a, b = (np.clip(x, -448, 448).astype(OCP[0]) for x in DATA[data]())
+    verify(ck.Gemm.like(a, b.T, out_dtype=f32), fp8_wgmma, a, b.T, **FP8_WGMMA)
+
+
+def test_short_sums_are_allowed_only_to_their_instruction_and_hide_no_product():
+    op = ck.Gemm.like(shaped(8, 5000, dtype=OCP[0]), shaped(5000, 16, dtype=OCP[0]), out_dtype=f32)
+    verify(op, fp8_wgmma, **FP8_WGMMA)
+    with pytest.raises(ck.VerificationError):
+        verify(ck.Gemm.like(shaped(8, 256, dtype=OCP[0]), shaped(256, 16, dtype=OCP[0]), out_dtype=f32), fp8_wgmma)
+    with pytest.raises(ck.VerificationError):
+        verify(op, lambda a, b: fp8_wgmma(a[:, 1:], b[1:]), **FP8_WGMMA)
 
 
 @pytest.mark.parametrize("out_dtype", [f32, np.int32])

@@ -37,7 +37,7 @@ class TileOperand:
 
 class Tiling:
     def __init__(self, problem: GemmView, block: tuple[int, int, int], grouped: bool) -> None:
-        self.problem, self._grouped = problem, grouped
+        self.problem, self.is_grouped = problem, grouped
         self.block = dict(zip((M, N, K), block, strict=True))
         self.counts = {axis: maximum(ceil_div(problem.extents[axis], size), 1) for axis, size in self.block.items()}
         self.steps = self.counts[K]
@@ -70,7 +70,7 @@ class Tiling:
     def locate(self, kernel: KernelBuilder, tile: Index) -> Point:
         """The first batch, row and column of a tile."""
         settle, rows, columns = kernel.builder.settle, self.counts[M], self.counts[N]
-        if self._grouped:
+        if self.is_grouped:
             tile = groups.enter_group(kernel, tile)
         batch = index(0) if self.problem.extents[BATCH] == 1 else tile // (rows * columns)
         tile = settle(tile - batch * rows * columns, (rows * columns).high - 1)

@@ -232,7 +232,8 @@ def test_a_kernel_of_the_first_format_is_not_launched_past_hips_limit(tmp_path):
 @needs_nvcc
 def test_hopper_asks_for_its_shared_memory(tmp_path):
     x = shaped(1024, 1024)
-    header = Header(uncompiled(ck.Gemm.like(x, x, out_dtype=f32), "sm_90a", "split_k=1"), tmp_path)
+    header = Header(uncompiled(ck.Gemm.like(x, x, out_dtype=f32), "sm_90a", "split_k=1,copy=tma"), tmp_path)
     ((dispatch,),) = (entry.dispatches for entry in header.program.entries)
     assert header.launch({"a": A, "b": B, "out": OUT}) == 0
     assert header.launches[0].lds_bytes == dispatch.lds_bytes > 48 * 1024
+    assert header.launches[0].parameters[-1] == WORKSPACE  # for its tensor maps

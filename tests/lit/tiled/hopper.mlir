@@ -1,4 +1,5 @@
-// RUN: ck-mlir opt %S/../matmul.inc --target sm_90a --schedule block=128x256x64 --stop-after kernel | FileCheck %s
+// RUN: ck-mlir opt %S/../matmul.inc --target sm_90a --schedule block=128x256x64,copy=threads --stop-after kernel | FileCheck %s
+// RUN: ck-mlir opt %S/../matmul.inc --target sm_90a --schedule block=128x256x64,cluster=2x1 --stop-after kernel | FileCheck %s --check-prefix TMA
 
 // CHECK: arch = "sm_90a"
 // CHECK: workgroup_size = [384, 1, 1] subgroup_size = 32
@@ -10,3 +11,13 @@
 // CHECK: setmaxnreg.dec
 // CHECK-COUNT-24: cp.async.cg.shared.global
 // CHECK: cp.async.mbarrier.arrive.noinc
+
+// TMA: "nvvm.cluster_dim", "2,1,1"
+// TMA-COUNT-3: tensormap.cp_fenceproxy
+// TMA: barrier.cluster.wait
+// TMA: mbarrier.arrive.shared::cluster
+// TMA: cp.async.bulk.tensor.2d.global.shared::cta
+// TMA: setmaxnreg.dec
+// TMA: mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], 49152;
+// TMA: multicast::cluster
+// TMA-NOT: cp.async.cg

@@ -51,13 +51,12 @@ def test_the_bits_do_not_depend_on_the_order_of_workgroups(device, schedule):
 
 @pytest.mark.parametrize("dtype", [f32, f64, i8, FNUZ[0], OCP[0]], ids=lambda t: np.dtype(t).name)
 def test_stream_k_for_every_type_runs_the_epilogue_once(device, dtype):
-    if is_hopper(device) and dtype in (f32, f64, i8):
+    if is_hopper(device) and dtype in (f32, f64):
         pytest.skip("these take the iree pipeline on Hopper, which has no Stream-K")
     a, b = random(100, 320, dtype=dtype), random(72, 320, dtype=dtype).T
     out_dtype = {i8: np.int32, f64: f64}.get(dtype, f32)
-    e = ck.gemm(
-        a, b, epilogue=lambda c: abs(c) + 1, out_dtype=out_dtype, device=device, schedule="block=64x64x64,stream_k=3"
-    )
+    schedule = f"block=64x64x{128 if is_hopper(device) and dtype is i8 else 64},stream_k=3"
+    e = ck.gemm(a, b, epilogue=lambda c: abs(c) + 1, out_dtype=out_dtype, device=device, schedule=schedule)
     assert_close(e, abs(np.matmul(*wide(a, b))) + 1, 320)
 
 

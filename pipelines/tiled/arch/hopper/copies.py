@@ -11,6 +11,8 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.copy import Copy, OperandBuffer, RegisterCopy
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
+from ck_mlir.pipelines.tiled.arch.hopper.slabs import SWIZZLE_BYTES, Slabs
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -18,21 +20,26 @@ from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
 from ck_mlir.pipelines.tiled.lang.view import Point, access_length
-from ck_mlir.symbolic import Index, Varies, index
+from ck_mlir.symbolic import Index, Varies, index, within
 from ck_mlir.targets import Target
 
-LINE_BYTES, LINE = 128, 64  # a line of the swizzle, in bytes and in elements
-SWIZZLE_BYTES = 8 * LINE_BYTES  # after which the pattern repeats
+LINE = 64  # the 16-bit elements in a line
 _SMALLEST_COPY = 4
-_TOGETHER = 4  # rounds that a thread has in flight where each takes several instructions
+_TOGETHER = 4  # runs that a thread has in flight where each takes several instructions
+_TRANSPOSED_DEPTH = 8  # the k of a block that a thread transposes
+
+
+def _must_transpose(operand: TileOperand) -> bool:
+    """wgmma itself transposes only 16-bit types."""
+    return operand.contiguous != K and operand.dtype.size != 2
 
 
 class WgmmaCopy(Copy):
-    """The tile is slabs of lines. A line runs along the operand's contiguous axis, so wgmma does any transposing."""
+    """The tile is slabs of lines. A line runs along the operand's contiguous axis, if wgmma can transpose it."""
 
     @property
     def is_k_major(self) -> bool:
-        return self.operand.contiguous == K
+        return self.slabs.along == K
 
     @property
     def is_wide(self) -> bool:
@@ -44,52 +51,84 @@ class WgmmaCopy(Copy):
         """Whether a thread's rounds lie at constant distances, with no masks, and so share one address."""
         return False
 
-    @property
-    def _across(self) -> str:
-        return self.operand.axis if self.is_k_major else K
+    @cached_property
+    def slabs(self) -> Slabs:
+        operand = self.operand
+        if operand.contiguous == K or _must_transpose(operand):
+            return Slabs(K, self.depth, operand.axis, operand.rows, operand.dtype)
+        return Slabs(operand.axis, operand.rows, K, self.depth, operand.dtype)
 
     @property
-    def _lines(self) -> int:
-        """In one slab."""
-        return self.operand.rows if self.is_k_major else self.depth
+    def bytes(self) -> int:
+        return self.slabs.bytes
+
+    @property
+    def rounds(self) -> int:
+        return -(-self.layout.thread_count // self.threads)
 
     @cached_property
     def layout(self) -> Layout:
-        along, slabs = self.operand.contiguous, self.operand.rows * self.depth // (self._lines * LINE)
-        slab = Layout.in_memory_order({along: LINE, self._across: self._lines}, self.vector_width)
-        return slab.across_threads(along, slabs)
-
-    def _address(self, place: Place) -> Index:
-        along, across = place[self.operand.contiguous], place[self._across]
-        line, chunk = (along // LINE * self._lines + across).recombined(), along % LINE // self.vector_width
-        return line * LINE_BYTES + (chunk ^ across % 8) * WIDEST
+        slabs, width = self.slabs, self.vector_width
+        if _must_transpose(self.operand):
+            axis, blocks = self.operand.axis, self.operand.rows // width
+            layout = Layout().in_registers(axis, width).in_registers(K, _TRANSPOSED_DEPTH)
+            # More lanes abreast would load longer runs, but write to the same banks.
+            layout = layout.across_threads(axis, abreast := math.gcd(blocks, 4))
+            return layout.across_threads(K, self.depth // _TRANSPOSED_DEPTH).across_threads(axis, blocks // abreast)
+        slab = Layout.in_memory_order({slabs.along: slabs.line, slabs.across: slabs.lines}, width)
+        return slab.across_threads(slabs.along, slabs.count)
 
     def buffer(self, kernel: KernelBuilder, lds: Lds, start: int, fragment: Layout | None = None) -> OperandBuffer:
         """wgmma reads it by itself, and fixes the swizzle."""
-        return self._buffer(kernel, lds, start, self._address, self.operand.contiguous)
+        return self._buffer(kernel, lds, start, self.slabs.address, self.slabs.along)
 
     def fill(self, buffer: OperandBuffer, origin: Point, step: Index) -> None:
         """All rounds of a step's tile."""
+        builder = buffer.kernel.builder
 
         def move(rounds: list[Index]) -> None:
             for round_, fetched in [(x, self.fetch(buffer, origin, step, x)) for x in rounds]:
-                self.stage(buffer, origin, step, round_, fetched)
+                with builder.when(within(self._number(buffer, round_), self.layout.thread_count)):
+                    self.stage(buffer, origin, step, round_, fetched)
 
         if self.is_wide:
             move(list(map(index, range(self.rounds))))
             return
-        together = math.gcd(self.rounds, _TOGETHER)
-        with buffer.kernel.builder.loop(0, self.rounds // together, varies=Varies.STEP | Varies.THREAD) as loop:
+        together = 1 if _must_transpose(self.operand) else math.gcd(self.rounds, _TOGETHER)
+        with builder.loop(0, self.rounds // together, varies=Varies.STEP | Varies.THREAD) as loop:
             move([loop.index * together + i for i in range(together)])
 
     def descriptor(self, buffer: OperandBuffer, corner: Place) -> Value:
         """By which wgmma finds the part of the tile that starts at `corner`."""
-        along, across, slab = corner[self.operand.contiguous], corner[self._across], self._lines * LINE_BYTES
-        within = along // LINE * slab + across * LINE_BYTES + along % LINE * self.operand.dtype.size
+        builder = buffer.kernel.builder
+        # In a cluster, the high bits of an address are the workgroup's rank.
+        base = arith.andi(builder.integer(buffer.lds.start // WIDEST), builder.integer(0x3FFF))
+        within_lds = (buffer.start + self.slabs.unswizzled(corner)) // WIDEST
         # Sizes count 16 bytes: between slabs at bit 16, between eights of lines at bit 32. Bit 62 is the swizzle.
-        low = (buffer.lds.start + buffer.start + within) // WIDEST + (slab // WIDEST << 16)
+        low = builder.bind(base, Varies.NEVER, 0x3FFF) + within_lds + (self.slabs.slab_bytes // WIDEST << 16)
         high = mlir.constant(1 << 62 | SWIZZLE_BYTES // WIDEST << 32, mlir.integer(64))
-        return arith.ori(arith.extui(high.type, buffer.kernel.builder.integer(low)), high)
+        return arith.ori(arith.extui(high.type, builder.integer(low)), high)
+
+
+class TmaCopy(WgmmaCopy):
+    """By TMA. One thread hands the whole tile to `TensorMaps.load`, so it has no rounds.
+
+    The kernel must build `tensor_map` first. That is why `best_copy` never answers with this kind.
+    """
+
+    @staticmethod
+    def obstacle(operand: TileOperand, target: Target) -> str | None:
+        return _plain_obstacle(operand) or _matrices(operand).obstacle()
+
+    @property
+    def rounds(self) -> int:
+        return 0
+
+    def tensor_map(self, sharers: int = 1) -> TensorMap:
+        return TensorMap(_matrices(self.operand), self.slabs, sharers)
+
+    def fetch(self, buffer: OperandBuffer, origin: Point, step: Index, round_: Index | int) -> list[Value]:
+        raise AssertionError("TMA moves whole tiles")
 
 
 class AsyncCopy(WgmmaCopy):
@@ -97,8 +136,9 @@ class AsyncCopy(WgmmaCopy):
 
     @staticmethod
     def obstacle(operand: TileOperand, target: Target) -> str | None:
-        if not isinstance(operand.node, Load):
-            return "is converted or computed on the way"
+        if reason := _plain_obstacle(operand):
+            return reason
+        assert isinstance(operand.node, Load)
         if operand.contiguous not in operand.node.offset.variables or _copy_bytes(operand) < _SMALLEST_COPY:
             return f"is not aligned to {_SMALLEST_COPY} bytes"
         return None
@@ -128,6 +168,18 @@ class AsyncCopy(WgmmaCopy):
 
 class WgmmaRegisterCopy(WgmmaCopy, RegisterCopy):
     """For the operands that cp.async cannot serve."""
+
+
+def _plain_obstacle(operand: TileOperand) -> str | None:
+    if not isinstance(operand.node, Load):
+        return "is converted or computed on the way"
+    return "must be transposed on the way" if _must_transpose(operand) else None
+
+
+def _matrices(operand: TileOperand) -> Matrices:
+    load, across = operand.node, operand.axis if operand.contiguous == K else K
+    assert isinstance(load, Load)
+    return Matrices(load.tensor, operand.dtype, load.offset, load.mask, operand.contiguous, across)
 
 
 def _copy_bytes(operand: TileOperand) -> int:

@@ -9,7 +9,8 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
 from ck_mlir import mlir
-from ck_mlir.mlir import Value
+from ck_mlir.dtypes import accumulator_for, bf8_ocp, bf16, f16, fp8_ocp, i8
+from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled.arch.matrix import MatrixInstruction
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.lang import vectors
@@ -18,6 +19,7 @@ from ck_mlir.targets import Mma
 
 WARP, WARPGROUP = 32, 128
 WARP_ROWS = 16  # of either instruction's result
+_TYPES = {f16: "f16", bf16: "bf16", fp8_ocp: "e4m3", bf8_ocp: "e5m2", i8: "s8"}
 
 
 def _accumulator(mma: Mma, columns: str, rows: str) -> Layout:
@@ -59,31 +61,41 @@ class Wgmma:
     def accumulator(self, columns: str, rows: str) -> Layout:
         return _accumulator(self.mma, columns, rows)
 
-    def zeros(self) -> Value:
-        return llvm.mlir_zero(llvm.StructType.get_literal([ir.F32Type.get()] * (self.mma.n // 2)))
+    @property
+    def _element(self) -> Type:
+        return mlir.element(accumulator_for(self.mma.a, self.mma.b))
 
-    def issue(self, descriptors: Sequence[Value], k_major: Sequence[bool], accumulator: Value) -> Value:
+    def zeros(self) -> Value:
+        return llvm.mlir_zero(self._struct)
+
+    @property
+    def _struct(self) -> Type:
+        return llvm.StructType.get_literal([self._element] * (self.mma.n // 2))
+
+    def issue(self, descriptors: Sequence[Value], k_major: Sequence[bool], accumulator: Value | None) -> Value:
+        """With no accumulator it starts a new sum."""
         mma = self.mma
         settings = {
             "shape": f"#nvvm.shape<m = {mma.m}, n = {mma.n}, k = {mma.k}>",
-            "typeA": f"#nvvm.wgmma_type<{mma.a}>",
-            "typeB": f"#nvvm.wgmma_type<{mma.b}>",
-            "typeD": "#nvvm.wgmma_type<f32>",
+            "typeA": f"#nvvm.wgmma_type<{_TYPES[mma.a]}>",
+            "typeB": f"#nvvm.wgmma_type<{_TYPES[mma.b]}>",
+            "typeD": f"#nvvm.wgmma_type<{'f32' if mma.a.is_float else 's32'}>",
             "scaleA": "#nvvm.wgmma_scale_in<one>",
             "scaleB": "#nvvm.wgmma_scale_in<one>",
-            "scaleD": "#nvvm.wgmma_scale_out<one>",
+            "scaleD": f"#nvvm.wgmma_scale_out<{'zero' if accumulator is None else 'one'}>",
             "layoutA": f"#nvvm.mma_layout<{'row' if k_major[0] else 'col'}>",
             "layoutB": f"#nvvm.mma_layout<{'col' if k_major[1] else 'row'}>",
         }
         attributes = {name: mlir.attribute(text) for name, text in settings.items()}
-        return mlir.create("nvvm.wgmma.mma_async", accumulator.type, accumulator, *descriptors, **attributes)
+        before = llvm.mlir_undef(self._struct) if accumulator is None else accumulator
+        return mlir.create("nvvm.wgmma.mma_async", self._struct, before, *descriptors, **attributes)
 
     def finished(self, accumulators: Sequence[Value]) -> list[Value]:
         """Wait for all wgmmas, and give the registers in pairs. Each is pinned, so no read moves above the wait."""
         nvvm.wgmma_wait_group_sync_aligned(0)
-        f32 = ir.F32Type.get()
+        element, constraints = self._element, "=f,0" if self.mma.a.is_float else "=r,0"
         registers = [
-            llvm.inline_asm(f32, [llvm.extractvalue(f32, x, [i])], "", "=f,0", has_side_effects=True)
+            llvm.inline_asm(element, [llvm.extractvalue(element, x, [i])], "", constraints, has_side_effects=True)
             for x in accumulators
             for i in range(self.mma.n // 2)
         ]

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from iree.compiler.dialects import llvm
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from iree.compiler.dialects import arith, llvm
+
+from ck_mlir import mlir
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.lang.builder import Builder
+from ck_mlir.symbolic import Varies, within
 
-_CONSTRAINTS = {"i32": "r", "i64": "l", "!llvm.ptr<1>": "l"}
+_CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "!llvm.ptr<1>": "l"}
 
 
 def instruction(text: str, *operands: Value) -> None:
     constraints = ",".join([*(_CONSTRAINTS[str(x.type)] for x in operands), "~{memory}"])
     llvm.inline_asm(None, list(operands), text, constraints, has_side_effects=True)
+
+
+@contextmanager
+def elected(builder: Builder) -> Iterator[None]:
+    """The body runs in one lane of the warp, the same each time. All its lanes must come here together."""
+    is_chosen = mlir.create("nvvm.elect.sync", mlir.integer(1))
+    with builder.when(within(1 - builder.bind(arith.extui(mlir.integer(32), is_chosen), Varies.THREAD, 1), 1)):
+        yield
 
 
 def wait(barrier: Value, parity: Value) -> None:
@@ -31,6 +45,25 @@ def arrive_if(barrier: Value, condition: Value) -> None:
     """Without a branch, which would make ptxas serialize the wgmmas around it."""
     text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; @p mbarrier.arrive.shared::cta.b64 _, [$0]; }"
     instruction(text, barrier, condition)
+
+
+def arrive_in_cluster_if(barrier: Value, rank: Value, condition: Value) -> None:
+    """At that workgroup's barrier."""
+    text = (
+        "{ .reg .pred p; .reg .b32 theirs; setp.ne.u32 p, $2, 0; @p mapa.shared::cluster.u32 theirs, $0, $1; "
+        "@p mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
+    )
+    instruction(text, barrier, rank, condition)
+
+
+def commit_stores() -> None:
+    """Close a group of this thread's TMA stores."""
+    instruction("cp.async.bulk.commit_group;")
+
+
+def wait_for_stores(pending: int) -> None:
+    """Until all but the latest so many groups have been read from shared memory."""
+    instruction(f"cp.async.bulk.wait_group.read {pending};")
 
 
 def copy(destination: Value, source: Value, size: int, valid: Value | None) -> None:

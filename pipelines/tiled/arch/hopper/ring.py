@@ -23,19 +23,34 @@ class Ring:
     ahead.
     """
 
-    def __init__(self, kernel: KernelBuilder, lds: Lds, stages: int, barriers: int) -> None:
-        """The barriers begin at that byte of `lds`."""
+    def __init__(self, kernel: KernelBuilder, lds: Lds, stages: int, barriers: int, sharers: int = 1) -> None:
+        """The barriers begin at that byte of `lds`. `sharers` is the cluster's size, if producers fill all its rings.
+
+        Make it before the kernel's first branch, or its position stays in local memory.
+        """
+        self._sharers = sharers
         self._kernel, self._builder, self._stages = kernel, kernel.builder, stages
         self._barriers = lds.start + barriers
         self._position = Cell(kernel.builder, 0)
 
     def start(self, producer_threads: int, consumer_warps: int) -> None:
-        """All threads call this once, before they part ways."""
-        stage = self._kernel.thread
+        """All threads call this once, before they part ways. A thread that calls `expect` counts as one more."""
+        stage, releases = self._kernel.thread, consumer_warps * self._sharers
         with self._builder.when(within(stage, self._stages)):
             ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {producer_threads};", self._full(stage))
-            ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {consumer_warps};", self._free(stage))
+            ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {releases};", self._free(stage))
+            ptx.instruction("fence.mbarrier_init.release.cluster;")
+        if self._sharers > 1:
+            ptx.instruction("barrier.cluster.arrive.relaxed.aligned;")
         self._kernel.barrier()
+        if self._sharers > 1:
+            ptx.instruction("barrier.cluster.wait.aligned;")
+
+    def finish(self) -> None:
+        """A producer calls this last. A workgroup must not end while others may still signal its barriers."""
+        if self._sharers > 1:
+            with self.steps(index(self._stages)) as (_, position):
+                self.wait_until_free(position)
 
     @contextmanager
     def steps(self, count: Index, carry: Sequence[Value] = ()) -> Iterator[tuple[Loop, Index]]:
@@ -57,6 +72,11 @@ class Ring:
     def wait_until_free(self, position: Index) -> None:
         ptx.wait(self._free(position), self._builder.integer((position // self._stages + 1) % 2))
 
+    def expect(self, position: Index, size: int) -> Value:
+        """In place of `mark_full`, for the one thread that starts TMA loads of so many bytes. Gives their barrier."""
+        ptx.instruction(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self._full(position))
+        return self._full(position)
+
     def mark_full(self, position: Index, has_stored: bool) -> None:
         """It counts once this thread's asynchronous copies have landed. `has_stored`: it also wrote from registers."""
         # As in CUTLASS, the barrier alone orders asynchronous copies before a wgmma. Stores need a fence.
@@ -71,10 +91,14 @@ class Ring:
         ptx.wait(self._full(position), self._builder.integer(position // self._stages % 2))
 
     def release_before(self, position: Index, is_due: Index) -> None:
-        """Free the stage before `position`, unless `is_due` is 0. One lane speaks for its warp."""
-        is_first_lane = within(self._kernel.thread % self._kernel.target.wave_size, 1)
+        """Free the stage before `position`, unless `is_due` is 0. One lane speaks for its warp to each sharer."""
+        builder, lane = self._builder, self._kernel.thread % self._kernel.target.wave_size
         barrier = self._free(position + self._stages - 1)
-        ptx.arrive_if(barrier, self._builder.integer(self._builder.select(is_first_lane, is_due, index(0))))
+        speaks = builder.integer(builder.select(within(lane, self._sharers), is_due, index(0)))
+        if self._sharers > 1:
+            ptx.arrive_in_cluster_if(barrier, builder.integer(lane), speaks)
+        else:
+            ptx.arrive_if(barrier, speaks)
 
     def _full(self, position: Index) -> Value:
         return self._builder.integer(self._barriers + self.stage(position) * BARRIER_BYTES)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_mlir.dtypes import f16
+from ck_mlir import capabilities
+from ck_mlir.dtypes import bf16, f16
+from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
@@ -15,15 +17,36 @@ from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loop import HopperLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.targets import Target
+from ck_mlir.targets import Mma, Target
 
 _LOOPS: dict[str, type[MainLoop]] = {"cdna": AmdLoop, "rdna": AmdLoop, "hopper": HopperLoop}
 _LONGEST_SPLIT = 256
 _BUSY_ENOUGH = 0.75  # K is only split where whole tiles would keep less of the chip busy
 
 
+def _with_exact(mmas: list[Mma], target: Target) -> list[Mma]:
+    """fp8's wgmma sums in fewer bits than f32 has, so a schedule may ask for bf16's in its place."""
+    return mmas + capabilities.matrix_instructions(target, bf16, bf16) if mmas[0].sums_shortly else mmas
+
+
+def tile_of(schedule: Schedule) -> tuple[int, int, int]:
+    """What a partition deals out: the blocks of one cluster."""
+    assert schedule.block
+    (m, n, k), (rows, columns) = schedule.block, schedule.cluster or (1, 1)
+    return m * rows, n * columns, k
+
+
+def clusters_at_once(loop: MainLoop, target: Target) -> int:
+    return max(target.compute_units // loop.cluster_size, 1) * loop.resident
+
+
 def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
-    return _LOOPS[target.family](tiling, target, schedule, instructions(tiling.problem, target))
+    for name in ("cluster", "copy") if target.is_amd else ():
+        if (value := getattr(schedule, name)) is not None:
+            raise ScheduleError(f"{name}={value!r} is for Hopper. Leave it out on {target}.")
+    if schedule.per_thread:
+        raise ScheduleError(f"per_thread={schedule.per_thread} is for a direct convolution. Leave it out.")
+    return _LOOPS[target.family](tiling, target, schedule, _with_exact(instructions(tiling.problem, target), target))
 
 
 def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[Schedule]:
@@ -32,18 +55,23 @@ def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[S
     if given.block:
         yield given
         return
+    if given.mma and given.mma[2] != mmas[0].k and mmas[0].sums_shortly:
+        mmas = capabilities.matrix_instructions(target, bf16, bf16)
     for named in model_of(target).schedules:
         assert named.block
         block = (*named.block[:2], named.block[2] * f16.bits // max(mmas[0].a.bits, mmas[0].b.bits))
-        mma = named.mma and max((x.shape for x in mmas if x.m == named.mma[0] and x.k <= block[2]), default=None)
+        mma = named.mma and max(
+            (x.shape for x in mmas if x.shape[:2] == named.mma[:2] and x.k <= block[2]), default=None
+        )
         waves, stages = given.waves or named.waves, given.stages or named.stages
-        yield replace(given, block=block, waves=waves, mma=given.mma or mma, stages=stages)
+        cluster, copy = given.cluster or named.cluster, given.copy or named.copy
+        yield replace(given, block=block, waves=waves, mma=given.mma or mma, stages=stages, cluster=cluster, copy=copy)
 
 
 def partitions(loop: MainLoop, cost: Cost, target: Target, grouped: bool, block_is_given: bool) -> Iterator[Schedule]:
     """The loop's schedule with each way to share K that is worth a look."""
-    schedule, units = loop.schedule, target.compute_units
-    slots = units * loop.resident
+    schedule, slots = loop.schedule, clusters_at_once(loop, target)
+    units = slots // loop.resident
     if schedule.stream_k:
         yield replace(schedule, stream_k=replace(schedule.stream_k, grid=schedule.stream_k.grid or slots), split_k=None)
     elif schedule.split_k or block_is_given or cost.tiles / -(-cost.tiles // units) >= _BUSY_ENOUGH * units:

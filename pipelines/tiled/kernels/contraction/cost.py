@@ -19,10 +19,11 @@ class Cost:
 
     def __init__(self, problem: GemmView, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> None:
         assert loop.schedule.block and loop.schedule.waves
-        self._loop, self._units = loop, target.compute_units
+        self._loop, self._units = loop, max(target.compute_units // loop.cluster_size, 1)
         batch, m, n, k = (max(problem.extents[axis].evaluate(typical), 1) for axis in (BATCH, M, N, K))
         (rows, columns, depth), waves = loop.schedule.block, loop.schedule.waves
-        self.tiles = batch * -(-m // rows) * -(-n // columns) * typical[GROUPS]
+        cluster = loop.schedule.cluster or (1, 1)
+        self.tiles = batch * -(-m // (rows * cluster[0])) * -(-n // (columns * cluster[1])) * typical[GROUPS]
         self.steps = -(-k // depth)
         mma, used = loop.mma, (min(rows, m), min(columns, n))
         self._slot_bytes = math.prod(used) * problem.accumulator.size

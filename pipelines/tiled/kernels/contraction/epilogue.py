@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from ck_mlir.mlir import Value
@@ -25,6 +25,11 @@ class Sink(Protocol):
         """Start the loads that `finish` needs."""
 
     def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None: ...
+
+
+def registers_of(words: Iterable[Value]) -> int:
+    """What loads in flight occupy. One that serves twice counts once."""
+    return sum(getattr(word.type, "shape", [1])[0] for word in set(words))
 
 
 def output_axis(problem: GemmView) -> str:

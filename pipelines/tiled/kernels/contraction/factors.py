@@ -40,8 +40,6 @@ def instructions(problem: GemmView, target: Target) -> list[Mma]:
     """Those that the main loop may use."""
     assert problem.operands
     a, b = (mlir.dtype_of(operand.type) for operand in problem.operands)
-    if problem.scales and not target.is_amd:
-        raise Unsupported(f"the main loop for {target} takes no scales that vary along K")
     found = [mma for mma in capabilities.matrix_instructions(target, a, b) if _serves(mma, problem.scales)]
     if not found:
         raise Unsupported(f"{target} has no {target.mma_name} that the main loop can use for {a} times {b}")

@@ -2,67 +2,136 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping
 
 from iree.compiler.dialects import nvvm
 
+from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.copy import RegisterCopy
+from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.copies import WgmmaCopy
-from ck_mlir.pipelines.tiled.arch.hopper.matrix import Wgmma
+from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, Wgmma
 from ck_mlir.pipelines.tiled.arch.hopper.ring import Ring
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMap, TensorMaps
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
+from ck_mlir.pipelines.tiled.kernels.contraction.block_scales import ScaleLoader
+from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import registers_of
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import BlockShape
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.layout import Place
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile
-from ck_mlir.symbolic import index
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.pipelines.tiled.lang.view import Point
+from ck_mlir.symbolic import Index, index, minimum, within
+
+_MOST_CARRIED = 12  # registers
 
 
 class HopperPipeline:
     """The stages lie at the start of shared memory. The consumers are the workgroup's first threads."""
 
     def __init__(
-        self,
-        kernel: KernelBuilder,
-        lds: Lds,
-        ring: Ring,
-        copies: Sequence[WgmmaCopy],
-        wgmma: Wgmma,
-        warpgroups: tuple[int, int],
+        self, kernel: KernelBuilder, lds: Lds, ring: Ring, copies: Mapping[str, WgmmaCopy], shape: BlockShape
     ) -> None:
-        self._kernel, self._ring, self._copies, self._wgmma = kernel, ring, copies, wgmma
-        self._buffers = [copy.buffer(kernel, lds, i * copies[0].bytes) for i, copy in enumerate(copies)]
-        self._stage_bytes = sum(copy.bytes for copy in copies)
-        repeats = copies[0].operand.rows // (warpgroups[0] * wgmma.mma.m)
-        warpgroup = wgmma.accumulator(N, M).in_registers(M, repeats)
-        self.layout = warpgroup.across_threads(N, warpgroups[1]).across_threads(M, warpgroups[0])
+        """`copies` has A's under M, and B's under N."""
+        self._kernel, self._ring, self._copies, self._shape = kernel, ring, copies, shape
+        self._buffers = {M: copies[M].buffer(kernel, lds, 0), N: copies[N].buffer(kernel, lds, copies[M].bytes)}
+        self._stage_bytes, self._wgmma = copies[M].bytes + copies[N].bytes, Wgmma(shape.mma)
 
-    def produce(self, work: Work) -> None:
-        kernel, ring = self._kernel, self._ring
-        thread = kernel.builder.settle(kernel.thread - self.layout.thread_count, self._copies[0].threads - 1)
+    def produce(self, work: Work, maps: TensorMaps, by_tma: Mapping[str, TensorMap], rank: Index) -> None:
+        """With TMA for both operands this is one thread's work, and otherwise that of all producers."""
+        kernel, ring, builder = self._kernel, self._ring, self._kernel.builder
+        by_threads = {axis: copy for axis, copy in self._copies.items() if axis not in by_tma}
+        thread = builder.settle(kernel.thread - self._shape.threads, self._copies[M].threads - 1)
+        is_first_warp = within(kernel.uniform_thread() - self._shape.threads, WARP) if by_threads else None
+
+        def start_tma(position: Index, step: Index) -> None:
+            barrier = ring.expect(position, sum(x.slabs.bytes for x in by_tma.values()))
+            for axis, tensor_map in by_tma.items():
+                buffer, at = self._buffers[axis], {**work.origin, K: step * self._shape.block[K]}
+                maps.load(tensor_map, buffer.lds.start + buffer.start + self._stage(position), at, barrier, rank)
+
         with ring.steps(work.stop - work.first) as (loop, position):
             ring.wait_until_free(position)
-            for copy, buffer in zip(self._copies, self._buffers, strict=True):
-                stage = buffer.moved(ring.stage(position) * self._stage_bytes)
+            if is_first_warp is None:
+                start_tma(position, work.first + loop.index)
+                return
+            if by_tma:
+                with builder.when(is_first_warp), ptx.elected(builder):
+                    start_tma(position, work.first + loop.index)
+            for axis, copy in by_threads.items():
+                stage = self._buffers[axis].moved(self._stage(position))
                 copy.fill(stage.as_thread(thread), work.origin, work.first + loop.index)
-            ring.mark_full(position, has_stored=any(isinstance(copy, RegisterCopy) for copy in self._copies))
+            ring.mark_full(position, has_stored=any(isinstance(copy, RegisterCopy) for copy in by_threads.values()))
 
     def consume(self, work: Work) -> Tile:
-        ring, wgmma, mma = self._ring, self._wgmma, self._wgmma.mma
-        instructions, thread = self.layout.split({M: mma.m, N: mma.n})[1], self._kernel.uniform_thread()
-        corners = [instructions.at(thread, i) for i in range(instructions.register_count)]
+        ring, wgmma, corners = self._ring, self._wgmma, self._corners()
         with ring.steps(work.stop - work.first, [wgmma.zeros()] * len(corners)) as (loop, position):
             ring.wait_until_full(position)
-            stage = [buffer.moved(ring.stage(position) * self._stage_bytes) for buffer in self._buffers]
             nvvm.wgmma_fence_aligned()
-            for k in range(0, self._copies[0].depth, mma.k):
+            for k in range(0, self._shape.block[K], wgmma.mma.k):
                 for i, corner in enumerate(corners):
-                    operands = zip(self._copies, stage, strict=True)
-                    descriptors = [copy.descriptor(buffer, corner.shifted({K: k})) for copy, buffer in operands]
-                    loop.values[i] = wgmma.issue(descriptors, [x.is_k_major for x in self._copies], loop.values[i])
+                    loop.values[i] = self._issue(position, corner.shifted({K: k}), loop.values[i])
             nvvm.wgmma_commit_group_sync_aligned()
             nvvm.wgmma_wait_group_sync_aligned(1)
             ring.release_before(position, is_due=loop.index)  # the first step has none before it
-        accumulator = Tile(self._kernel, self.layout, wgmma.finished(loop.values))
+        accumulator = Tile(self._kernel, self._shape.layout, wgmma.finished(loop.values))
         ring.release_before(ring.position, is_due=index(1))
         return accumulator
+
+    def consume_in_short_sums(self, work: Work, tiling: Tiling) -> Tile:
+        """A warpgroup waits for each. While it scales that and adds it up, the other one has the tensor cores."""
+        kernel, ring, shape, corners = self._kernel, self._ring, self._shape, self._corners()
+        assert shape.short_sum
+        layout = shape.layout.split(shape.instruction)[0]
+        scales, zeros = ScaleLoader(kernel, tiling, layout), Tile.full(kernel, layout, 0, tiling.problem.sum.type, 2)
+        sums = [(first, i) for first in range(0, shape.block[K], shape.short_sum) for i in range(len(corners))]
+
+        def place(step: Index, first: int, i: int) -> tuple[Point, Index]:
+            return corners[i].from_origin(work.origin), step * shape.block[K] + first
+
+        # A few scales are loaded a step ahead, since a short sum is over before a load comes back.
+        ahead = [scales.fetch(*place(work.first, *x)) for x in sums]
+        carried = [word for words in ahead for word in words]
+        carried = carried if registers_of(carried) <= _MOST_CARRIED else []
+        with ring.steps(work.stop - work.first, [*list(zeros.runs) * len(corners), *carried]) as (loop, position):
+            values, step = iter(loop.values), work.first + loop.index
+            totals = [zeros.holding(list(itertools.islice(values, len(zeros.runs)))) for _ in corners]
+            following = kernel.builder.settle(minimum(step + 1, work.stop - 1), tiling.steps.high - 1)
+            carried = [word for x in sums if carried for word in scales.fetch(*place(following, *x))]
+            for (first, i), words in zip(sums, ahead, strict=True):
+                at = place(step, first, i)
+                fetched = list(itertools.islice(values, len(words))) if carried else scales.fetch(*at)
+                if (first, i) == sums[0]:
+                    ring.wait_until_full(position)
+                partial = Tile(kernel, layout, self._short_sum(position, corners[i].shifted({K: first})))
+                if (first, i) == sums[-1]:
+                    ring.release_before(position + 1, is_due=index(1))
+                totals[i] = scales.add(totals[i], partial, *at, fetched)
+            loop.values = [*(run for total in totals for run in total.runs), *carried]
+        return Tile(kernel, shape.layout, loop.values[: len(zeros.runs) * len(corners)])
+
+    def _short_sum(self, position: Index, corner: Place) -> list[Value]:
+        assert self._shape.short_sum
+        nvvm.wgmma_fence_aligned()
+        partial = self._issue(position, corner, None)
+        for k in range(self._shape.mma.k, self._shape.short_sum, self._shape.mma.k):
+            partial = self._issue(position, corner.shifted({K: k}), partial)
+        nvvm.wgmma_commit_group_sync_aligned()
+        return self._wgmma.finished([partial])
+
+    def _stage(self, position: Index) -> Index:
+        return self._ring.stage(position) * self._stage_bytes
+
+    def _corners(self) -> list[Place]:
+        """Of this warpgroup's wgmmas."""
+        instructions, thread = self._shape.layout.split(self._shape.instruction)[1], self._kernel.uniform_thread()
+        return [instructions.at(thread, i) for i in range(instructions.register_count)]
+
+    def _issue(self, position: Index, corner: Place, accumulator: Value | None) -> Value:
+        axes, stage = (self._shape.rows, self._shape.columns), self._stage(position)
+        descriptors = [self._copies[x].descriptor(self._buffers[x].moved(stage), corner) for x in axes]
+        return self._wgmma.issue(descriptors, [self._copies[x].is_k_major for x in axes], accumulator)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
+from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.symbolic import Index
 from ck_mlir.targets import Mma, Target
 
 # The last argument gives the accumulators. It may run the K loop itself, so that the epilogue's loads can start first.
@@ -25,6 +27,7 @@ class MainLoop(ABC):
     threads: int
     lds_bytes: int
     resident: int  # workgroups that a compute unit holds at once
+    cluster_size = 1  # workgroups that share a tile of the partition
     is_persistent: bool  # whether data-parallel workgroups stay for more than one tile
     matrix_units: int  # how many of its instructions a compute unit runs at once
     load_effort: float  # what loading a byte costs, if the widest loads cost 1
@@ -34,6 +37,14 @@ class MainLoop(ABC):
 
     @abstractmethod
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None: ...
+
+    @property
+    def run(self) -> int:
+        """How many neighbours along the output's axis the epilogue has at hand together."""
+        return self.patch.run
+
+    def workspaces(self, workgroups: Index) -> dict[str, Workspace]:
+        return {}
 
     @abstractmethod
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:

@@ -35,15 +35,16 @@ class _Launches:
     """The launches for one problem, and the workspaces that they need, in elements."""
 
     def __init__(self, problem: GemmView, target: Target, schedule: Schedule, grouped: bool) -> None:
-        assert schedule.block
         self.problem, self.run = problem, _FILL_RUN
-        self.tiling = Tiling(problem, schedule.block if problem.multiplies else _FILL_BLOCK, grouped)
+        self.tiling = Tiling(problem, choice.tile_of(schedule) if problem.multiplies else _FILL_BLOCK, grouped)
         self.counters = [*problem.extents.values(), self.tiling.tiles]
         self.workspaces: dict[str, Workspace] = {}
         if problem.multiplies:
             self.loop = choice.make_loop(self.tiling, target, schedule)
-            resident = target.compute_units * self.loop.resident if self.loop.is_persistent else None
-            self.partition, self.run = choose_partition(self.tiling, schedule, resident), self.loop.patch.run
+            resident = choice.clusters_at_once(self.loop, target) if self.loop.is_persistent else None
+            self.partition, self.run = choose_partition(self.tiling, schedule, resident), self.loop.run
+            self.grid = self.partition.grid * self.loop.cluster_size
+            self.workspaces |= self.loop.workspaces(self.grid)
             if schedule.stream_k:
                 self.counters.append((self.partition.shared_tiles + 1) * self.tiling.steps)
             if self.partition.slots != 0:
@@ -59,8 +60,9 @@ class _Launches:
     def emit(self, launcher: Launcher, symbol: str) -> None:
         if self.problem.multiplies:
             loop, partition = self.loop, self.partition
-            workload = Workload(self.tiling.tiles, self.tiling.steps, partition.busiest(launcher.target.compute_units))
-            dispatch = Dispatch(symbol, partition.grid, loop.threads, loop.lds_bytes, loop.mma, workload)
+            busiest = partition.busiest(launcher.target.compute_units // loop.cluster_size)
+            workload = Workload(self.tiling.tiles * loop.cluster_size, self.tiling.steps, busiest)
+            dispatch = Dispatch(symbol, self.grid, loop.threads, loop.lds_bytes, loop.mma, workload)
             with launcher.kernel(dispatch, loop.attributes) as kernel:
                 loop.emit(kernel, partition, functools.partial(self._finish, kernel))
             if partition.slots != 0:
@@ -146,8 +148,7 @@ class ContractionPlan(Plan):
 
     @property
     def tile_sizes(self) -> list[tuple[Index, int]]:
-        assert self.schedule.block
-        block = dict(zip((M, N, K), self.schedule.block, strict=True))
+        block = dict(zip((M, N, K), choice.tile_of(self.schedule), strict=True))
         return [(problem.extents[axis], size) for problem in self._problems for axis, size in block.items()]
 
     def emit(self, launcher: Launcher, name: str) -> None:
@@ -167,8 +168,8 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
         raise Unsupported("no result depends on a contraction")
 
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
-        assert candidate.block
-        loops = [choice.make_loop(Tiling(problem, candidate.block, grouped), target, candidate) for problem in busy]
+        tile = choice.tile_of(candidate)
+        loops = [choice.make_loop(Tiling(problem, tile, grouped), target, candidate) for problem in busy]
         costs = [Cost(problem, loop, target, request.sizes) for problem, loop in zip(busy, loops, strict=True)]
         is_cramped = any(loop.is_cramped for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):

@@ -16,7 +16,7 @@ from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point, View, run_length, runs, write_run
-from ck_mlir.symbolic import ALWAYS, Index, ceil_div, index, minimum, within
+from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, minimum, within
 
 _PIECE = "_piece"
 _FINISHING = Layout().across_threads(N, 16).across_threads(M, 16)  # N counts runs here
@@ -43,8 +43,22 @@ def store_run(kernel: KernelBuilder, tiling: Tiling, number: int, run: int, at: 
     tests = (kernel.builder.test(inside.substitute(x)) for x in runs(at, N, count, length))
     parts = parts.holding([arith.select(test, part, nothing) for test, part in zip(tests, parts.runs, strict=True)])
     (total,) = parts.reduce(combiner, N).runs
+    _store(kernel, tiling, number, run, at, within(at[N] % run, 1), total)
+
+
+def store_tile(kernel: KernelBuilder, tiling: Tiling, number: int, run: int, origin: Point, parts: Tile) -> None:
+    """Likewise for a tile that is one run wide, and has the terms in each thread's registers combined already."""
+    totals = parts.reduce(tiling.problem.reductions[number].combiner, N)
+    is_first = within(parts.layout.at(kernel.thread)[N], 1)
+    for register, total in enumerate(totals.runs):
+        at = totals.layout.at(kernel.thread, register).from_origin(origin)
+        _store(kernel, tiling, number, run, at, is_first, total)
+
+
+def _store(kernel: KernelBuilder, tiling: Tiling, number: int, run: int, at: Point, mask: Mask, total: Value) -> None:
+    problem = tiling.problem
     offset = (at[BATCH] * problem.extents[M] + at[M]) * runs_per_row(problem, run) + at[N] // run
-    kernel.memory.store(workspace(number), offset, tiling.inside(M, N).substitute(at) & within(at[N] % run, 1), total)
+    kernel.memory.store(workspace(number), offset, tiling.inside(M, N).substitute(at) & mask, total)
 
 
 def finish_rows(launcher: Launcher, symbol: str, problem: GemmView, run: int) -> None:

@@ -6,14 +6,14 @@ barrier for the workgroup.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch import swizzle
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
-from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink
+from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink, registers_of
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
@@ -72,14 +72,24 @@ def _solved(patch: PatchShape, written: Layout, read: Layout, target: Target) ->
 
 class CShuffle:
     def __init__(
-        self, kernel: KernelBuilder, lds: Lds, start: int, patch: PatchShape, layout: Layout, spare_registers: int
+        self,
+        kernel: KernelBuilder,
+        lds: Lds,
+        start: int,
+        patch: PatchShape,
+        layout: Layout,
+        spare_registers: int,
+        corner: Mapping[str, Index] = {},
     ) -> None:
-        """`layout` is the accumulators'. The spare registers are for loads that start ahead of their patch."""
+        """`layout` is the accumulators', which begin at `corner` of a tile.
+
+        The spare registers are for loads that start ahead of their patch.
+        """
         self._kernel, self.patch, self._spare_registers = kernel, patch, spare_registers
         self._thread, self._lanes = kernel.fresh_thread(), kernel.target.wave_size
         self._lds, self._start = lds, start + self._thread // self._lanes * patch.bytes
         self._written, patches = layout.split(patch.extents)
-        self._corners = [patches.at(self._thread, number) for number in range(patches.register_count)]
+        self._corners = [patches.at(self._thread, number).shifted(corner) for number in range(patches.register_count)]
 
     def drain(self, origin: Point, multiply: Callable[[], Tile], sink: Sink) -> None:
         """`multiply` gives the accumulators. It is called once the sink's first loads are on their way."""
@@ -125,5 +135,5 @@ class CShuffle:
     def _may_fetch(self, waiting: Sequence[Sequence[Sequence[Value]]]) -> bool:
         if not waiting:
             return True
-        per_patch = sum(getattr(word.type, "shape", [1])[0] for words in waiting[0] for word in words)
+        per_patch = sum(registers_of([word]) for words in waiting[0] for word in words)
         return per_patch * (len(waiting) + 1) <= self._spare_registers

@@ -1,0 +1,222 @@
+"""Tensor maps, by which TMA moves boxes between a tensor and shared memory.
+
+Each workgroup builds its own as it starts, and keeps them in a workspace. So a launch passes only addresses and sizes,
+and the host does nothing for them, however it launches.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree.compiler.dialects import arith, llvm
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import DType
+from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.arch.hopper import ptx
+from ck_mlir.pipelines.tiled.arch.hopper.slabs import Slabs
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.layout import Place
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.view import Point
+from ck_mlir.signature import MAX_EXTENT
+from ck_mlir.symbolic import Index, Mask, index, maximum, minimum, variable, within
+
+WORKSPACE, MAP_BYTES = "_tensor_maps", 128  # its elements are bytes
+_MOST_LINES = 256  # of a box
+_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # PTX's code for the type of each size
+_SWIZZLE = {16: 0, 32: 1, 64: 2, 128: 3}  # and for the swizzle of each length of line
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A tensor as matrices with contiguous rows. A matrix may start anywhere, as any function of other coordinates."""
+
+    tensor: str
+    dtype: DType
+    offset: Index
+    mask: Mask  # an axis that it does not test has no limit, and boxes must then stay inside the tensor
+    along: str  # the contiguous axis
+    across: str
+
+    @property
+    def start(self) -> Index:
+        return self.offset.substitute({self.along: 0, self.across: 0})
+
+    @property
+    def stride(self) -> Index:
+        return self.offset.substitute({self.along: 0, self.across: 1}) - self.start
+
+    @property
+    def unit(self) -> int:
+        """Divides every start. If the starts vary, they are a third dimension with this stride."""
+        return math.gcd(*self.start.terms.values())
+
+    def extent(self, axis: str) -> Index:
+        found = [extent for position, extent in self.mask.tests if position == variable(axis)]
+        return functools.reduce(minimum, found) if found else index(MAX_EXTENT)
+
+    def obstacle(self) -> str | None:
+        """Why TMA cannot serve it, in words that follow its name."""
+        start, stride, axes = self.start, self.stride, [variable(self.along), variable(self.across)]
+        if self.offset != start + axes[0] + stride * axes[1] or _moves(stride) or min(stride.low, start.low) < 0:
+            return "is not a matrix with contiguous rows"
+        if any(x not in axes or _moves(extent) for x, extent in self.mask.tests):
+            return "is padded, or ends at a length that varies"
+        if not all((x * self.dtype.size).is_multiple_of(WIDEST) for x in (start, stride)):
+            return f"is not aligned to {WIDEST} bytes"
+        # With run-time sizes the bound says nothing, but then the tensor is small enough.
+        if _moves(start) and all(map(_is_coordinate, start.variables)) and start.high // self.unit >= MAX_EXTENT:
+            return "has more starting places than 32 bits count"
+        return None
+
+
+def _is_coordinate(name: str) -> bool:
+    return name.startswith("_")
+
+
+def _moves(x: Index) -> bool:
+    return any(map(_is_coordinate, x.variables))
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """For tiles of `slabs`. Where `sharers` workgroups load the same tile, each loads a share of its lines for all."""
+
+    matrices: Matrices
+    slabs: Slabs
+    sharers: int = 1
+
+    @property
+    def box_lines(self) -> int:
+        share = self.slabs.lines // self.sharers
+        return max(x for x in range(8, _MOST_LINES + 1, 8) if share % x == 0)
+
+    def boxes(self, sharer: Index) -> list[Place]:
+        """The corners of those that one workgroup moves."""
+        slabs, share = self.slabs, self.slabs.lines // self.sharers
+        return [
+            Place({slabs.along: index(slab * slabs.line), slabs.across: sharer * share + line})
+            for slab in range(slabs.count)
+            for line in range(0, share, self.box_lines)
+        ]
+
+    def dimensions(self) -> list[tuple[Index, Index, int]]:
+        """Each one's extent, stride and box."""
+        view = self.matrices
+        found = [
+            (maximum(view.extent(view.along), 1), index(1), self.slabs.line),
+            (maximum(view.extent(view.across), 1), view.stride, self.box_lines),
+        ]
+        if _moves(view.start):
+            found.append((index(min(view.start.high // view.unit + 1, MAX_EXTENT)), index(view.unit), 1))
+        return found
+
+    def coordinates(self, at: Point) -> list[Index]:
+        """No dimension can be empty. One that should be has one element, which all boxes are moved past."""
+        view = self.matrices
+        found = [at[axis] + (1 - minimum(view.extent(axis), 1)) * WIDEST for axis in (view.along, view.across)]
+        return found + ([(view.start // view.unit).substitute(at)] if _moves(view.start) else [])
+
+
+class TensorMaps:
+    """All threads make this as the kernel starts, and pass a barrier before any of them uses it.
+
+    `load` and `store` are for one thread, such as `ptx.elected` picks.
+    """
+
+    def __init__(self, kernel: KernelBuilder, lds: Lds, scratch: int, maps: Sequence[TensorMap]) -> None:
+        """Until that barrier, each map takes `MAP_BYTES` of `lds` from the byte `scratch` on, and one warp."""
+        self._kernel, self._builder, self._addresses = kernel, kernel.builder, {}
+        for number, tensor_map in enumerate(maps):
+            end = (kernel.workgroup * len(maps) + number + 1) * MAP_BYTES - 1
+            address = llvm.ptrtoint(mlir.integer(64), kernel.memory.pointer(WORKSPACE, end))
+            self._addresses[tensor_map] = address = arith.andi(address, mlir.constant(-MAP_BYTES, address.type))
+            with self._builder.when(within(kernel.uniform_thread() - number * kernel.target.wave_size, 1)):
+                self._build(tensor_map, lds, scratch + number * MAP_BYTES, address)
+
+    @staticmethod
+    def workspace_bytes(maps: int, workgroups: Index) -> Index:
+        """With room to align them."""
+        return (workgroups * maps + 1) * MAP_BYTES
+
+    def _build(self, tensor_map: TensorMap, lds: Lds, scratch: int, address: Value) -> None:
+        kernel, integer, view = self._kernel, self._builder.integer, tensor_map.matrices
+        draft, dimensions = integer(lds.start + scratch), tensor_map.dimensions()
+
+        def put(field: str, *settings: int, value: Value | None = None) -> None:
+            bits, texts = (
+                32 if value is None else value.type.width,
+                [*map(str, settings), *["$1"] * (value is not None)],
+            )
+            text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits} [$0], {', '.join(texts)};"
+            ptx.instruction(text, draft, *([] if value is None else [value]))
+
+        lane = kernel.thread % kernel.target.wave_size
+        ptx.instruction("st.shared.b32 [$0], 0;", integer(lds.start + scratch + lane * 4))
+        kernel.wave_barrier()
+        with ptx.elected(self._builder):
+            first = kernel.memory.pointer(view.tensor, index(0) if _moves(view.start) else view.start)
+            put("global_address", value=llvm.ptrtoint(mlir.integer(64), first))
+            put("rank", len(dimensions) - 1)
+            put("elemtype", _UNSIGNED[view.dtype.size])
+            put("swizzle_mode", _SWIZZLE[tensor_map.slabs.line_bytes])
+            for number, (extent, stride, box) in enumerate(dimensions):
+                put("global_dim", number, value=integer(extent))
+                put("box_dim", number, box)
+                put("element_stride", number, 1)
+                if number:
+                    put("global_stride", number - 1, value=integer(stride * view.dtype.size, 64))
+        kernel.wave_barrier()
+        ptx.instruction(
+            "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$0], [$1], 128;",
+            address,
+            draft,
+        )
+        ptx.instruction("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", address)
+        # ptxas does not wait for that fence unless a bulk group follows it (Triton's pull request 7293).
+        ptx.commit_stores()
+        ptx.wait_for_stores(0)
+
+    def _boxes(self, tensor_map: TensorMap, tile: Index, at: Point, sharer: Index) -> list[list[Value]]:
+        """For each box: its place in shared memory, the map, and its coordinates."""
+        integer = self._builder.integer
+        return [
+            [
+                integer(tile + tensor_map.slabs.unswizzled(corner)),
+                self._addresses[tensor_map],
+                *map(integer, tensor_map.coordinates(corner.from_origin(at))),
+            ]
+            for corner in tensor_map.boxes(sharer)
+        ]
+
+    def load(self, tensor_map: TensorMap, tile: Index, at: Point, barrier: Value, rank: Index | int = 0) -> None:
+        """Start to fill the tile at that address with the one that begins at `at`. What is masked becomes zero.
+
+        Its bytes count towards `barrier`. With sharers, which are the whole cluster, both go for each of them.
+        """
+        is_shared = tensor_map.sharers > 1
+        for operands in self._boxes(tensor_map, tile, at, index(rank if is_shared else 0)):
+            rank_text, box = _operand_texts(operands)
+            kind = f"cp.async.bulk.tensor.{rank_text}.shared::cluster.global.mbarrier::complete_tx::bytes"
+            text = f"[$0], {box}, [${len(operands)}]"
+            if is_shared:
+                everyone = mlir.constant(2**tensor_map.sharers - 1, mlir.integer(16))
+                ptx.instruction(
+                    f"{kind}.multicast::cluster {text}, ${len(operands) + 1};", *operands, barrier, everyone
+                )
+            else:
+                ptx.instruction(f"{kind} {text};", *operands, barrier)
+
+    def store(self, tensor_map: TensorMap, tile: Index, at: Point) -> None:
+        """Start to write the tile at that address, where the mask holds. `ptx.commit_stores` groups these."""
+        for operands in self._boxes(tensor_map, tile, at, index(0)):
+            rank_text, box = _operand_texts(operands)
+            ptx.instruction(f"cp.async.bulk.tensor.{rank_text}.global.shared::cta.bulk_group {box}, [$0];", *operands)
+
+
+def _operand_texts(operands: Sequence[Value]) -> tuple[str, str]:
+    return f"{len(operands) - 2}d", f"[$1, {{{', '.join(f'${i}' for i in range(2, len(operands)))}}}]"

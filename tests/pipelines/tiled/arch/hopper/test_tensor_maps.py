@@ -1,0 +1,77 @@
+"""What TMA is asked to do, replayed in numpy by the PTX manual's rules."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ck_mlir import dtypes
+from ck_mlir.pipelines.tiled.arch.hopper.slabs import Slabs
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import Matrices, TensorMap
+from ck_mlir.pipelines.tiled.lang.layout import Place
+from ck_mlir.symbolic import ALWAYS, index, variable, within
+from support import reseed
+
+ROW, COLUMN, BATCH = variable("_row"), variable("_column"), variable("_batch", 2)
+
+
+def matrices(offset, mask=ALWAYS, dtype=dtypes.f16):
+    return Matrices("x", dtype, offset, mask, "_column", "_row")
+
+
+def moved_by_tma(tensor_map, at, sizes):
+    """The offset of the element that each address of shared memory gets, or None for a zero."""
+    view, slabs, found = tensor_map.matrices, tensor_map.slabs, {}
+    dimensions = [(extent.evaluate(sizes), x.evaluate(sizes), box) for extent, x, box in tensor_map.dimensions()]
+    first = 0 if len(dimensions) == 3 else view.start.evaluate(sizes)
+    for corner in (x for rank in range(tensor_map.sharers) for x in tensor_map.boxes(index(rank))):
+        starts = [x.evaluate(sizes) for x in tensor_map.coordinates(corner.from_origin(at))]
+        boxes = [range(start, start + box) for start, (*_, box) in zip(starts, dimensions, strict=True)]
+        for number, place in enumerate(x[::-1] for x in itertools.product(*boxes[::-1])):
+            address = int(slabs.unswizzled(corner)) + number * view.dtype.size
+            address ^= (address >> 7) % (slabs.line_bytes // 16) << 4
+            is_inside = all(x < extent for x, (extent, *_) in zip(place, dimensions, strict=True))
+            assert address not in found
+            found[address] = first + np.dot(place, [x for _, x, _ in dimensions]) if is_inside else None
+    return found
+
+
+@pytest.mark.draws(12)
+def test_a_tile_lands_where_its_slabs_say(seed):
+    draw = reseed(seed)
+    dtype = (dtypes.i8, dtypes.f16, dtypes.f32)[seed % 3]
+    sizes = {"rows": int(draw.choice([0, 21, 400])), "columns": int(draw.integers(1, 200)), "pitch": 13}
+    offset = 32 + COLUMN + ROW * 16 * index("pitch") + int(draw.choice([0, 96_000])) * (2 - BATCH)
+    view = matrices(offset, within(ROW, "rows") & within(COLUMN, "columns"), dtype)
+    line_bytes, lines = int(draw.choice([32, 64, 128])), int(draw.choice([16, 48, 320]))
+    slabs = Slabs("_column", 48, "_row", lines, dtype, line_bytes)
+    at = {"_row": index(16), "_column": index(32), "_batch": index(seed % 3)}
+
+    assert view.obstacle() is None
+    found = moved_by_tma(TensorMap(view, slabs, sharers=1 + seed % 2), at, sizes)
+
+    assert sorted(found) == list(range(0, slabs.bytes, dtype.size))
+    for row, column in zip(draw.integers(0, lines, 60).tolist(), draw.integers(0, 48, 60).tolist(), strict=True):
+        place = sizes | {"_row": 16 + row, "_column": 32 + column, "_batch": seed % 3}
+        is_inside = place["_row"] < sizes["rows"] and place["_column"] < sizes["columns"]
+        address = int(slabs.address(Place({"_row": index(row), "_column": index(column)})))
+        assert found[address] == (offset.evaluate(place) if is_inside else None)
+
+
+@pytest.mark.parametrize(
+    ("view", "reason"),
+    [
+        (matrices(2 * COLUMN + 64 * ROW), "contiguous rows"),
+        (matrices(COLUMN + 64 * (ROW // 7)), "contiguous rows"),
+        (matrices(COLUMN + 64 * ROW * BATCH), "contiguous rows"),
+        (matrices(COLUMN + 6400 - 64 * ROW), "contiguous rows"),
+        (matrices(COLUMN + 60 * ROW), "not aligned"),
+        (matrices(COLUMN + 64 * ROW + 4), "not aligned"),
+        (matrices(COLUMN + index("pitch") * ROW), "not aligned"),
+        (matrices(COLUMN + 64 * ROW, within(ROW - 1, 9)), "padded"),
+        (matrices(COLUMN + 64 * ROW, within(ROW, 9 + BATCH)), "varies"),
+        (matrices(COLUMN + 64 * ROW + 8 + 2**34 * BATCH), "32 bits"),
+    ],
+)
+def test_obstacles(view, reason):
+    assert reason in view.obstacle()
