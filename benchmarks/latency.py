@@ -33,7 +33,7 @@ def cases() -> dict[str, Call]:
     a, b, d, out = (torch.randn(128, 128, dtype=torch.float16, device="cuda") for _ in range(4))
     op, bias = ck.Gemm.like(a, b), d[0]
     kernel, split, iree = (ck.compile(op, schedule=x) for x in ("split_k=1", "split_k=2", "pipeline=iree"))
-    settings = argparse.Namespace(alpha=0.5)
+    settings, table = argparse.Namespace(alpha=0.5), [0.5]
     return {
         "IREE's bare invoke": bare_invoke(kernel, a, b, out),
         "kernel(a, b, out=)": lambda: kernel(a, b, out=out),
@@ -43,7 +43,8 @@ def cases() -> dict[str, Call]:
         "ck.gemm(a, b, out=)": lambda: ck.gemm(a, b, out=out),
         "ck.gemm, bilinear": lambda: ck.gemm(a, b, d, 0.5, 0.5, epilogue=lambda c, d, x, y: x * c + y * d, out=out),
         "ck.gemm, fast_gelu": lambda: ck.gemm(a, b, d, epilogue=lambda c, d: ck.fast_gelu(c + d), out=out),
-        "ck.gemm, traced each call": lambda: ck.gemm(a, b, epilogue=lambda c: settings.alpha * c, out=out),
+        "ck.gemm, reading an attribute": lambda: ck.gemm(a, b, epilogue=lambda c: settings.alpha * c, out=out),
+        "ck.gemm, traced each call": lambda: ck.gemm(a, b, epilogue=lambda c: table[0] * c, out=out),
         "torch.mm, then synchronize": lambda: (torch.mm(a, b, out=out), torch.cuda.synchronize()),
         "queued: kernel.enqueue": lambda: kernel.enqueue(a, b, out=out),
         "queued: ck_mlir.torch.linear": lambda: ck_mlir.torch.linear(a, b, bias),

@@ -16,7 +16,7 @@ from ck_mlir.launch import fingerprint
 from ck_mlir.launch.binding import Given, bind
 from ck_mlir.launch.checks import new_result
 from ck_mlir.launch.devices import choose_device
-from ck_mlir.ops.base import Op
+from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.gemm import GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
 from ck_mlir.pipelines.program import Expected
@@ -32,6 +32,7 @@ _REMEMBERED_OPS = 4096
 _seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
 _compiled: collections.defaultdict[Hashable, dict[Schedule, Kernel]] = collections.defaultdict(dict)
 _chosen = fingerprint.Memo[tuple[Kernel, str]](_REMEMBERED_OPS)  # for a call's fingerprint, its kernel and device
+_with_some_epilogue = fingerprint.Memo[Product](_REMEMBERED_OPS)  # for the fingerprint of all else
 
 
 def run(
@@ -45,19 +46,26 @@ def run(
 ) -> Any:
     """Run the op `like(*arguments, out=out, **options)`. A call like an earlier one skips describing it."""
 
-    def key() -> Hashable:
+    def key(options: Mapping[str, Any]) -> Hashable:
         try:
             settings = map(fingerprint.of_option, (device, *options.values()))
             return like, as_schedule(schedule), fingerprint.of_argument((*arguments, out)), *options, *settings
         except fingerprint.Opaque:
             return None
 
-    if (chosen := _chosen.get(before := key())) is None:
+    chosen = _chosen.get(before := key(options))
+    # An epilogue that has no key is known by its trace, which takes less than describing the whole op.
+    rest = key({**options, "epilogue": None}) if before is None and callable(options.get("epilogue")) else None
+    if rest is not None and (earlier := _with_some_epilogue.get(rest)):
+        chosen = _chosen.get((rest, earlier._trace_epilogue(options["epilogue"])))
+    if chosen is None:
         op = like(*arguments, out=out, **options)
-        is_certain = before is not None and key() == before  # another thread may have rebound what an epilogue reads
+        is_certain = before is not None and key(options) == before  # another thread may rebind what an epilogue reads
         chosen = _choose(op, arguments, out, device, schedule)
         if is_certain:
             _chosen.remember(before, chosen)
+        elif rest is not None and isinstance(op, Product):
+            _chosen.remember((rest, _with_some_epilogue.remember(rest, op)._epilogue), chosen)
     return chosen[0]._run(arguments, out, chosen[1], wait=wait)
 
 

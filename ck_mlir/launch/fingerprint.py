@@ -8,9 +8,10 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import inspect
 import math
 from collections.abc import Hashable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,6 +43,7 @@ _PURE = {
         *filter(callable, vars(math).values()),
     )
 }
+_PLAIN_LOOKUPS = tuple(x.__getattribute__ for x in (object, ModuleType, SimpleNamespace))
 _FIXED_ATTRIBUTES = tracing.ATTRIBUTES | {"append", "eps", "tiny"}  # of a function's own values
 
 
@@ -142,13 +144,20 @@ def _of_function(function: FunctionType, depth: int) -> Hashable:
             else:
                 value = (function.__globals__ if name in function.__globals__ else vars(builtins))[name]
             for attribute in attributes:
-                if not isinstance(value, ModuleType):  # any other attribute may be computed
-                    raise Opaque
-                value = vars(value)[attribute]
+                value = _stored(value, attribute)
         except (KeyError, ValueError):  # it is not bound yet
             raise Opaque from None
         key.append(_of_constant(value, depth))
     return tuple(key)
+
+
+def _stored(owner: Any, name: str) -> Any:
+    """An attribute that is simply looked up in its owner's dictionary. Any other may be computed."""
+    kind = type(owner)
+    is_plain = kind.__getattribute__ in _PLAIN_LOOKUPS and kind.__dictoffset__ != 0
+    if not is_plain or any(inspect.isdatadescriptor(vars(base).get(name)) for base in kind.__mro__):
+        raise Opaque
+    return vars(owner)[name]
 
 
 @functools.lru_cache(1024)

@@ -96,6 +96,10 @@ class Product(Op):
     def _in_place(self) -> frozenset[str]:
         return frozenset(p.name for p in self._signature.inputs[len(self._a.inputs) + len(self._b.inputs) :])
 
+    def _trace_epilogue(self, epilogue: Epilogue) -> Function:
+        """What `_epilogue` would be, had this op been given that one."""
+        return _traced(epilogue, self._accumulator, self._extras)
+
     def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         """A kernel's inputs as those of A, those of B and the extras."""
         a_end, b_end = len(self._a.inputs), len(self._a.inputs) + len(self._b.inputs)
@@ -124,6 +128,10 @@ class Product(Op):
         return extra
 
 
+def _traced(epilogue: Epilogue, accumulator: DType, extras: Sequence[TensorType | DType]) -> Function:
+    return trace(epilogue, [accumulator, *map(element_type, extras)], accumulator, "epilogue")
+
+
 def common_fields(
     a: Operand,
     b: Operand,
@@ -138,7 +146,7 @@ def common_fields(
     """The fields of `Product`, for a result of `shape` whose axes lie in memory in `order`."""
     accumulate, accumulator = as_flag(accumulate, "accumulate"), accumulator_for(a.dtype, b.dtype)
     extra_types = tuple(argument_type(x, f"d{i}", accumulator) for i, x in enumerate(extras))
-    function = trace(epilogue, [accumulator, *map(element_type, extra_types)], accumulator, "epilogue")
+    function = _traced(epilogue, accumulator, extra_types)
     wider = a.dtype if a.dtype.holds(b.dtype) else b.dtype if b.dtype.holds(a.dtype) else f32
     result = output_type(out, out_dtype, result_type(a, b) or wider, shape, order)
     if accumulate and out is None:

@@ -19,6 +19,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     _check_tensors(input, weight, bias)
     if input.dim() < 1 or weight.dim() != 2:
         raise OperandError(f"linear takes [..., K] and [N, K], not {list(input.shape)} and {list(weight.shape)}.")
+    if input.dim() == 2:
+        return operators.linear(*_operands(input, weight, bias))
     rows = input.unsqueeze(0).flatten(end_dim=-2)
     return operators.linear(*_operands(rows, weight, bias)).view(*input.shape[:-1], weight.shape[0])
 
@@ -62,9 +64,10 @@ def _pair(value: Any, name: str, least: int) -> list[int]:
 def _operands(input: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor | None]:
     """Cast as autocast would for torch's own operator, and checked as that would check them."""
     tensors = [input, weight] if bias is None else [input, weight, bias]
-    if torch.is_autocast_enabled(kind := input.device.type):
+    device = input.device
+    if torch.is_autocast_enabled(kind := device.type):
         tensors = [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in tensors]
-    if any(x.dtype != tensors[0].dtype or x.device != input.device for x in tensors):
+    if any(x.dtype != tensors[0].dtype or x.device != device for x in tensors[1:]):
         found = ", ".join(f"{x.dtype} on {x.device}" for x in tensors)
         raise OperandError(f"the tensors must have one type and one device, and have {found}. Convert them with .to().")
     if bias is not None and bias.shape != weight.shape[:1]:

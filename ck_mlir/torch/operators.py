@@ -29,7 +29,8 @@ def _fill(
     out: Tensor, like: Callable[..., Op], a: Tensor, b: Tensor, bias: Tensor | None = None, **options: Any
 ) -> Tensor:
     # Autograd has seen these tensors already. An eager call would refuse one that carries a derivative.
-    arguments = tuple(x.detach() for x in (a, b, bias) if x is not None)
+    may_be_dual = torch.autograd.forward_ad._current_level >= 0
+    arguments = tuple(x.detach() if may_be_dual or x.requires_grad else x for x in (a, b, bias) if x is not None)
     options = options if bias is None else {**options, "epilogue": _add}
     return run(like, arguments, options, out, "cpu" if out.is_cpu else "auto", None, wait=False)
 

@@ -92,7 +92,7 @@ def differentiate(op: Any, factors: tuple[int, int], gradients: Sequence[Gradien
 
 
 def _is_differentiated(x: Tensor | None) -> bool:
-    return x is not None and (x.requires_grad or torch.autograd.forward_ad.unpack_dual(x, level=0).tangent is not None)
+    return x is not None and (x.requires_grad or torch._unpack_dual(x, 0)[1] is not None)
 
 
 def _mapped(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:

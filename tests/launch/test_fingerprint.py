@@ -51,6 +51,18 @@ settings = SimpleNamespace(scale=2.0)
 table = [2.0]
 
 
+class Shadowed:
+    scale = property(lambda self: table[0])
+
+
+class Inherited:
+    scale = 2.0
+
+
+shadowed, inherited = Shadowed(), Inherited()
+vars(shadowed)["scale"] = 7.0
+
+
 def helper(c):
     return SCALE * c
 
@@ -67,7 +79,9 @@ def importing(c):
         (lambda c: SCALE * c, True),
         (lambda c: helper(c), True),
         (lambda c: config.scale * c, True),
-        (lambda c: settings.scale * c, False),
+        (lambda c: settings.scale * c, True),
+        (lambda c: shadowed.scale * c, False),
+        (lambda c: inherited.scale * c, False),
         (lambda c: table[0] * c, False),
         (lambda c: (lambda: SCALE)() * c, True),
         (lambda c: sum([SCALE * c for _ in range(1)]).clip(-math.inf, None), True),
@@ -81,10 +95,19 @@ def test_changed_global_is_never_stale(epilogue, has_key, monkeypatch):
     monkeypatch.setitem(sys.modules, "config", config)
     for scale in 2.0, 3.0, 2.0:
         monkeypatch.setitem(globals(), "SCALE", scale)
-        config.scale = settings.scale = table[0] = scale
+        config.scale = settings.scale = Inherited.scale = table[0] = scale
         assert_close(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
     with nullcontext() if has_key else pytest.raises(fingerprint.Opaque):
         fingerprint.of_option(epilogue)
+
+
+def test_an_epilogue_without_a_key_is_traced_but_its_op_is_not_described_again(monkeypatch):
+    a = normal(4, 4).astype(np.float32)
+    for table[0] in 2.0, 3.0:
+        ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu")
+    monkeypatch.setattr("ck_mlir.ops.gemm._describe", None)
+    for table[0] in 2.0, 3.0:
+        assert_close(ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu"), a, a, alpha=table[0])
 
 
 def test_changed_closure_or_default_is_never_stale():
