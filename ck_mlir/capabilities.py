@@ -32,6 +32,8 @@ def how(op: str, dtype: DType, target: Target) -> DType | str:
         return THROUGH_IREE
     if op == "permute":
         return COPIES
+    if dtype is dtypes.fp8_ocp and dtypes.fp8_fnuz in target.fp8:
+        return dtypes.fp8_fnuz  # which holds half of each of its values
     if found := matrix_instructions(target, dtype, dtype):
         return found[0].a
     return THROUGH_IREE

@@ -78,6 +78,7 @@ class Target:
     mmas: tuple[Mma, ...] = ()
     fp8: tuple[DType, ...] = ()  # the formats that it converts in hardware
     rounds_to_bf16: bool = False  # on AMD, whether it has an instruction for that
+    widens_fp4: bool = False  # to bf16, with its scale, in one instruction
     l2_caches: int = 1  # consecutive workgroups go to them in turn
     l2_bytes: int = 0  # of them all
     cluster_size: int = 1  # the most workgroups that can run together and write to each other's LDS
@@ -153,6 +154,7 @@ _CDNA4 = (
     *_mfma(16, 32, bf16),
     *_mfma(32, 32, i8),
     *_mfma(16, 32, *_OCP),
+    *_F8F6F4,
     Mma(16, 16, 4, f64, f64, 64, run=1),
 )
 _RDNA3 = tuple(Mma(16, 16, 16, t, t, 32, run=1, copies=2) for t in (f16, bf16, i8))
@@ -198,6 +200,7 @@ TARGETS = {
             _CDNA4,
             fp8=_OCP,
             rounds_to_bf16=True,
+            widens_fp4=True,
             l2_caches=8,
             l2_bytes=32 * _MIB,
             lds_banks=64,

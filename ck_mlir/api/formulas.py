@@ -15,6 +15,7 @@ from ck_mlir.ops.formula import Formula, Fused
 from ck_mlir.ops.group_norm import GroupNorm, GroupNormBackward
 from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
 from ck_mlir.ops.pool import Pool, PoolBackward
+from ck_mlir.ops.quantize import Quantize
 from ck_mlir.ops.reduce import Reduce, ReduceBackward
 from ck_mlir.ops.rms_norm import RmsNorm, RmsNormBackward
 from ck_mlir.ops.softmax import Softmax, SoftmaxBackward
@@ -98,3 +99,4 @@ layer_norm, layer_norm_backward = _built_in(LayerNorm), _built_in(LayerNormBackw
 group_norm, group_norm_backward = _built_in(GroupNorm), _built_in(GroupNormBackward)
 batch_norm, batch_norm_backward = _built_in(BatchNorm), _built_in(BatchNormBackward)
 pool, pool_backward = _built_in(Pool), _built_in(PoolBackward)
+quantize = _built_in(Quantize)

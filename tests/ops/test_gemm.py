@@ -114,7 +114,7 @@ def test_types(device, a_type, b_type, out_type):
     assert not is_emulated(device) or launches[0].mma_count > 0
 
 
-@pytest.mark.parametrize(("chip", "dtype", "mnemonic"), [("gfx942", FNUZ[0], "fp8_fp8"), ("gfx950", OCP[1], "bf8_bf8")])
+@pytest.mark.parametrize(("chip", "dtype", "mnemonic"), [("gfx942", FNUZ[0], "fp8_fp8"), ("gfx950", OCP[1], "f8f6f4")])
 def test_fp8_is_multiplied_as_fp8_where_the_chip_has_that_format(chip, dtype, mnemonic):
     kernel = ck.compile(ck.Gemm.like(random(32, 64, dtype=dtype), random(32, 64, dtype=dtype).T), chip)
     assert any(name.endswith(mnemonic) for name in ck.verify(kernel).launches[0].opcodes)

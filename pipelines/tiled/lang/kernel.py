@@ -103,6 +103,10 @@ class KernelBuilder(ABC):
         """Of an f32, in one instruction. Subnormal results are flushed."""
 
     @abstractmethod
+    def pick_bytes(self, low: Value, high: Value, places: Sequence[int]) -> Value:
+        """An i32 of four of the eight bytes in two others, in one instruction."""
+
+    @abstractmethod
     def _from_first_lane(self, word: Value) -> Value: ...
 
     @abstractmethod

@@ -11,6 +11,7 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.nodes import Load, Node, Position
 from ck_mlir.pipelines.tiled.lang import vectors
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.symbolic import Index
 
 _Points = Sequence[Mapping[str, Index]]  # of each element of the run
@@ -18,7 +19,7 @@ _Points = Sequence[Mapping[str, Index]]  # of each element of the run
 
 @dataclass(frozen=True, eq=False)
 class Bytewise(Node):
-    def emit(self, operands: Sequence[Value], points: _Points) -> Value:
+    def emit(self, kernel: KernelBuilder, operands: Sequence[Value], points: _Points) -> Value:
         raise NotImplementedError
 
 
@@ -26,7 +27,7 @@ class Bytewise(Node):
 class Halved(Bytewise):
     """Half of an OCP E4M3 number, exactly, as an FNUZ one. The bits are the same, but for -0 and NaN."""
 
-    def emit(self, operands: Sequence[Value], points: _Points) -> Value:
+    def emit(self, kernel: KernelBuilder, operands: Sequence[Value], points: _Points) -> Value:
         words = _as_words(operands[0])
         low, one, sign = (_each_byte(x, words) for x in (0x7F, 0x01, 0x80))
         magnitude = arith.andi(words, low)
@@ -37,27 +38,47 @@ class Halved(Bytewise):
 
 @dataclass(frozen=True, eq=False)
 class Nibble(Bytewise):
-    """Four bits of a loaded word, in a byte. Its operands are the `Load`, and the `Position` of the lowest bit."""
+    """Four bits of a loaded word, in 8 or 16. Its operands are the `Load`, and the `Position` of the lowest bit."""
 
-    def emit(self, operands: Sequence[Value], points: _Points) -> Value:
-        (load, position), (words, shifts) = self.operands, operands
+    is_flipped: bool = False  # in its top bit, which adds 8 to a signed number
+    above: int = 0  # the other bits of a result of 16
+
+    def emit(self, kernel: KernelBuilder, operands: Sequence[Value], points: _Points) -> Value:
+        result = vectors.of(len(points), self.type)
+        if len(points) % 4 or (found := self.in_dwords(operands[0], points)) is None:
+            codes = vectors.resized(arith.shrui(*operands), result)
+            codes = arith.andi(codes, mlir.constant(15, result))
+            return arith.xori(codes, mlir.constant(self.above | 8 * self.is_flipped, result))
+        dwords, places = found
+        dwords = arith.xori(dwords, _each_byte(0x88, dwords)) if self.is_flipped else dwords
+        halves = [vectors.items(x) for x in (dwords, arith.shrui(dwords, mlir.constant(4, dwords.type)))]
+        size, integer = result.element_type.width // 8, kernel.builder.integer
+        mask, above = (integer(x * (0x01010101 if size == 1 else 0x00010001)) for x in (15, self.above))
+        sources = [(halves[bit // 4 % 2][bit // 32], bit // 8 % 4) for bit in places for _ in range(size)]
+        gathered = (_gathered(kernel, sources[i : i + 4]) for i in range(0, len(sources), 4))
+        return vectors.bitcast(vectors.pack([arith.ori(arith.andi(x, mask), above) for x in gathered]), result)
+
+    def in_dwords(self, words: Value, points: _Points) -> tuple[Value, list[int]] | None:
+        """The run's distinct words one after another, and where each nibble's bits begin, if that is constant."""
+        load, position = self.operands
         assert isinstance(load, Load) and isinstance(position, Position)
-        bits, result = [position.index.substitute(at) for at in points], vectors.of(len(points), self.type)
+        bits = [position.index.substitute(at) for at in points]
         if not all(x.is_constant for x in bits):
-            shifted = arith.shrui(words, shifts)
-            return arith.andi(
-                arith.trunci(result, shifted) if load.type.width > 8 else shifted, mlir.constant(15, result)
-            )
+            return None
         sources = [(load.offset.substitute(at), load.mask.substitute(at)) for at in points]
-        distinct, size = list(dict.fromkeys(sources)), load.type.width // 8
-        in_bytes = vectors.of(len(distinct) * size, mlir.integer(8))
-        packed = _as_words(vectors.bitcast(vectors.take(words, list(map(sources.index, distinct))), in_bytes))
-        halves = (packed, arith.shrui(packed, mlir.constant(4, packed.type)))
-        both = vectors.join([vectors.bitcast(arith.andi(x, _each_byte(0x0F, x)), in_bytes) for x in halves])
-        places = zip(sources, map(int, bits), strict=True)
-        return vectors.take(
-            both, [(bit // 4 % 2 * len(distinct) + distinct.index(x)) * size + bit // 8 for x, bit in places]
-        )
+        distinct, width = list(dict.fromkeys(sources)), load.type.width
+        firsts = [*map(sources.index, distinct), *[0] * (-len(distinct) * width % 32 // width)]
+        dwords = vectors.bitcast(vectors.take(words, firsts), vectors.of(len(firsts) * width // 32, mlir.integer(32)))
+        return dwords, [distinct.index(x) * width + int(bit) for x, bit in zip(sources, bits, strict=True)]
+
+
+def _gathered(kernel: KernelBuilder, sources: Sequence[tuple[Value, int]]) -> Value:
+    """A dword of these four bytes, each of which is given by a dword and its place there."""
+    dwords = list(dict.fromkeys(dword for dword, _ in sources))
+    if len(dwords) <= 2:
+        return kernel.pick_bytes(dwords[0], dwords[-1], [4 * dwords.index(x) + byte for x, byte in sources])
+    low, high = (_gathered(kernel, [*sources[i : i + 2]] * 2) for i in (0, 2))
+    return kernel.pick_bytes(low, high, [0, 1, 4, 5])
 
 
 def _as_words(run: Value) -> Value:

@@ -58,7 +58,7 @@ def _as_f16(value: Value, dtype: DType) -> Value:
     """The fields move to their places in an f16, subnormals included, and a product mends the exponent's bias."""
     info, count = ml_dtypes.finfo(dtype.numpy), vectors.length(value)
     halves, floats = vectors.of(count, mlir.integer(16)), vectors.of(count, mlir.element(f16))
-    bits = arith.shli(arith.extui(halves, value), mlir.constant(16 - dtype.bits, halves))
+    bits = arith.shli(vectors.resized(value, halves), mlir.constant(16 - dtype.bits, halves))
     if dtype is bf8_ocp:
         return arith.bitcast(floats, bits)
     spare = 5 - info.nexp  # bits of the exponent

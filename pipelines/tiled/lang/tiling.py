@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.program import TILES
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, widened
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, walk, widened
 from ck_mlir.pipelines.tiled.lang import groups
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
-from ck_mlir.pipelines.tiled.lang.view import Point, access_length, contiguous_axis
+from ck_mlir.pipelines.tiled.lang.narrow import Nibble
+from ck_mlir.pipelines.tiled.lang.view import Point, access_length, access_of, contiguous_axis
 from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
 
 _BAND = 8  # tile rows that are walked together, so that neighbours in time share A and B in L2
@@ -32,7 +33,9 @@ class TileOperand:
     def accesses(self) -> int:
         """How many loads 16 bytes of the tile take."""
         count = WIDEST // self.dtype.size
-        return sum(count // access_length(load, self.contiguous, count) for load in loads(self.node))
+        if isinstance(self.node, Load):  # which a copy may move as it lies, so an element that is repeated counts
+            return count // access_length(self.node, self.contiguous, count)
+        return sum(count // access_of(load, self.contiguous, count).positions for load in loads(self.node))
 
 
 class Tiling:
@@ -88,8 +91,14 @@ class Tiling:
         }
 
 
+def packed_words(operand: Node) -> Load | None:
+    """The load of its data, if that gives 8 nibbles along K at a time. They are unpacked along K however they lie."""
+    word = next((node.operands[0] for node in walk([operand]) if isinstance(node, Nibble)), None)
+    return word if isinstance(word, Load) and K in word.variables and access_of(word, K, 8).positions == 8 else None
+
+
 def contiguous_in(problem: GemmView, which: int) -> str:
     """The axis along which A (0) or B (1) is read."""
     assert problem.operands
-    sources = loads(problem.operands[which])
+    sources = [] if packed_words(problem.operands[which]) else loads(problem.operands[which])
     return contiguous_axis(sources[0].offset, sources[0].mask, (K, (M, N)[which])) if sources else K

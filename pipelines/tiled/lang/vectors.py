@@ -1,4 +1,4 @@
-"""One-dimensional vectors in registers. Floats of 8 bits or fewer are held as i8, which every backend can move."""
+"""One-dimensional vectors in registers. fp8 is held as i8, which every backend can move, and fp4 as i16."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def of(length: int, element: Type) -> Type:
 
 
 def held_as(element: Type) -> Type:
-    return mlir.integer(8) if str(element).startswith(("f8", "f4")) else element
+    bits = {"f8": 8, "f4": 16}.get(str(element)[:2])
+    return mlir.integer(bits) if bits else element
 
 
 def length(value: Value) -> int:
@@ -44,6 +45,8 @@ def bitcast(value: Value, result: Type) -> Value:
 
 def resized(value: Value, result: Type) -> Value:
     """Unsigned integers in another width."""
+    if value.type == result:
+        return value
     return (arith.extui if result.element_type.width > value.type.element_type.width else arith.trunci)(result, value)
 
 

@@ -209,9 +209,9 @@ class View:
         if isinstance(node, Straddling):
             return self._shifted(vectors.join(operands), node.shift.substitute(at))
         if isinstance(node, Bytewise):
-            return node.emit(operands, list(runs(at, self.axis, self.count, 1)))
+            return node.emit(self._kernel, operands, list(runs(at, self.axis, self.count, 1)))
         assert isinstance(node, Apply)
-        if node.name == "arith.bitcast" and node.type.width == 4:  # an fp4 is held in a byte
+        if node.name == "arith.bitcast" and node.type.width == 4:  # an fp4 is held in 16 bits
             return vectors.resized(operands[0], result)
         if node.name in ("arith.extf", "arith.truncf"):
             return self._convert(node, operands[0])

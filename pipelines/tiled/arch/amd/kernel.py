@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from iree.compiler.dialects import amdgpu, rocdl
+from iree.compiler.dialects import amdgpu, llvm, rocdl
 
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd.memory import BufferMemory
@@ -41,6 +41,10 @@ class AmdKernelBuilder(KernelBuilder):
 
     def exp2(self, value: Value) -> Value:
         return rocdl.exp2(value.type, value)
+
+    def pick_bytes(self, low: Value, high: Value, places: Sequence[int]) -> Value:
+        selector = self.builder.integer(int.from_bytes(places, "little"))
+        return llvm.call_intrinsic(low.type, "llvm.amdgcn.perm", [high, low, selector], [], [])
 
     def _exchange_word(self, word: Value, distance: int) -> Value:
         if controls := _DPP[self.target.family].get(distance):

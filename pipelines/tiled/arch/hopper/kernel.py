@@ -29,11 +29,17 @@ class HopperKernelBuilder(KernelBuilder):
     def exp2(self, value: Value) -> Value:
         return nvvm.ex2(value, ftz=True)
 
+    def pick_bytes(self, low: Value, high: Value, places: Sequence[int]) -> Value:
+        selector = self.builder.integer(sum(place << 4 * i for i, place in enumerate(places)))
+        return llvm.call_intrinsic(low.type, "llvm.nvvm.prmt", [low, high, selector], [], [])
+
     def apply(self, name: str, result: Type, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
         if name == "arith.extf" and [operands[0].type, result] == [vectors.of(8, mlir.element(x)) for x in (bf16, f32)]:
             return _widened(operands[0], result)
         if name in ("arith.extf", "arith.truncf"):  # IREE would spell out bf16's rounding, for which we have `cvt`
             return mlir.create("llvm.fpext" if name == "arith.extf" else "llvm.fptrunc", result, *operands)
+        if name == "arith.subf" and result.element_type == mlir.element(bf16):  # and it would take pairs apart
+            return llvm.fsub(*operands)
         if name not in libdevice.FUNCTIONS:
             return super().apply(name, result, operands, attributes)
         if result.element_type.width >= 32:

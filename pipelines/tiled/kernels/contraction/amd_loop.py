@@ -12,6 +12,7 @@ from ck_mlir.pipelines.tiled.arch.amd.direct_copy import DirectCopy
 from ck_mlir.pipelines.tiled.arch.architectures import best_copy, matrix_instruction
 from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
 from ck_mlir.pipelines.tiled.arch.copy import Copy
+from ck_mlir.pipelines.tiled.arch.packed_copy import PackedCopy
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_pipeline import AmdPipeline
@@ -23,7 +24,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchS
 from ck_mlir.pipelines.tiled.kernels.contraction.timeline import Timeline
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, WIDEST, Lds
-from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
+from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling, packed_words
 from ck_mlir.pipelines.tiled.lang.view import access_length, shared_by
 from ck_mlir.targets import MAX_THREADS, SIMDS, Mma, Target
 
@@ -66,7 +67,7 @@ class AmdLoop(MainLoop):
         self._is_lean = is_short and self.repeats[0] > _LEAN_EXTRA
         by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
         self.resident = max(min(by_registers, target.workgroups_by_lds(tile_bytes)), 1)
-        self.load_effort = max(sum(copy.operand.accesses for copy in self._copies) / 4, 1)
+        self.load_effort = max(sum(map(_accesses, self._copies)) / 4, 1)
         if target.split_registers and self.registers - self._accumulator_registers() <= target.simd.registers // 5:
             # Without this, LLVM copies all accumulators to VGPRs at once, and only one wave fits.
             self.attributes = {"amdgpu-waves-per-eu": 2}
@@ -108,7 +109,8 @@ class AmdLoop(MainLoop):
 
     def _copies_of(self, kind: type[Copy], operands: Sequence[TileOperand]) -> list[Copy]:
         depths = (self._block[2] // count for count in self._slices.packing)
-        return [kind(x, depth, self.threads) for x, depth in zip(operands, depths, strict=True)]
+        kinds = (PackedCopy if packed_words(x.node) else kind for x in operands)
+        return [own(x, depth, self.threads) for own, x, depth in zip(kinds, operands, depths, strict=True)]
 
     def _choose_waves(self) -> tuple[int, int]:
         """The usual number if the block allows it, in the arrangement that reads LDS least."""
@@ -238,6 +240,13 @@ class AmdLoop(MainLoop):
                 kernel.barrier()
 
 
+def _accesses(copy: Copy) -> float:
+    """For 16 bytes of the tile."""
+    return (
+        copy.addresses * WIDEST * copy.threads / copy.bytes if isinstance(copy, PackedCopy) else copy.operand.accesses
+    )
+
+
 def _working_registers(copy: Copy) -> int:
     """For transposing and computing an operand, and for addresses that a scalar offset cannot advance."""
     operand, total = copy.operand, 0
@@ -245,7 +254,7 @@ def _working_registers(copy: Copy) -> int:
         total += _TRANSPOSING_REGISTERS
     if not isinstance(operand.node, Load):
         total += _COMPUTING_REGISTERS
-    if operand.accesses > 1 or not all(map(_is_strided_and_near, loads(operand.node))):
+    if _accesses(copy) > 1 or not all(map(_is_strided_and_near, loads(operand.node))):
         total += _REGISTERS_PER_INTRICATE_ADDRESS * copy.addresses
     return total
 

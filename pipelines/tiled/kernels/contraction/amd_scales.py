@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from iree.compiler.dialects import arith
-
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd.matrix import Exponent
@@ -86,5 +84,6 @@ class Exponents:
 
 
 def _in_register(scales: Value) -> Value:
-    word = vectors.bitcast(scales, vectors.words(vectors.length(scales)))
-    return word if vectors.length(scales) == _BYTES else arith.extui(mlir.integer(32), word)
+    """Any bytes after them are undefined."""
+    count = vectors.length(scales)
+    return vectors.bitcast(vectors.take(scales, [*range(count), *[-1] * (_BYTES - count)]), mlir.integer(32))

@@ -16,7 +16,8 @@ from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
 from ck_mlir.targets import MX_BLOCK
 
-_SCALED_SLICE_BYTES = 128  # of a row. Deeper slices would scale less often, but take too many registers.
+# The most that a slice has whose sums are scaled. Deeper ones would scale less often, but take too many registers.
+_ROW_BYTES, _LANE_BYTES = 128, 64
 
 
 def stored_operand(tiling: Tiling, which: int, dtype: DType) -> tuple[TileOperand, int]:
@@ -56,7 +57,8 @@ class Slices:
             return instruction.k_per_lane
         if not (self.scales and self.are_scaled):
             return instruction.fragment_length(self.step)
-        return min(self.step, self.scales.depth, _SCALED_SLICE_BYTES // mma.a.size) // instruction.k_groups
+        depth = min(self.step, self.scales.depth, _ROW_BYTES // mma.a.size)
+        return min(depth // instruction.k_groups, _LANE_BYTES // mma.a.size)
 
     @property
     def depth(self) -> int:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
 
 import ml_dtypes
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType, bf16, e8m0, f16, f32, fp4, fp8_fnuz, fp8_ocp, i8
+from ck_mlir.pipelines.tiled.arch.amd.fp4 import ScaledFp4
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, replaced, walk
 from ck_mlir.pipelines.tiled.lang.narrow import Halved, Nibble
 from ck_mlir.targets import Target
 
 _FROM_INTEGERS = ("arith.sitofp", "arith.uitofp")
-_F16_OF_1024 = 0x6400  # its last place is 1, so a byte that is put into it is added to it
+# The bits of the number whose last place is 1, so that a small integer which is put into them is added to it.
+_UNIT_STEPS = {f16: (1024, 0x6400), bf16: (128, 0x4300)}
 
 
 def is_op(node: Node, *names: str) -> bool:
@@ -44,7 +46,7 @@ def whole_range(node: Node) -> tuple[int, int] | None:
     if isinstance(node, Constant) and float(node.value).is_integer():
         return int(node.value), int(node.value)
     if isinstance(node, Apply) and node.name in _FROM_INTEGERS and node.type.width >= 32:
-        count = 2 ** node.operands[0].type.width
+        count = 16 if isinstance(node.operands[0], Nibble) else 2 ** node.operands[0].type.width
         return (0, count - 1) if node.name == "arith.uitofp" else (-count // 2, count // 2 - 1)
     if is_op(node, "arith.subf") and (x := whole_range(node.operands[0])) and (y := whole_range(node.operands[1])):
         return x[0] - y[1], x[1] - y[0]
@@ -54,7 +56,7 @@ def whole_range(node: Node) -> tuple[int, int] | None:
 def fits(node: Node, dtype: DType, target: Target) -> bool:
     """Whether `converted` can give it in that type with no loss."""
     own = own_type(node)
-    if own is dtype:
+    if own is dtype or is_halved(own, dtype, target):
         return True
     if dtype is fp4 or (dtype.is_fp8 and dtype not in target.fp8):
         return False
@@ -81,8 +83,11 @@ def converted(node: Node, dtype: DType, target: Target) -> Node:
         return Halved(result, operands=(node,))
     if dtype is i8:
         return _as_i8(node)
-    if dtype is f16 and whole_range(node) and (by_bits := _whole_as_f16(node)):
+    subtracts_pairs = dtype is f16 or (dtype is bf16 and not target.is_amd)
+    if subtracts_pairs and whole_range(node) and (by_bits := _whole_by_bits(node, dtype)):
         return by_bits
+    if dtype is bf16 and target.widens_fp4 and (widened := ScaledFp4.of(node)):
+        return widened
     wide = node if own is f32 else apply("extf", node, to=mlir.element(f32))
     if dtype is bf16 and target.is_amd and not target.rounds_to_bf16:
         upper = apply("shrui", apply("bitcast", wide, to=mlir.integer(32)), 16)
@@ -91,7 +96,7 @@ def converted(node: Node, dtype: DType, target: Target) -> Node:
 
 
 def _with_nibbles(root: Node) -> Node:
-    """With each 4-bit field of a word in a byte, which is the narrowest thing that a register holds."""
+    """With a `Nibble` for each 4-bit field of a word."""
     new: dict[Node, Node] = {}
     for node in walk([root]):
         field = node.operands[0] if is_op(node, "arith.bitcast", *_FROM_INTEGERS) else None
@@ -100,11 +105,9 @@ def _with_nibbles(root: Node) -> Node:
         if is_op(node, "arith.bitcast"):
             new[node] = Nibble(node.type, operands=source)
             continue
-        code = Nibble(mlir.integer(8), operands=source)
-        if is_op(node, "arith.uitofp"):
-            new[node] = apply("uitofp", code, to=node.type)
-        else:
-            new[node] = apply("subf", apply("uitofp", apply("xori", code, 8), to=node.type), 8)
+        is_signed = is_op(node, "arith.sitofp")
+        code = apply("uitofp", Nibble(mlir.integer(8), is_signed, operands=source), to=node.type)
+        new[node] = apply("subf", code, 8) if is_signed else code
     return replaced(root, new)
 
 
@@ -129,19 +132,24 @@ def _as_i8(node: Node) -> Node:
     return x if x.type == byte else apply("trunci" if x.type.width > 8 else extension, x, to=byte)
 
 
-def _whole_as_f16(node: Node) -> Node | None:
-    """A byte minus zero points, by one subtraction for each pair of elements and no conversion."""
-    zeros: list[Node] = []
+def _whole_by_bits(node: Node, dtype: DType) -> Node | None:
+    """A small integer less its zero points, by one subtraction for each pair of elements and no conversion."""
+    (base, bits), half, zeros = _UNIT_STEPS[dtype], mlir.integer(16), []
     while is_op(node, "arith.subf"):
         node, zero = node.operands
         zeros.append(zero)
-    small = all(max(map(abs, whole_range(zero) or [math.inf])) <= 256 for zero in zeros) and len(zeros) <= 2
-    if not (small and is_op(node, *_FROM_INTEGERS) and node.operands[0].type.width == 8):
+    least, greatest = whole_range(node) or (0, base)
+    sizes = [max(map(abs, whole_range(zero) or [base])) for zero in zeros]
+    if not is_op(node, *_FROM_INTEGERS) or greatest - least >= base or sum(sizes) - least > base:
         return None
-    is_signed, half = is_op(node, "arith.sitofp"), mlir.element(f16)
-    code = apply("xori", node.operands[0], -128) if is_signed else node.operands[0]
-    offset: Node = Constant(node.type, 1024 + 128 * is_signed)
+    (code,) = node.operands
+    if isinstance(code, Nibble):
+        biased: Node = replace(code, type=half, above=bits)
+    else:
+        biased = apply("xori", apply("extui", code, to=half), bits - least)
+    offset: Node = Constant(node.type, base - least)
     for zero in zeros:
         offset = apply("addf", offset, zero)
-    biased = apply("bitcast", apply("ori", apply("extui", code, to=mlir.integer(16)), _F16_OF_1024), to=half)
-    return apply("subf", biased, apply("truncf", offset, to=half))
+    return apply(
+        "subf", apply("bitcast", biased, to=mlir.element(dtype)), apply("truncf", offset, to=mlir.element(dtype))
+    )
