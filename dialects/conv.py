@@ -45,7 +45,7 @@ def backward_data(op: ConvBackwardData, body: Body) -> list[Value]:
     result = dx.value
     if any(window.taps < window.stride or math.gcd(window.stride, window.dilation) > 1 for window in geometry.windows):
         result = tensors.filled(result, 0)  # no tap reaches some positions
-    for phases in itertools.product(*map(_phases, geometry.windows)):
+    for phases in itertools.product(*(_phases(w, w.axis in geometry.run_time_axes) for w in geometry.windows)):
         result = _store_phases(body, phases, dy, w, Indexed(result, dx.subscripts))
     return [_merge_group(geometry, result, geometry.layout)]
 
@@ -61,15 +61,21 @@ class _Phases:
     firsts: range
     taps: int
     tap_step: int
+    is_open: bool  # whether the axis has a run-time size
     least: int = 0
 
     @property
     def rows(self) -> range:
-        """The values of q that touch the input, or else `least` that do not."""
+        """The values of q that touch the input, or else `least` that do not.
+
+        With a run-time size there are as many more as dy is longer, and never fewer than dy has.
+        """
         w = self.window
         first = -((self.firsts[-1] * w.dilation - w.left) // w.stride)
         last = (w.size - 1 + w.left - self.firsts[0] * w.dilation) // w.stride
-        return range(first, max(last + 1, first + self.least))
+        if self.is_open:
+            first = min(first, (self.taps - 1) * self.output_step)
+        return range(first, max(last + 1, first + (w.outputs if self.is_open else self.least)))
 
     @property
     def output_step(self) -> int:
@@ -81,11 +87,11 @@ class _Phases:
         return f"first {self.window.tap_axis}"
 
 
-def _phases(window: Window) -> list[_Phases]:
+def _phases(window: Window, is_open: bool) -> list[_Phases]:
     step = window.stride // math.gcd(window.stride, window.dilation)
     taps, longer = divmod(window.taps, step)
     sets = (range(longer), taps + 1), (range(longer, step), taps)
-    phases = [_Phases(window, firsts, count, step) for firsts, count in sets if firsts and count]
+    phases = [_Phases(window, firsts, count, step, is_open) for firsts, count in sets if firsts and count]
     # If all taps see only padding, one product stays and stores nothing, so that any GEMM schedule still applies.
     return [p for p in phases if p.rows] or [replace(phases[0], least=1)]
 
@@ -94,7 +100,10 @@ def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed
     # Taps run backwards, which makes this a plain convolution over dy.
     by_axis, by_tap = {p.window.axis: p for p in phases}, {p.window.tap_axis: p for p in phases}
     ranges = {
-        dy.subscripts.index(axis): (p.rows.start - (p.taps - 1) * p.output_step, p.rows.stop)
+        dy.subscripts.index(axis): (
+            p.rows.start - (p.taps - 1) * p.output_step,
+            p.rows.stop - p.window.outputs * p.is_open,
+        )
         for axis, p in by_axis.items()
     }
     reads = {axis: {axis: 1, p.window.tap_axis: p.output_step} for axis, p in by_axis.items()}
@@ -109,11 +118,13 @@ def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed
         positions.append(Affine({p.loop: 1, axis: -p.tap_step} if p else {axis: 1}, last))
     b = tensors.gather(w.value, taps, positions)
 
-    shape: dict[str, int] = {}
-    positions = []
-    for axis, size in zip(map(str, dx.subscripts), dx.value.type.shape, strict=True):
-        p = by_axis.get(axis)
-        shape |= {axis: len(p.rows), p.loop: len(p.firsts)} if p else {axis: size}
+    shape: dict[str, int | Value] = {}
+    positions, gradient = [], dict(zip(dy.subscripts, tensors.sizes(dy.value), strict=True))
+    for axis, length in zip(map(str, dx.subscripts), tensors.sizes(dx.value), strict=True):
+        if p := by_axis.get(axis):
+            shape |= {axis: tensors.plus(gradient[axis], len(p.rows) - p.window.outputs), p.loop: len(p.firsts)}
+        else:
+            shape[axis] = length
         start = p.rows.start * p.window.stride + p.firsts[0] * p.window.dilation - p.window.left if p else 0
         positions.append(Affine({axis: p.window.stride, p.loop: p.window.dilation} if p else {axis: 1}, start))
     loops, extents = tuple(shape), list(shape.values())
@@ -140,13 +151,16 @@ def _merge_group(geometry: Geometry, value: Value, layout: str) -> Value:
 def _sliding(geometry: Geometry, x: Value) -> Indexed:
     """The padded input, indexed by output position and tap."""
     image = _by_group(geometry, x, geometry.layout)
-    ranges = {image.subscripts.index(w.axis): (-w.left, w.size + w.right) for w in geometry.windows}
+    ranges = {
+        image.subscripts.index(w.axis): (-w.left, w.right + w.size * (w.axis not in geometry.run_time_axes))
+        for w in geometry.windows
+    }
     reads: dict[str, Subscript] = {w.axis: {w.axis: w.stride, w.tap_axis: w.dilation} for w in geometry.windows}
     return Indexed(tensors.window(image.value, ranges), [reads.get(str(axis), axis) for axis in image.subscripts])
 
 
 def _multiply(geometry: Geometry, body: Body, a: Indexed, b: Indexed, layout: str) -> Value:
-    shape, loops = list(body.out.type.shape), layout
+    shape, loops = tensors.sizes(body.out), layout
     if _hides_group(geometry, layout):
         loops = grouped_layout(layout)
         axis = loops.index("G")

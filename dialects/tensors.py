@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -83,16 +84,17 @@ def filled(destination: Value, number: float) -> Value:
 
 
 def split_axis(value: Value, axis: int, outer: int) -> Value:
-    shape = list(value.type.shape)
+    shape = sizes(value)
     shape[axis : axis + 1] = outer, shape[axis] // outer
-    return tensor.expand_shape(mlir.tensor(shape, value.type.element_type), value, _pair(axis, len(shape)), [], shape)
+    static, dynamic = mixed(shape)
+    return tensor.expand_shape(type_of(shape, value.type.element_type), value, _pair(axis, len(shape)), dynamic, static)
 
 
 def merge_axes(value: Value, axis: int) -> Value:
-    """Merge `axis` with the next."""
+    """Merge `axis` with the next. Both have fixed sizes."""
     shape, groups = list(value.type.shape), _pair(axis, value.type.rank)
     shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
-    return tensor.collapse_shape(mlir.tensor(shape, value.type.element_type), value, groups)
+    return tensor.collapse_shape(ir.RankedTensorType.get(shape, value.type.element_type), value, groups)
 
 
 def _pair(axis: int, rank: int) -> list[list[int]]:
@@ -100,20 +102,32 @@ def _pair(axis: int, rank: int) -> list[list[int]]:
 
 
 def window(value: Value, ranges: Mapping[int, tuple[int, int]]) -> Value:
-    """Positions [start, stop) of the given axes, with zeros where they lie outside the tensor."""
-    shape, element = list(value.type.shape), value.type.element_type
-    wanted = [ranges.get(axis, (0, size)) for axis, size in enumerate(shape)]
-    starts = [min(max(start, 0), size) for (start, _), size in zip(wanted, shape, strict=True)]
-    kept = [max(min(stop, n) - first, 0) for (_, stop), first, n in zip(wanted, starts, shape, strict=True)]
-    whole = [stop - start for start, stop in wanted]
-    if kept != shape and 0 in kept:
-        return filled(empty(whole, mlir.dtype_of(value.type)), 0)
-    if kept != shape:
+    """Positions [start, stop) of the given axes, with zeros where they lie outside the tensor.
+
+    Along a run-time size nothing is cut off: `start` is at most 0, and `stop` counts on from the tensor's end.
+    """
+    element, shape = value.type.element_type, sizes(value)
+    starts, kept, low, high = [0] * len(shape), list(shape), [0] * len(shape), [0] * len(shape)
+    for axis, (start, stop) in ranges.items():
+        if not isinstance(size := shape[axis], int):
+            low[axis], high[axis] = -start, max(stop, 0)
+            continue
+        starts[axis] = min(max(start, 0), size)
+        kept[axis] = max(min(stop, size) - starts[axis], 0)
+        low[axis] = min(max(-start, 0), stop - start)
+        high[axis] = stop - start - low[axis] - kept[axis]
+    is_cut = any(isinstance(size, int) and size != own for size, own in zip(shape, kept, strict=True))
+    if is_cut and any(isinstance(size, int) and not size for size in kept):
+        return filled(empty(list(map(plus, kept, map(operator.add, low, high))), mlir.dtype_of(value.type)), 0)
+    if is_cut:
         value = part(value, starts, kept, [1] * len(shape))
-    if whole == kept:
-        return value
-    low = [min(max(-start, 0), size) for (start, _), size in zip(wanted, whole, strict=True)]
-    return pad(value, low, whole, mlir.constant(0, element))
+    return _padded(value, low, high, mlir.constant(0, element)) if any(low + high) else value
+
+
+def plus(size: int | Value, more: int) -> int | Value:
+    if isinstance(size, int):
+        return size + more
+    return arith.addi(size, mlir.constant(more, size.type)) if more else size
 
 
 def part(value: Value, starts: Sequence[int], shape: Sequence[int | Value], strides: Sequence[int]) -> Value:
@@ -126,6 +140,12 @@ def pad(value: Value, low: Sequence[int], shape: Sequence[int | Value], filler: 
     """Grow the fixed axes to `shape`, with `low` fillers before the elements and the rest after them."""
     axes = zip(shape, low, value.type.shape, strict=True)
     high = [size - before - n if isinstance(size, int) else 0 for size, before, n in axes]
+    return _padded(value, low, high, filler)
+
+
+def _padded(value: Value, low: Sequence[int], high: Sequence[int], filler: Value) -> Value:
+    axes = enumerate(zip(low, value.type.shape, high, strict=True))
+    shape = [None if value.type.is_dynamic_dim(axis) else sum(parts) for axis, parts in axes]
     op = tensor.PadOp(type_of(shape, filler.type), value, [], [], low, high)
     with ir.InsertionPoint(op.regions[0].blocks.append(*[mlir.index_type()] * len(shape))):
         mlir.effect("tensor.yield", filler)
@@ -160,13 +180,15 @@ def gather(source: Value, shape: Mapping[str, int], positions: Sequence[Affine])
 
 def scatter(source: Value, loops: Sequence[str], destination: Value, positions: Sequence[Affine]) -> Value:
     """`destination[positions] = source[loops]`, for the positions that lie inside it."""
+    shape = sizes(destination)
     op = ir.Operation.create("iree_linalg_ext.map_store", [destination.type], [source, destination], regions=1)
     block = op.regions[0].blocks.append(*[mlir.index_type()] * len(loops))
     with ir.InsertionPoint(block):
         indices = [position.emit(dict(zip(loops, block.arguments, strict=True))) for position in positions]
         inside = mlir.constant(-1, mlir.integer(1))
-        for index, size in zip(indices, destination.type.shape, strict=True):
-            below = arith.cmpi(arith.CmpIPredicate.ult, index, mlir.constant(size, mlir.index_type()))
+        for index, size in zip(indices, shape, strict=True):
+            limit = mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
+            below = arith.cmpi(arith.CmpIPredicate.ult, index, limit)
             inside = arith.andi(inside, below)
         mlir.effect("iree_linalg_ext.yield", *indices, inside)
     return op.result

@@ -3,30 +3,92 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ck_mlir.errors import OperandError
 from ck_mlir.ops import conv_reference
 from ck_mlir.ops.base import Epilogue, Product, common_fields
-from ck_mlir.ops.conv_geometry import Geometry, describe_geometry
+from ck_mlir.ops.conv_geometry import LAYOUTS, Geometry, describe_geometry
+from ck_mlir.ops.conv_sizes import RunTimeSizes, left_open, lengths_of, loosened
 from ck_mlir.ops.operands import Operand, check_broadcast, describe_operand
-from ck_mlir.signature import TensorType
+from ck_mlir.signature import Signature, SizePromise, TensorType, checked_promises
 
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]
 
+# How many eager calls that differ only in these sizes get kernels of their own.
+_PATIENCE = {"n": 2, "ndhw": 3}
+
 
 @dataclass(frozen=True, repr=False)
-class Conv(Product):
+class _Convolution(Product):
+    _geometry: Geometry
+    _promises: tuple[SizePromise, ...] = ()
+
+    _PARTS: ClassVar[str]  # which of x, w and y its two operands and its result are shaped as
+
+    @property
+    def _layouts(self) -> list[str]:
+        return [LAYOUTS[self._geometry.layout]["xwy".index(part)] for part in self._PARTS]
+
+    @property
+    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
+        a, b, out = (self._geometry.labels["xwy".index(part)] for part in self._PARTS)
+        return a, b, out
+
+    @property
+    def _signature(self) -> Signature:
+        return replace(super()._signature, promises=self._promises)
+
+    def _left_to_run_time(self, letters: str) -> Self:
+        """The op that serves all sizes of these axes."""
+        from_outputs = self._PARTS[-1] == "x"
+        sizes = RunTimeSizes(left_open(self._geometry, letters, from_outputs), from_outputs)
+        if not sizes.geometry.run_time_axes:
+            return self
+        if any(type(x) is not Operand for x in (self._a, self._b)):
+            raise OperandError("a convolution with quantised operands has fixed sizes. Leave dynamic out.")
+        promises = sizes.promises
+
+        def opened(x: Any, name: str, which: int) -> Any:
+            full, names = (self._a.tensor, self._b.tensor, self._out)[which], sizes.names(self._PARTS[which] == "y")
+            if not isinstance(x, TensorType) or (which == 2 and self._geometry.is_per_channel(x.shape)):
+                return x
+            tensor, strides = loosened(x, name, lengths_of(x, full, self._layouts[which], names))
+            promises.extend(strides)
+            return tensor
+
+        a, b = (
+            replace(x, inputs=tuple(opened(y, f"{name}{i or ''}", which) for i, y in enumerate(x.inputs)))
+            for which, (x, name) in enumerate(zip((self._a, self._b), self._NAMES, strict=True))
+        )
+        extras = tuple(opened(x, f"d{i}", 2) for i, x in enumerate(self._extras))
+        op = replace(self, _a=a, _b=b, _extras=extras, _out=opened(self._out, "out", 2), _geometry=sizes.geometry)
+        return replace(op, _promises=checked_promises(promises, op._signature.symbols))
+
+    def _generalizations(self) -> Iterator[tuple[Self, int]]:
+        tensors = [p.tensor for p in self._signature.tensors]
+        # An operand may be repacked with more channels, and must then still be within the limit for run-time sizes.
+        if (
+            all(0 < x.span_at({}) * x.dtype.size <= 2**30 for x in tensors)
+            and type(self._a) is type(self._b) is Operand
+        ):
+            for letters, patience in _PATIENCE.items():
+                yield (
+                    self._left_to_run_time("".join(x for x in letters if x.upper() in self._geometry.layout)),
+                    patience,
+                )
+
+
+@dataclass(frozen=True, repr=False)
+class Conv(_Convolution):
     """`epilogue(x * w, *extras)`. As in torch and CK, the filter is not flipped."""
 
-    _geometry: Geometry
-
-    _NAMES = ("x", "w")
+    _NAMES, _PARTS = ("x", "w"), "xwy"
 
     @classmethod
     def like(
@@ -43,8 +105,12 @@ class Conv(Product):
         out: Any = None,
         out_dtype: Any = None,
         accumulate: bool = False,
+        dynamic: str = "",
     ) -> Self:
-        """The op that `ck.conv` runs for these arguments."""
+        """The op that `ck.conv` runs for these arguments.
+
+        `dynamic` names the axes whose sizes are left to run time: any of "n", "d", "h" and "w".
+        """
         x, w = describe_operand(x, "x"), describe_operand(w, "w")
         geometry = describe_geometry(layout, x.shape, w.shape, stride, padding, dilation, groups)
         shape = geometry.output_shape
@@ -56,12 +122,7 @@ class Conv(Product):
                     channels = shape[geometry.output_layout.index("K")]
                     raise OperandError(f"d{i} has {extra.shape[0]} values, but axis K has {channels} channels.")
                 check_broadcast(extra, shape, f"d{i}", f"the {geometry.output_layout} result's")
-        return op
-
-    @property
-    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
-        x, w, y = self._geometry.labels
-        return x, w, y
+        return op._left_to_run_time(dynamic)
 
     @property
     def _summed_axes(self) -> list[int]:
@@ -83,12 +144,10 @@ class Conv(Product):
 
 
 @dataclass(frozen=True, repr=False)
-class ConvBackwardData(Product):
+class ConvBackwardData(_Convolution):
     """The gradient of a convolution with respect to its input."""
 
-    _geometry: Geometry
-
-    _NAMES = ("dy", "w")
+    _NAMES, _PARTS = ("dy", "w"), "ywx"
 
     @classmethod
     def like(
@@ -104,18 +163,19 @@ class ConvBackwardData(Product):
         groups: int | None = None,
         out: Any = None,
         out_dtype: Any = None,
+        dynamic: str = "",
     ) -> Self:
-        """The op that `ck.conv_backward_data` runs for these arguments."""
+        """The op that `ck.conv_backward_data` runs for these arguments.
+
+        With `dynamic`, the input's size follows from dy's, and has the same remainder by the stride as `input_shape`.
+        """
         dy, w = describe_operand(dy, "dy"), describe_operand(w, "w")
         geometry = describe_geometry(layout, input_shape, w.shape, stride, padding, dilation, groups)
         _check_gradient(dy, geometry)
         shape, order = list(map(int, input_shape)), _channels_like(dy, geometry.output_layout, layout)
-        return cls(*common_fields(dy, w, (), None, shape, out, out_dtype, False, order), geometry)
-
-    @property
-    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
-        x, w, y = self._geometry.labels
-        return y, w, x
+        return cls(*common_fields(dy, w, (), None, shape, out, out_dtype, False, order), geometry)._left_to_run_time(
+            dynamic
+        )
 
     @property
     def _summed_axes(self) -> list[int]:
@@ -129,12 +189,10 @@ class ConvBackwardData(Product):
 
 
 @dataclass(frozen=True, repr=False)
-class ConvBackwardWeight(Product):
+class ConvBackwardWeight(_Convolution):
     """The gradient of a convolution with respect to its weight."""
 
-    _geometry: Geometry
-
-    _NAMES = ("x", "dy")
+    _NAMES, _PARTS = ("x", "dy"), "xyw"
 
     @classmethod
     def like(
@@ -151,18 +209,16 @@ class ConvBackwardWeight(Product):
         out: Any = None,
         out_dtype: Any = None,
         accumulate: bool = False,
+        dynamic: str = "",
     ) -> Self:
         """The op that `ck.conv_backward_weight` runs for these arguments."""
         x, dy = describe_operand(x, "x"), describe_operand(dy, "dy")
         geometry = describe_geometry(layout, x.shape, weight_shape, stride, padding, dilation, groups)
         _check_gradient(dy, geometry)
         shape, order = list(map(int, weight_shape)), _channels_like(x, layout, geometry.weight_layout)
-        return cls(*common_fields(x, dy, (), None, shape, out, out_dtype, accumulate, order), geometry)
-
-    @property
-    def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
-        x, w, y = self._geometry.labels
-        return x, y, w
+        return cls(
+            *common_fields(x, dy, (), None, shape, out, out_dtype, accumulate, order), geometry
+        )._left_to_run_time(dynamic)
 
     @property
     def _summed_axes(self) -> list[int]:
@@ -172,7 +228,8 @@ class ConvBackwardWeight(Product):
         return conv_reference.backward_weight(self._geometry, a, b)
 
     def _terms(self, a_shape: Sequence[int]) -> int:
-        return self._geometry.batch * math.prod(window.outputs for window in self._geometry.windows)
+        geometry = self._geometry.like(a_shape, self._geometry.layout)
+        return geometry.batch * math.prod(window.outputs for window in geometry.windows)
 
 
 def _positions(axes: str, layout: str) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ck_mlir.arguments import as_integer
@@ -50,6 +50,11 @@ class Window:
     def outputs(self) -> int:
         return (self.left + self.size + self.right - self.reach) // self.stride + 1
 
+    @property
+    def spare(self) -> int:
+        """How much longer the input is than a stride for each output."""
+        return self.size - self.outputs * self.stride
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -61,6 +66,18 @@ class Geometry:
     channels: int
     filters: int
     windows: tuple[Window, ...]
+    run_time_axes: str = ""  # their sizes here only stand in for those of a call
+
+    def like(self, shape: Sequence[int], layout: str) -> Geometry:
+        """With the run-time sizes that a call's input or output has."""
+        sizes = {axis: size for axis, size in zip(layout, shape, strict=True) if axis in self.run_time_axes}
+
+        def resized(w: Window) -> Window:
+            size = sizes[w.axis] if layout == self.layout else sizes[w.axis] * w.stride + w.spare
+            return replace(w, size=size)
+
+        windows = tuple(resized(w) if w.axis in sizes else w for w in self.windows)
+        return replace(self, batch=sizes.get("N", self.batch), windows=windows)
 
     @property
     def weight_layout(self) -> str:

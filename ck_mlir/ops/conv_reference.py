@@ -15,12 +15,14 @@ from ck_mlir.ops.conv_geometry import Geometry, grouped_layout
 
 
 def forward(geometry: Geometry, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    geometry = geometry.like(x.shape, geometry.layout)
     x, w = _padded(geometry, x), _regrouped(geometry, w, geometry.weight_layout)
     y = sum(np.einsum("gn...c,gkc->gn...k", x[read], w[tap], optimize=True) for tap, read in _taps(geometry))
     return _in_layout(np.asarray(y), geometry.output_layout)
 
 
 def backward_data(geometry: Geometry, dy: np.ndarray, w: np.ndarray) -> np.ndarray:
+    geometry = geometry.like(dy.shape, geometry.output_layout)
     dy, w = _regrouped(geometry, dy, geometry.output_layout), _regrouped(geometry, w, geometry.weight_layout)
     image = [window.left + window.size + window.right for window in geometry.windows]
     dx = np.zeros((*dy.shape[:2], *image, w.shape[-1]))
@@ -31,6 +33,7 @@ def backward_data(geometry: Geometry, dy: np.ndarray, w: np.ndarray) -> np.ndarr
 
 
 def backward_weight(geometry: Geometry, x: np.ndarray, dy: np.ndarray) -> np.ndarray:
+    geometry = geometry.like(x.shape, geometry.layout)
     x, dy = _padded(geometry, x), _regrouped(geometry, dy, geometry.output_layout)
     dw = np.zeros((len(x), dy.shape[-1], *(w.taps for w in geometry.windows), x.shape[-1]))
     image = "dhw"[-len(geometry.windows) :]

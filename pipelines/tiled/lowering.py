@@ -20,9 +20,11 @@ from ck_mlir.pipelines.tiled.graph.loops import LONGEST
 from ck_mlir.pipelines.tiled.graph.reader import read
 from ck_mlir.pipelines.tiled.kernels.attention import plan as attention
 from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
+from ck_mlir.pipelines.tiled.kernels.direct import plan as direct
 from ck_mlir.pipelines.tiled.kernels.elementwise import permute
 from ck_mlir.pipelines.tiled.kernels.launcher import Executable
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request
+from ck_mlir.pipelines.tiled.kernels.repacking import plan as repacking
 from ck_mlir.pipelines.tiled.kernels.rows import plan as rows
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
 from ck_mlir.pipelines.tiled.sizes.classes import Planner, SizeClass, classify
@@ -31,7 +33,8 @@ from ck_mlir.pipelines.tiled.sizes.variants import for_whole_tiles, for_wide_acc
 from ck_mlir.signature import Signature
 from ck_mlir.targets import Target
 
-_FAMILIES = (attention, contraction, permute, rows)  # each has no plans for a graph that is not of its kind
+# Each has no plans for a graph that is not of its kind.
+_FAMILIES = (attention, direct, repacking, contraction, permute, rows)
 # The most classes of size, and the ratio of costs that is worth a further one: for aligned sizes, then for the rest.
 _CLASS_LIMITS = (6, 1.12), (2, 2.0)
 

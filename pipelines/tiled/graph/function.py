@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ck_mlir.pipelines.tiled.graph.nodes import Coordinates, Loops, Node, Reduce, Reduction, substituted
-from ck_mlir.signature import Signature
-from ck_mlir.symbolic import Index, Mask
+from ck_mlir.signature import Extent, Signature, TensorType
+from ck_mlir.symbolic import Index, Mask, index
 
 
 class Unsupported(Exception):
@@ -45,6 +45,7 @@ class Graph:
 
     signature: Signature
     stores: tuple[Store, ...]
+    sizes: Mapping[str, Index] = field(default_factory=dict)  # run-time sizes, in a form that shows what is known
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -66,6 +67,18 @@ class Graph:
     def reductions(self) -> list[Reduction]:
         """Each one after those that it uses."""
         return list(dict.fromkeys(node.reduction for node in self.nodes if isinstance(node, Reduce)))
+
+    def shape_of(self, tensor: str) -> Coordinates:
+        return self._known(self._type_of(tensor).shape)
+
+    def strides_of(self, tensor: str) -> Coordinates:
+        return self._known(self._type_of(tensor).strides)
+
+    def _type_of(self, tensor: str) -> TensorType:
+        return next(p.tensor for p in self.signature.tensors if p.name == tensor)
+
+    def _known(self, extents: Sequence[Extent]) -> Coordinates:
+        return tuple(self.sizes.get(x, index(x)) if isinstance(x, str) else index(x) for x in extents)
 
     @property
     def only_store(self) -> Store | None:

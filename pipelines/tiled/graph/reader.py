@@ -25,7 +25,8 @@ def read(function: Operation, signature: Signature, sizes: Mapping[str, Index]) 
     """The function's linalg ops must be generics. `sizes` says what is known of run-time sizes, by their names."""
     reader = _Reader(function, signature, sizes)
     results = zip(signature.outputs, yielded(function), strict=True)
-    graph = Graph(signature, tuple(store for output, result in results for store in reader.stores(output, result)))
+    stores = tuple(store for output, result in results for store in reader.stores(output, result))
+    graph = Graph(signature, stores, sizes)
     outputs = {output.name for output in signature.outputs}
     for node in graph.nodes:
         if isinstance(node, Load) and node.tensor in outputs:

@@ -170,8 +170,15 @@ class Builder:
 
     def unless(self, mask: Mask, values: Sequence[Value], otherwise: Callable[[], Sequence[Value]]) -> list[Value]:
         """`values` where the mask holds. Where it fails, those that `otherwise` builds."""
-        op = scf.IfOp(self.test(mask), [x.type for x in values], has_else=True)
-        for block, build in ((op.then_block, lambda: values), (op.else_block, otherwise)):
+        return self._either(mask, values, lambda: values, otherwise)
+
+    def only_if(self, mask: Mask, values: Sequence[Value], then: Callable[[], Sequence[Value]]) -> list[Value]:
+        """Those that `then` builds where the mask holds. Where it fails, `values`."""
+        return self._either(mask, values, then, lambda: values)
+
+    def _either(self, mask: Mask, like: Sequence[Value], *builds: Callable[[], Sequence[Value]]) -> list[Value]:
+        op = scf.IfOp(self.test(mask), [x.type for x in like], has_else=True)
+        for block, build in zip((op.then_block, op.else_block), builds, strict=True):
             with self._inside(block):
                 mlir.effect("scf.yield", *build())
         return list(op.results)

@@ -23,6 +23,7 @@ _LADDER = (
 )
 _USUAL = 2**16  # the most that is expected of a size, unless more is said
 _MOST = 256  # samples
+_MOST_SHRINKINGS = 8
 
 
 def rounded_up(size: int) -> int:
@@ -40,7 +41,7 @@ def spread(signature: Signature, ranges: Mapping[str, tuple[int, int]]) -> list[
     varying = [name for name, ladder in ladders.items() if len(ladder) > 1]
     if len(varying) > 1:
         random = np.random.default_rng(0)
-        points = [{name: _drawn(ladder, random) for name, ladder in ladders.items()} for _ in range(8 * _MOST)]
+        points = [_possible(signature, ladders, random) for _ in range(2 * _MOST)]
     else:
         points = [least | {name: size} for name in varying for size in ladders[name]]
     first, *others = map(signature.nearest, (least, *points))
@@ -52,10 +53,19 @@ def _ladder(least: int, most: int) -> list[int]:
     return sorted({least, most, *(size for size in _LADDER if least < size < most)})
 
 
-def _drawn(ladder: list[int], random: np.random.Generator) -> int:
-    """By order of magnitude. The ends of a range are rarer than its upper middle."""
-    size = round(ladder[0] * (ladder[-1] / ladder[0]) ** random.beta(1.8, 1.3))
-    return ladder[bisect.bisect_left(ladder, size)]
+def _possible(signature: Signature, ladders: Mapping[str, list[int]], random: np.random.Generator) -> Sizes:
+    """Drawn by order of magnitude, with the ends of a range rarer. Sizes that are too large together all shrink."""
+
+    def at(share: float, ladder: list[int]) -> int:
+        return ladder[bisect.bisect_left(ladder, round(ladder[0] * (ladder[-1] / ladder[0]) ** share))]
+
+    shares = random.beta(1.8, 1.3, len(ladders))
+    for _ in range(_MOST_SHRINKINGS):
+        sizes = dict(zip(ladders, map(at, shares, ladders.values()), strict=True))
+        if _bytes(signature, signature.nearest(sizes)) <= NEAR_BYTES:
+            break
+        shares *= random.uniform(0.4, 1)
+    return sizes
 
 
 def _bytes(signature: Signature, sizes: Sizes) -> int:

@@ -1,0 +1,197 @@
+"""Matching sums of products under a sliding window, and sorting their loops by the part that they play."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ck_mlir.pipelines.tiled.graph.function import Graph, Store
+from ck_mlir.pipelines.tiled.graph.gemm import matrix_operands
+from ck_mlir.pipelines.tiled.graph.loops import NOMINAL_SIZE, inverse, nominal_stride
+from ck_mlir.pipelines.tiled.graph.nodes import (
+    Apply,
+    Constant,
+    Coordinates,
+    Load,
+    Loops,
+    Node,
+    Position,
+    Reduction,
+    Supplied,
+    Test,
+    loads,
+    reduces,
+    replaced,
+    walk,
+)
+from ck_mlir.symbolic import Index
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`store` of `total`, which is the sum of the factors' product over the loops `over`.
+
+    The gradient of a filter is one too: it sums over the positions, and keeps the taps.
+    Every loop is in one of the four lists, each of which starts with the fastest in memory.
+    """
+
+    over: Loops
+    factors: tuple[Node, ...]  # the image that the window slides over, then the other; none if nothing is summed
+    total: Supplied
+    store: Store
+    shapes: Mapping[str, Coordinates]  # of the tensors that the factors load from
+    positions: tuple[str, ...] = ()
+    taps: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # the image's channels in a group
+    outputs: tuple[str, ...] = ()  # the groups, and the channels of the other factor alone
+
+    @property
+    def kept(self) -> Loops:
+        return self.store.loops
+
+    @property
+    def extents(self) -> Loops:
+        return {**self.kept, **self.over}
+
+    @property
+    def sums_positions(self) -> bool:
+        return any(loop in self.over for loop in self.positions)
+
+    @property
+    def has_filter(self) -> bool:
+        """Whether the second factor is the same at all positions."""
+        return len(self.factors) == 2 and not self.sums_positions
+
+    @property
+    def walked(self) -> Index:
+        """The offset in the tensor that has all positions and outputs. Lanes follow its order."""
+        return loads(self.factors[-1])[0].offset if self.sums_positions else self.store.offset
+
+    @property
+    def group_size(self) -> int:
+        """A group's input channels times its output channels."""
+        own = [loop for loop in self.outputs if self.factors and loop not in self.factors[0].variables]
+        return _volume(self.extents, (*self.inputs, *own)) if self.factors else 1
+
+
+def match(graph: Graph) -> list[Convolution] | None:
+    """One for each store, in order."""
+    reductions = graph.reductions
+    if graph.signature.grouped or not reductions or not all(map(_is_plain_product, reductions)):
+        return None
+    found = [_of_store(graph, store) for store in graph.stores]
+    matched = [x for x in found if x]
+    sums = [x for x in matched if x.factors]
+    fits = len(matched) == len(found) and len(sums) == len(reductions) and len({x.total.type for x in sums}) == 1
+    return matched if fits and any(x.taps or _is_interleaved(x) for x in sums) else None
+
+
+def _is_interleaved(found: Convolution) -> bool:
+    """So is the gradient of an input whose windows do not overlap. Each of its elements has one tap."""
+    own = set(found.outputs) - found.factors[0].variables
+    return any(x.variables & own and x.variables & set(found.positions) for x in found.store.coordinates)
+
+
+def _is_plain_product(reduction: Reduction) -> bool:
+    if not reduction.is_contraction or reduces(reduction.term, reduction.start):
+        return False
+    term = reduction.term
+    is_product = isinstance(term, Apply) and term.name in ("arith.mulf", "arith.muli")
+    return (
+        is_product and all(map(loads, term.operands)) and 0 not in (*reduction.kept.values(), *reduction.over.values())
+    )
+
+
+def _of_store(graph: Graph, store: Store) -> Convolution | None:
+    if 0 in store.loops.values() or len(uses := reduces(store.value)) > 1:
+        return None
+    if not uses:
+        store = replace(store, loops=_running(store.loops))
+        loops, total = tuple(_fastest_first(store.loops, store.offset)), Supplied(store.value.type, "sum")
+        return Convolution({}, (), total, store, {}, loops[1:], outputs=loops[:1]) if loops else None
+    reduction = uses[0].reduction
+    if not uses[0].mask.is_always or (values := inverse(uses[0].at, reduction.kept, store.loops)) is None:
+        return None
+    kept, over, factors = _running(reduction.kept), _running(reduction.over), reduction.term.operands
+    if not all(_is_affine(x, {**kept, **over}) for x in indices_of(*factors)):
+        return None
+    matrix_operands(reduction)
+    total, start = Supplied(reduction.term.type, "sum", frozenset(kept)), reduction.start
+    is_zero = isinstance(start, Constant) and start.is_zero
+    result = total if is_zero else Apply(total.type, reduction.combiner, operands=(start, total))
+    hole = Supplied(total.type, "hole")
+    moved = replace(store, value=replaced(store.value, {uses[0]: hole})).over(kept, values)
+    shapes = {load.tensor: graph.shape_of(load.tensor) for load in loads(*factors)}
+    found = Convolution(over, factors, total, replace(moved, value=replaced(moved.value, {hole: result})), shapes)
+    return _sorted(found if _windows(found) or not _windows(_swapped(found)) else _swapped(found))
+
+
+def _swapped(found: Convolution) -> Convolution:
+    return replace(found, factors=found.factors[::-1])
+
+
+def _windows(found: Convolution) -> list[tuple[str, str]]:
+    """Each kept loop and summed loop that add up to one coordinate of the image."""
+    image, other = found.factors
+    coordinates = [x.variables for load in loads(image) for x in load.coordinates]
+    own = [loop for loop in found.kept if loop not in other.variables]
+    return [(x, y) for x in own for y in found.over if any({x, y} <= names for names in coordinates)]
+
+
+def _sorted(found: Convolution) -> Convolution | None:
+    (image, other), windows, extents = found.factors, _windows(found), found.extents
+    own = [loop for loop in found.kept if loop not in other.variables]
+    if _keeps_positions(found, own, windows):
+        positions, taps = own, {tap for _, tap in windows}
+    else:
+        positions, taps = list(found.over), {tap for tap, _ in windows}
+    outputs = [loop for loop in found.kept if loop in other.variables]
+    inputs = [loop for loop in extents if loop not in (*positions, *taps, *outputs)]
+    if not all(extents[loop].is_constant for loop in extents if loop not in positions):
+        return None
+    source, found = loads(image)[0].offset, replace(found, positions=tuple(positions))
+    lists = map(_fastest_first, (positions, taps, inputs, outputs), (found.walked, source, source, found.walked))
+    return Convolution(found.over, found.factors, found.total, found.store, found.shapes, *map(tuple, lists))
+
+
+def _keeps_positions(found: Convolution, own: Sequence[str], windows: Sequence[tuple[str, str]]) -> bool:
+    """A convolution keeps the batch and sums the channels, and its filter's gradient does the reverse.
+
+    The image's strides tell those two apart. If they do not, the window's longer loop is taken for the position.
+    """
+    image, sliding = loads(found.factors[0])[0].offset, {loop for pair in windows for loop in pair}
+    kept, summed, window = (
+        min((abs(nominal_stride(image, loop)) for loop in loops), default=0)
+        for loops in (set(own) - sliding, found.over.keys() - sliding, sliding)
+    )
+    if (kept and summed) or 0 < kept + summed < window:
+        return (kept or math.inf) > (summed or math.inf)
+    lengths = [_volume(found.extents, {pair[side] for pair in windows}) for side in (0, 1)]
+    return lengths[0] >= lengths[1] or _volume(found.extents, own) >= _volume(found.extents, found.over)
+
+
+def _running(loops: Loops) -> dict[str, Index]:
+    return {name: extent for name, extent in loops.items() if extent != 1}
+
+
+def _volume(extents: Loops, loops: Iterable[str]) -> int:
+    return math.prod(int(extents[x]) if extents[x].is_constant else NOMINAL_SIZE for x in loops)
+
+
+def _fastest_first(loops: Iterable[str], offset: Index) -> list[str]:
+    return sorted(sorted(loops), key=lambda loop: abs(nominal_stride(offset, loop)) or math.inf)
+
+
+def indices_of(*roots: Node) -> Iterator[Index]:
+    """All that the expressions' values depend on, beside memory."""
+    for node in walk(roots):
+        if isinstance(node, Load | Test):
+            yield from (x for test in node.mask.tests for x in test)
+        if isinstance(node, Load | Position):
+            yield node.offset if isinstance(node, Load) else node.index
+
+
+def _is_affine(x: Index, loops: Loops) -> bool:
+    moving = ([atom for atom in monomial if atom.alone.variables & loops.keys()] for monomial in x.terms)
+    return not x.lookups and all(len(atoms) <= 1 and not any(atom.function for atom in atoms) for atoms in moving)

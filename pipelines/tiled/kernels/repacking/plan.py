@@ -1,0 +1,62 @@
+"""The contraction's plans, each after the launch that repacks its operands. Its schedule is theirs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from ck_mlir import mlir
+from ck_mlir.pipelines.tiled.graph.function import Graph
+from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
+from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace
+from ck_mlir.pipelines.tiled.kernels.repacking.kernel import repack
+from ck_mlir.pipelines.tiled.kernels.repacking.rewrite import Repacking, repacked
+from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
+from ck_mlir.symbolic import Index, minimum, product
+
+
+class RepackingPlan(Plan):
+    def __init__(self, copies: Sequence[Repacking], product_plan: Plan) -> None:
+        self._copies, self.product = copies, product_plan
+        self.schedule, self.cost = product_plan.schedule, product_plan.cost
+
+    @property
+    def bound(self) -> Bound | None:
+        return self.product.bound
+
+    @property
+    def notes(self) -> Sequence[str]:
+        tensors = " and ".join(copy.source.tensor for copy in self._copies)
+        note = f"Each call first repacks {tensors}. Channels that are last, and a multiple of 16 bytes, spare that."
+        return [*self.product.notes, note]
+
+    def cost_for(self, request: Request) -> tuple[float, ...] | None:
+        return self.product.cost_for(request)
+
+    @functools.cached_property
+    def _own(self) -> dict[str, Workspace]:
+        return {x.name: Workspace(mlir.dtype_of(x.source.type), product(x.extents.values())) for x in self._copies}
+
+    @property
+    def workspaces(self) -> dict[str, Workspace]:
+        """One with run-time sizes is held to the limit for such tensors, by its counter."""
+        near = {
+            name: x if x.elements.is_constant else x._replace(elements=minimum(x.elements, NEAR_BYTES // x.dtype.size))
+            for name, x in self._own.items()
+        }
+        return {**self.product.workspaces, **near}
+
+    @property
+    def counters(self) -> list[Index]:
+        places = (extent for copy in self._copies for extent in copy.extents.values())
+        return [*self.product.counters, *places, *(x.bytes for x in self._own.values() if not x.bytes.is_constant)]
+
+    def emit(self, launcher: Launcher, name: str) -> None:
+        repack(launcher, f"{name}_repack", self._copies)
+        self.product.emit(launcher, name)
+
+
+def plans(graph: Graph, request: Request) -> list[RepackingPlan]:
+    graph, copies = repacked(graph)
+    return [RepackingPlan(copies, plan) for plan in contraction.plans(graph, request)] if copies else []
