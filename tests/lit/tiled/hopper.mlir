@@ -18,6 +18,6 @@
 // TMA: mbarrier.arrive.shared::cluster
 // TMA: cp.async.bulk.tensor.2d.global.shared::cta
 // TMA: setmaxnreg.dec
-// TMA: mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], 49152;
+// TMA: mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
 // TMA: multicast::cluster
 // TMA-NOT: cp.async.cg

@@ -14,12 +14,12 @@ from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import SWIZZLE_BYTES, Slabs
 from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.graph.gemm import K
-from ck_mlir.pipelines.tiled.graph.nodes import Load
+from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
-from ck_mlir.pipelines.tiled.lang.view import Point, access_length
+from ck_mlir.pipelines.tiled.lang.view import Point, access_length, access_of
 from ck_mlir.symbolic import Index, Varies, index, within
 from ck_mlir.targets import Target
 
@@ -82,21 +82,27 @@ class WgmmaCopy(Copy):
         """wgmma reads it by itself, and fixes the swizzle."""
         return self._buffer(kernel, lds, start, self.slabs.address, self.slabs.along)
 
-    def fill(self, buffer: OperandBuffer, origin: Point, step: Index) -> None:
+    def fetch_all(self, buffer: OperandBuffer, origin: Point, step: Index) -> list[list[Value]]:
+        """Start all rounds of a step's tile, for `fill`. A copy through registers need not have its stage yet."""
+        return [self.fetch(buffer, origin, step, round_) for round_ in range(self.rounds)]
+
+    def fill(self, buffer: OperandBuffer, origin: Point, step: Index, fetched: list[list[Value]] | None = None) -> None:
         """All rounds of a step's tile."""
         builder = buffer.kernel.builder
 
-        def move(rounds: list[Index]) -> None:
-            for round_, fetched in [(x, self.fetch(buffer, origin, step, x)) for x in rounds]:
-                with builder.when(within(self._number(buffer, round_), self.layout.thread_count)):
-                    self.stage(buffer, origin, step, round_, fetched)
+        def stage(round_: Index | int, words: list[Value]) -> None:
+            with builder.when(within(self._number(buffer, round_), self.layout.thread_count)):
+                self.stage(buffer, origin, step, round_, words)
 
-        if self.is_wide:
-            move(list(map(index, range(self.rounds))))
+        if fetched or self.is_wide:
+            for number, words in enumerate(fetched or self.fetch_all(buffer, origin, step)):
+                stage(number, words)
             return
-        together = 1 if _must_transpose(self.operand) else math.gcd(self.rounds, _TOGETHER)
+        together = math.gcd(self.rounds, max(_TOGETHER * self.vector_width // self.layout.register_count, 1))
         with builder.loop(0, self.rounds // together, varies=Varies.STEP | Varies.THREAD) as loop:
-            move([loop.index * together + i for i in range(together)])
+            rounds = [loop.index * together + i for i in range(together)]
+            for round_, words in [(x, self.fetch(buffer, origin, step, x)) for x in rounds]:
+                stage(round_, words)
 
     def descriptor(self, buffer: OperandBuffer, corner: Place) -> Value:
         """By which wgmma finds the part of the tile that starts at `corner`."""
@@ -124,8 +130,8 @@ class TmaCopy(WgmmaCopy):
     def rounds(self) -> int:
         return 0
 
-    def tensor_map(self, sharers: int = 1) -> TensorMap:
-        return TensorMap(_matrices(self.operand), self.slabs, sharers)
+    def tensor_map(self, sharers: int = 1, spare: str | None = None) -> TensorMap:
+        return TensorMap(_matrices(self.operand), self.slabs, sharers, spare)
 
     def fetch(self, buffer: OperandBuffer, origin: Point, step: Index, round_: Index | int) -> list[Value]:
         raise AssertionError("TMA moves whole tiles")
@@ -168,6 +174,16 @@ class AsyncCopy(WgmmaCopy):
 
 class WgmmaRegisterCopy(WgmmaCopy, RegisterCopy):
     """For the operands that cp.async cannot serve."""
+
+    @cached_property
+    def vector_width(self) -> int:
+        """Runs are longer than 16 bytes where that is what it takes to load 16 bytes of a narrower source."""
+        operand, least = self.operand, WIDEST // self.operand.dtype.size
+        sources = [x for x in loads(operand.node) if {K, operand.axis} <= x.offset.variables]
+        for width in () if _must_transpose(operand) else (least, 2 * least, 4 * least):
+            if any(access_of(x, operand.contiguous, width).elements * x.type.width == 8 * WIDEST for x in sources):
+                return width
+        return least
 
 
 def _plain_obstacle(operand: TileOperand) -> str | None:

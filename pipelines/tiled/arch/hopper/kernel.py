@@ -8,7 +8,7 @@ from typing import Any
 from iree.compiler.dialects import arith, gpu, llvm, nvvm
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import bf16, f32
+from ck_mlir.dtypes import bf16, f16, f32
 from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled.arch.hopper import libdevice
 from ck_mlir.pipelines.tiled.arch.hopper.memory import PredicatedMemory
@@ -34,8 +34,11 @@ class HopperKernelBuilder(KernelBuilder):
         return llvm.call_intrinsic(low.type, "llvm.nvvm.prmt", [low, high, selector], [], [])
 
     def apply(self, name: str, result: Type, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
-        if name == "arith.extf" and [operands[0].type, result] == [vectors.of(8, mlir.element(x)) for x in (bf16, f32)]:
+        if name == "arith.extf" and _are_bf16_pairs(operands[0], result):
             return _widened(operands[0], result)
+        if name in ("arith.sitofp", "arith.uitofp") and _are_packed_bytes(operands[0], result):
+            floats = _bytes_as_floats(operands[0], is_signed=name == "arith.sitofp")
+            return floats if floats.type == result else llvm.fptrunc(result, floats)
         if name in ("arith.extf", "arith.truncf"):  # IREE would spell out bf16's rounding, for which we have `cvt`
             return mlir.create("llvm.fpext" if name == "arith.extf" else "llvm.fptrunc", result, *operands)
         if name == "arith.subf" and result.element_type == mlir.element(bf16):  # and it would take pairs apart
@@ -55,9 +58,35 @@ class HopperKernelBuilder(KernelBuilder):
         return PredicatedMemory(self.builder, regions, "device")
 
 
+def _are_packed_bytes(run: Value, result: Type) -> bool:
+    is_held = result.element_type in map(mlir.element, (f16, bf16, f32))
+    return is_held and run.type.element_type == mlir.integer(8) and vectors.length(run) % 4 == 0
+
+
+def _bytes_as_floats(run: Value, is_signed: bool) -> Value:
+    """Each byte becomes the lowest of 2^23, which is then subtracted. `cvt` from a byte is much slower."""
+    count, word = vectors.length(run), mlir.integer(32)
+    words = vectors.bitcast(run, vectors.of(count // 4, word))
+    words = arith.xori(words, mlir.constant(0x80808080 - 2**32, words.type)) if is_signed else words
+    placed = [
+        llvm.inline_asm(word, [x], f"prmt.b32 $0, $1, 0x4B000000, {0x7440 + byte:#x};", "=r,r")
+        for x in vectors.items(words)
+        for byte in range(4)
+    ]
+    floats = vectors.bitcast(vectors.pack(placed), vectors.of(count, mlir.element(f32)))
+    return arith.subf(floats, mlir.constant(2.0**23 + 128 * is_signed, floats.type))
+
+
+def _are_bf16_pairs(run: Value, result: Type) -> bool:
+    types = [run.type.element_type, result.element_type]
+    return types == [mlir.element(bf16), mlir.element(f32)] and vectors.length(run) % 2 == 0
+
+
 def _widened(run: Value, result: Type) -> Value:
-    """Eight bf16 as f32, by one shift or mask each. LLVM would first take the pairs apart."""
-    words = vectors.bitcast(run, vectors.words(16))
+    """Pairs of bf16 as f32, by one shift or mask each. LLVM would first take the pairs apart."""
+    pairs = vectors.length(run) // 2
+    words = vectors.bitcast(run, vectors.of(pairs, mlir.integer(32)))
     low = arith.shli(words, mlir.constant(16, words.type))
     high = arith.andi(words, mlir.constant(-(2**16), words.type))
-    return vectors.bitcast(vectors.take(vectors.join([low, high]), [0, 4, 1, 5, 2, 6, 3, 7]), result)
+    order = [pair + half * pairs for pair in range(pairs) for half in (0, 1)]
+    return vectors.bitcast(vectors.take(vectors.join([low, high]), order), result)

@@ -9,6 +9,7 @@ from iree.compiler.dialects import arith, llvm
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
 from ck_mlir.symbolic import Varies, within
 
@@ -26,6 +27,19 @@ def elected(builder: Builder) -> Iterator[None]:
     is_chosen = mlir.create("nvvm.elect.sync", mlir.integer(1))
     with builder.when(within(1 - builder.bind(arith.extui(mlir.integer(32), is_chosen), Varies.THREAD, 1), 1)):
         yield
+
+
+def copied(word: Value) -> Value:
+    """In other registers, so that a loop's next load can go straight into the old ones.
+
+    ptxas would drop a `mov`, and copy the new load instead, which waits for it. It cannot know that the grid is flat.
+    """
+    whole, text = mlir.integer(32), "{ .reg .b32 zero; mov.b32 zero, %ctaid.z; xor.b32 $0, $1, zero; }"
+    if hasattr(word.type, "shape"):
+        return vectors.pack([copied(x) for x in vectors.items(word)])
+    if word.type != whole:
+        return arith.trunci(word.type, copied(arith.extui(whole, word)))
+    return llvm.inline_asm(whole, [word], text, "=r,r", has_side_effects=True)
 
 
 def wait(barrier: Value, parity: Value) -> None:

@@ -72,9 +72,10 @@ class Ring:
     def wait_until_free(self, position: Index) -> None:
         ptx.wait(self._free(position), self._builder.integer((position // self._stages + 1) % 2))
 
-    def expect(self, position: Index, size: int) -> Value:
+    def expect(self, position: Index, size: Index | int) -> Value:
         """In place of `mark_full`, for the one thread that starts TMA loads of so many bytes. Gives their barrier."""
-        ptx.instruction(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self._full(position))
+        text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+        ptx.instruction(text, self._full(position), self._builder.integer(size))
         return self._full(position)
 
     def mark_full(self, position: Index, has_stored: bool) -> None:

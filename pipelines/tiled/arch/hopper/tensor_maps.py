@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree.compiler.dialects import arith, llvm
 
@@ -23,7 +23,7 @@ from ck_mlir.pipelines.tiled.lang.layout import Place
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.signature import MAX_EXTENT
-from ck_mlir.symbolic import Index, Mask, index, maximum, minimum, variable, within
+from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
 
 WORKSPACE, MAP_BYTES = "_tensor_maps", 128  # its elements are bytes
 _MOST_LINES = 256  # of a box
@@ -89,6 +89,35 @@ class TensorMap:
     matrices: Matrices
     slabs: Slabs
     sharers: int = 1
+    # Beyond the end of this axis, a loaded tile may hold anything. TMA takes longer to write zeros than to load.
+    # Tiles must then begin at multiples of their extent along it.
+    spare: str | None = None
+    is_edge: bool = False  # whether it serves only the box that the end of `spare` cuts short
+
+    @property
+    def edge(self) -> TensorMap | None:
+        view = self.matrices
+        is_cut = self.spare == view.across and not view.extent(view.across).is_multiple_of(self.box_lines)
+        return replace(self, is_edge=True) if is_cut else None
+
+    def loaded_bytes(self, at: Point) -> Index:
+        """Of the tile that begins at `at`, from all sharers together."""
+        slabs = self.slabs
+        if self.spare is None:
+            return index(slabs.bytes)
+        left = maximum(self.matrices.extent(self.spare) - at[self.spare], 0)
+        if self.spare == slabs.across:
+            return minimum(left, slabs.lines) * slabs.line_bytes * slabs.count
+        return minimum(ceil_div(left, slabs.line), slabs.count) * slabs.slab_bytes
+
+    def is_wanted(self, at: Point) -> Mask:
+        """Whether the box that begins at `at` is loaded."""
+        return within(at[self.spare], self.matrices.extent(self.spare)) if self.spare else ALWAYS
+
+    def is_whole(self, at: Point) -> Mask:
+        """Or else it is the `edge`'s."""
+        across = self.matrices.across
+        return within(at[across] + self.box_lines - 1, self.matrices.extent(across)) if self.edge else ALWAYS
 
     @property
     def box_lines(self) -> int:
@@ -104,15 +133,16 @@ class TensorMap:
             for line in range(0, share, self.box_lines)
         ]
 
-    def dimensions(self) -> list[tuple[Index, Index, int]]:
+    def dimensions(self) -> list[tuple[Index, Index, Index]]:
         """Each one's extent, stride and box."""
         view = self.matrices
+        lines = maximum(view.extent(view.across) % self.box_lines, 1) if self.is_edge else index(self.box_lines)
         found = [
-            (maximum(view.extent(view.along), 1), index(1), self.slabs.line),
-            (maximum(view.extent(view.across), 1), view.stride, self.box_lines),
+            (maximum(view.extent(view.along), 1), index(1), index(self.slabs.line)),
+            (maximum(view.extent(view.across), 1), view.stride, lines),
         ]
         if _moves(view.start):
-            found.append((index(min(view.start.high // view.unit + 1, MAX_EXTENT)), index(view.unit), 1))
+            found.append((index(min(view.start.high // view.unit + 1, MAX_EXTENT)), index(view.unit), index(1)))
         return found
 
     def coordinates(self, at: Point) -> list[Index]:
@@ -129,31 +159,31 @@ class TensorMaps:
     """
 
     def __init__(self, kernel: KernelBuilder, lds: Lds, scratch: int, maps: Sequence[TensorMap]) -> None:
-        """Until that barrier, each map takes `MAP_BYTES` of `lds` from the byte `scratch` on, and one warp."""
-        self._kernel, self._builder, self._addresses = kernel, kernel.builder, {}
+        """Until that barrier, they take up to `2 * MAP_BYTES` each of `lds`, from the byte `scratch` on."""
+        self.kernel, self._builder, self._addresses = kernel, kernel.builder, {}
+        maps, lanes = _with_edges(maps), kernel.target.wave_size
         for number, tensor_map in enumerate(maps):
             end = (kernel.workgroup * len(maps) + number + 1) * MAP_BYTES - 1
             address = llvm.ptrtoint(mlir.integer(64), kernel.memory.pointer(WORKSPACE, end))
             self._addresses[tensor_map] = address = arith.andi(address, mlir.constant(-MAP_BYTES, address.type))
-            with self._builder.when(within(kernel.uniform_thread() - number * kernel.target.wave_size, 1)):
+            # One warp builds each, from the last one down, since the first sets up the barriers.
+            with self._builder.when(within(kernel.uniform_thread() - (-1 - number) * lanes % kernel.threads, 1)):
                 self._build(tensor_map, lds, scratch + number * MAP_BYTES, address)
 
     @staticmethod
-    def workspace_bytes(maps: int, workgroups: Index) -> Index:
-        """With room to align them."""
-        return (workgroups * maps + 1) * MAP_BYTES
+    def workspace_bytes(maps: Sequence[TensorMap] | int, workgroups: Index) -> Index:
+        """With room to align them. A count of maps is enough if none has a spare axis."""
+        return (workgroups * (maps if isinstance(maps, int) else len(_with_edges(maps))) + 1) * MAP_BYTES
 
     def _build(self, tensor_map: TensorMap, lds: Lds, scratch: int, address: Value) -> None:
-        kernel, integer, view = self._kernel, self._builder.integer, tensor_map.matrices
+        kernel, integer, view = self.kernel, self._builder.integer, tensor_map.matrices
         draft, dimensions = integer(lds.start + scratch), tensor_map.dimensions()
 
         def put(field: str, *settings: int, value: Value | None = None) -> None:
-            bits, texts = (
-                32 if value is None else value.type.width,
-                [*map(str, settings), *["$1"] * (value is not None)],
-            )
-            text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits} [$0], {', '.join(texts)};"
-            ptx.instruction(text, draft, *([] if value is None else [value]))
+            operands = [draft] if value is None else [draft, value]
+            texts = ", ".join([*map(str, settings), *["$1"] * (len(operands) - 1)])
+            bits = operands[-1].type.width
+            ptx.instruction(f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits} [$0], {texts};", *operands)
 
         lane = kernel.thread % kernel.target.wave_size
         ptx.instruction("st.shared.b32 [$0], 0;", integer(lds.start + scratch + lane * 4))
@@ -166,7 +196,7 @@ class TensorMaps:
             put("swizzle_mode", _SWIZZLE[tensor_map.slabs.line_bytes])
             for number, (extent, stride, box) in enumerate(dimensions):
                 put("global_dim", number, value=integer(extent))
-                put("box_dim", number, box)
+                put("box_dim", number, value=integer(box))
                 put("element_stride", number, 1)
                 if number:
                     put("global_stride", number - 1, value=integer(stride * view.dtype.size, 64))
@@ -180,43 +210,42 @@ class TensorMaps:
         # ptxas does not wait for that fence unless a bulk group follows it (Triton's pull request 7293).
         ptx.commit_stores()
         ptx.wait_for_stores(0)
+        ptx.instruction("prefetch.tensormap [$0];", address)
 
-    def _boxes(self, tensor_map: TensorMap, tile: Index, at: Point, sharer: Index) -> list[list[Value]]:
-        """For each box: its place in shared memory, the map, and its coordinates."""
-        integer = self._builder.integer
-        return [
-            [
-                integer(tile + tensor_map.slabs.unswizzled(corner)),
-                self._addresses[tensor_map],
-                *map(integer, tensor_map.coordinates(corner.from_origin(at))),
-            ]
-            for corner in tensor_map.boxes(sharer)
-        ]
+    def _operands(self, tensor_map: TensorMap, tile: Index, at: Point, corner: Place) -> list[Value]:
+        """A box's place in shared memory, its map, and its coordinates."""
+        integer, address, box = self._builder.integer, self._addresses[tensor_map], corner.from_origin(at)
+        if edge := tensor_map.edge:
+            address = arith.select(self._builder.test(tensor_map.is_whole(box)), address, self._addresses[edge])
+        place = integer(tile + tensor_map.slabs.unswizzled(corner))
+        return [place, address, *map(integer, tensor_map.coordinates(box))]
 
     def load(self, tensor_map: TensorMap, tile: Index, at: Point, barrier: Value, rank: Index | int = 0) -> None:
         """Start to fill the tile at that address with the one that begins at `at`. What is masked becomes zero.
 
-        Its bytes count towards `barrier`. With sharers, which are the whole cluster, both go for each of them.
+        Its `loaded_bytes` count towards `barrier`. With sharers, which are the whole cluster, both go for each of them.
         """
-        is_shared = tensor_map.sharers > 1
-        for operands in self._boxes(tensor_map, tile, at, index(rank if is_shared else 0)):
-            rank_text, box = _operand_texts(operands)
-            kind = f"cp.async.bulk.tensor.{rank_text}.shared::cluster.global.mbarrier::complete_tx::bytes"
-            text = f"[$0], {box}, [${len(operands)}]"
-            if is_shared:
-                everyone = mlir.constant(2**tensor_map.sharers - 1, mlir.integer(16))
-                ptx.instruction(
-                    f"{kind}.multicast::cluster {text}, ${len(operands) + 1};", *operands, barrier, everyone
-                )
-            else:
-                ptx.instruction(f"{kind} {text};", *operands, barrier)
+        everyone = [mlir.constant(2**tensor_map.sharers - 1, mlir.integer(16))] if tensor_map.sharers > 1 else []
+        for corner in tensor_map.boxes(index(rank if everyone else 0)):
+            operands = self._operands(tensor_map, tile, at, corner)
+            (kind, box), count = _texts(operands), len(operands)
+            kind += ".shared::cluster.global.mbarrier::complete_tx::bytes" + ".multicast::cluster" * len(everyone)
+            text = f"{kind} [$0], {box}, [${count}]{f', ${count + 1}' * len(everyone)};"
+            with self._builder.when(tensor_map.is_wanted(corner.from_origin(at))):
+                ptx.instruction(text, *operands, barrier, *everyone)
 
     def store(self, tensor_map: TensorMap, tile: Index, at: Point) -> None:
         """Start to write the tile at that address, where the mask holds. `ptx.commit_stores` groups these."""
-        for operands in self._boxes(tensor_map, tile, at, index(0)):
-            rank_text, box = _operand_texts(operands)
-            ptx.instruction(f"cp.async.bulk.tensor.{rank_text}.global.shared::cta.bulk_group {box}, [$0];", *operands)
+        for corner in tensor_map.boxes(index(0)):
+            kind, box = _texts(operands := self._operands(tensor_map, tile, at, corner))
+            ptx.instruction(f"{kind}.global.shared::cta.bulk_group {box}, [$0];", *operands)
 
 
-def _operand_texts(operands: Sequence[Value]) -> tuple[str, str]:
-    return f"{len(operands) - 2}d", f"[$1, {{{', '.join(f'${i}' for i in range(2, len(operands)))}}}]"
+def _with_edges(maps: Sequence[TensorMap]) -> list[TensorMap]:
+    return list(dict.fromkeys([*maps, *(x.edge for x in maps if x.edge)]))
+
+
+def _texts(operands: Sequence[Value]) -> tuple[str, str]:
+    """The instruction's name as far as its rank, and its operand for the box."""
+    coordinates = ", ".join(f"${i}" for i in range(2, len(operands)))
+    return f"cp.async.bulk.tensor.{len(operands) - 2}d", f"[$1, {{{coordinates}}}]"

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import cast
 
 from ck_mlir.dtypes import u8
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.arch.architectures import best_copy
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.cluster import HopperCluster
-from ck_mlir.pipelines.tiled.arch.hopper.copies import TmaCopy, WgmmaCopy
 from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARP_ROWS, WARPGROUP
 from ck_mlir.pipelines.tiled.arch.hopper.ring import BARRIER_BYTES, Ring
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES, SWIZZLE_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.stores import TmaStores
 from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import WORKSPACE, TensorMaps
-from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Load
+from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_epilogue import TmaEpilogue, stored_matrices
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_pipeline import HopperPipeline
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_producers import BESIDE_ACCUMULATORS, REGISTER_FILE, Producers
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import choose_shape
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
@@ -32,15 +28,12 @@ from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchS
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Place
-from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
+from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile
-from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
-from ck_mlir.symbolic import Index, variable, within
+from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.symbolic import Index, within
 from ck_mlir.targets import Mma, Target
 
-_REGISTER_FILE, _BESIDE_ACCUMULATORS = 65536, 48
-# Two consumers take the registers that the producer can spare: few if it keeps many addresses and masks.
-_TMA_PRODUCER, _LIGHT_PRODUCER, _HEAVY_PRODUCER, _FEW_CHUNKS = (24, 240), (56, 224), (88, 208), 8
 _BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
 _FOR_SCALES, _FOR_ADDRESSES = 24, 16  # and further ones for block scales, and for the TMA epilogue
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
@@ -65,15 +58,10 @@ class HopperLoop(MainLoop):
         self._tiling, self._shape = tiling, choose_shape(tiling.problem, target, schedule, mmas)
         shape, self.mma = self._shape, self._shape.mma
         may_use_tma = schedule.copy != "threads" and not tiling.is_grouped  # a map would serve one group only
-        self._copies = self._choose_copies(target, may_use_tma)
-        self._by_tma = {
-            axis: copy.tensor_map(sharers=self._cluster[N if axis == M else M])
-            for axis, copy in self._copies.items()
-            if isinstance(copy, TmaCopy)
-        }
-        self.threads = shape.threads + self._copies[M].threads
-        accesses = sum(1 if axis in self._by_tma else x.operand.accesses for axis, x in self._copies.items())
-        self.load_effort = max(accesses / 2, 1) ** 1.5 * WARPGROUP / self._copies[M].threads
+        self.producers = Producers(tiling, target, shape, self._cluster, may_use_tma)
+        self.threads = shape.threads + self.producers.threads
+        accesses = len(self.producers.by_tma) + sum(x.operand.accesses for x in self.producers.by_threads.values())
+        self.load_effort = max(accesses / 2, 1) ** 1.5 * WARPGROUP / self.producers.threads
         self._size_ring(schedule, target)
         self._choose_epilogue(schedule, target, may_use_tma)
         self._share_registers()
@@ -87,48 +75,19 @@ class HopperLoop(MainLoop):
             copy=schedule.copy or "tma",
         )
 
-    def _choose_copies(self, target: Target, may_use_tma: bool) -> dict[str, WgmmaCopy]:
-        """Narrow copies cost many instructions, so those get all the threads that fit."""
-        shape, chosen = self._shape, dict[str, tuple[type[WgmmaCopy], TileOperand]]()
-        for which, axis in enumerate((M, N)):
-            dtype = self.mma.a if axis == shape.rows else self.mma.b
-            operand = replace(self._tiling.operand(which, dtype), rows=shape.block[axis])
-            if (
-                isinstance(load := operand.node, Load)
-                and operand.contiguous == axis
-                and operand.rows % (LINE_BYTES // 2)
-            ):
-                # The last slab reaches beyond the block.
-                edge = within(variable(axis), self._tiling.problem.extents[axis])
-                operand = replace(operand, node=replace(load, mask=load.mask & edge))
-            by_tma = may_use_tma and not TmaCopy.obstacle(operand, target)
-            chosen[axis] = TmaCopy if by_tma else cast(type[WgmmaCopy], best_copy(target, operand)), operand
-
-        def copies(threads: int) -> dict[str, WgmmaCopy]:
-            return {axis: kind(operand, shape.block[K], threads) for axis, (kind, operand) in chosen.items()}
-
-        narrow = [x for x in copies(WARPGROUP).values() if x.rounds and not x.is_wide]
-        for threads in (4 * WARPGROUP, 2 * WARPGROUP) if narrow else ():
-            fit = (shape.threads + threads) * (shape.registers + _BESIDE_ACCUMULATORS) <= _REGISTER_FILE
-            if fit and all(x.layout.thread_count % threads == 0 for x in copies(threads).values() if x.rounds):
-                return copies(threads)
-        return copies(WARPGROUP)
-
-    @property
-    def _stage_bytes(self) -> int:
-        return sum(copy.bytes for copy in self._copies.values())
-
     def _size_ring(self, schedule: Schedule, target: Target) -> None:
         """The epilogue has the room that the stages leave."""
-        stage, warpgroups = self._stage_bytes + BARRIER_BYTES, self._shape.threads // WARPGROUP
+        stage, warpgroups = self.producers.stage_bytes + BARRIER_BYTES, self._shape.threads // WARPGROUP
         fixed = SWIZZLE_BYTES + warpgroups * _LEAST_ROOM
 
         def fitting(resident: int) -> int:
             return (target.lds_for_each_of(resident) - fixed) // stage
 
-        two_fit = 2 * self.threads * (self._shape.registers + _BESIDE_ACCUMULATORS) <= _REGISTER_FILE
+        registers = max(self._shape.registers + BESIDE_ACCUMULATORS, self.producers.registers)
+        two_fit = 2 * self.threads * registers <= REGISTER_FILE
         self.resident = 2 if two_fit and fitting(2) >= (schedule.stages or _ENOUGH_STAGES) else 1
-        self._stages = schedule.stages or max(min(fitting(self.resident), _MOST_STAGES), 2)
+        most = max(min(fitting(self.resident), _MOST_STAGES), 2)
+        self._stages = schedule.stages or most - most % self.producers.teams or most
         if self._stages < 2:
             raise ScheduleError("stages=1 leaves nothing to load into while a tile is multiplied. Use 2 or more.")
         if (least := fixed + self._stages * stage) > target.lds_bytes:
@@ -150,18 +109,16 @@ class HopperLoop(MainLoop):
         view = stored_matrices(self._tiling, shape) if may_use_tma and is_whole else None
         self._epilogue = view and TmaEpilogue(self._tiling, shape, view, self._room)
         self._epilogue_bytes = self._epilogue.bytes if self._epilogue else warps * self.patch.bytes
-        self._barriers = self._stages * self._stage_bytes + shape.threads // WARPGROUP * self._epilogue_bytes
+        self._barriers = self._stages * self.producers.stage_bytes + shape.threads // WARPGROUP * self._epilogue_bytes
         self.lds_bytes = SWIZZLE_BYTES + self._barriers + self._stages * BARRIER_BYTES
-        self._maps = [*self._by_tma.values(), *([self._epilogue.tensor_map] if self._epilogue else [])]
+        self._maps = [*self.producers.by_tma.values(), *([self._epilogue.tensor_map] if self._epilogue else [])]
 
     def _share_registers(self) -> None:
-        self._registers = min(_REGISTER_FILE // (self.threads * self.resident) // 8 * 8, 248)
+        self._registers = min(REGISTER_FILE // (self.threads * self.resident) // 8 * 8, 248)
         self._shares: tuple[int, int] | None = None  # a producer's and a consumer's, where they differ
         if (self._shape.threads, self.threads, self.resident) == (2 * WARPGROUP, 3 * WARPGROUP, 1):
-            by_threads = [x for x in self._copies.values() if x.rounds]
-            irregular = sum(x.bytes for x in by_threads if not x.is_regular) // (WIDEST * WARPGROUP)
-            is_light = irregular <= _FEW_CHUNKS and all(x.layout.register_count <= WIDEST for x in by_threads)
-            self._shares = _TMA_PRODUCER if not by_threads else _LIGHT_PRODUCER if is_light else _HEAVY_PRODUCER
+            kept = self.producers.registers
+            self._shares = kept, (3 * self._registers - kept) // 2
         self._spare = (self._shares[1] if self._shares else self._registers) - self._shape.registers - _BESIDE_LOADS
         self._spare -= _FOR_SCALES * bool(self._tiling.problem.scales)
         self.is_cramped = self._spare < 0
@@ -171,19 +128,17 @@ class HopperLoop(MainLoop):
         return self._shape.own(N) if self._epilogue else self.patch.run
 
     def workspaces(self, workgroups: Index) -> dict[str, Workspace]:
-        return {WORKSPACE: Workspace(u8, TensorMaps.workspace_bytes(len(self._maps), workgroups))} if self._maps else {}
+        return {WORKSPACE: Workspace(u8, TensorMaps.workspace_bytes(self._maps, workgroups))} if self._maps else {}
 
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
-        builder, shape, size = kernel.builder, self._shape, self.cluster_size
+        builder, shape, producers, size = kernel.builder, self._shape, self.producers, self.cluster_size
         # Shared memory holds the stages, then the epilogue's buffers, then the barriers.
-        lds, buffers = Lds(builder, self.lds_bytes, SWIZZLE_BYTES), self._stages * self._stage_bytes
-        sharers = max((x.sharers for x in self._by_tma.values()), default=1)
-        ring = Ring(kernel, lds, self._stages, self._barriers, sharers)
+        lds, buffers = Lds(builder, self.lds_bytes, SWIZZLE_BYTES), self._stages * self.producers.stage_bytes
+        ring = Ring(kernel, lds, self._stages, self._barriers, producers.sharers)
         maps = TensorMaps(kernel, lds, buffers, self._maps)
-        pipeline = HopperPipeline(kernel, lds, ring, self._copies, shape)
+        pipeline = HopperPipeline(kernel, lds, ring, producers.copies, shape)
         rank, kernel.workgroup = builder.settle(kernel.workgroup % size), builder.settle(kernel.workgroup // size)
         corner = Place({axis: rank % count * shape.block[axis] for axis, count in self._cluster.items()})
-        is_all_tma = len(self._by_tma) == len(self._copies)
 
         def own(work: Work) -> Work:
             return replace(work, origin=corner.from_origin(work.origin))
@@ -196,15 +151,8 @@ class HopperLoop(MainLoop):
         def produce() -> None:
             if self._shares:
                 ptx.instruction(f"setmaxnreg.dec.sync.aligned.u32 {self._shares[0]};")
-            with ExitStack() as inside:
-                if is_all_tma:
-                    inside.enter_context(builder.when(within(kernel.uniform_thread() - shape.threads, WARP)))
-                    inside.enter_context(ptx.elected(builder))
-                with partition.work(kernel) as work:
-                    pipeline.produce(own(work), maps, self._by_tma, rank)
-                ring.finish()
-            if not is_all_tma:
-                ptx.instruction("cp.async.wait_all;")
+            with producers.working(kernel, ring), partition.work(kernel) as work:
+                producers.fill(ring, maps, pipeline.buffer_at, own(work), rank)
 
         def consume() -> None:
             if self._shares:
@@ -222,5 +170,5 @@ class HopperLoop(MainLoop):
                 epilogue.drain(stores, own(work).origin, lambda: multiply(work), spare)
             stores.finish()
 
-        ring.start((0 if is_all_tma else self._copies[M].threads) + bool(self._by_tma), shape.threads // WARP)
+        ring.start(producers.arrivals, shape.threads // WARP)
         builder.branch(within(kernel.uniform_thread(), shape.threads), consume, produce)

@@ -1,4 +1,4 @@
-"""The K loop on Hopper: some warpgroups fill a ring with tiles of A and B, and the others multiply them."""
+"""The K loop on Hopper: the consumer warpgroups multiply the tiles of A and B that arrive in a ring."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from iree.compiler.dialects import nvvm
 
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.arch.copy import RegisterCopy
+from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.copies import WgmmaCopy
-from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, Wgmma
+from ck_mlir.pipelines.tiled.arch.hopper.matrix import Wgmma
 from ck_mlir.pipelines.tiled.arch.hopper.ring import Ring
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMap, TensorMaps
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.block_scales import ScaleLoader
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import registers_of
@@ -25,7 +24,7 @@ from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point
-from ck_mlir.symbolic import Index, index, minimum, within
+from ck_mlir.symbolic import Index, Varies, index, minimum
 
 _MOST_CARRIED = 12  # registers
 
@@ -41,31 +40,8 @@ class HopperPipeline:
         self._buffers = {M: copies[M].buffer(kernel, lds, 0), N: copies[N].buffer(kernel, lds, copies[M].bytes)}
         self._stage_bytes, self._wgmma = copies[M].bytes + copies[N].bytes, Wgmma(shape.mma)
 
-    def produce(self, work: Work, maps: TensorMaps, by_tma: Mapping[str, TensorMap], rank: Index) -> None:
-        """With TMA for both operands this is one thread's work, and otherwise that of all producers."""
-        kernel, ring, builder = self._kernel, self._ring, self._kernel.builder
-        by_threads = {axis: copy for axis, copy in self._copies.items() if axis not in by_tma}
-        thread = builder.settle(kernel.thread - self._shape.threads, self._copies[M].threads - 1)
-        is_first_warp = within(kernel.uniform_thread() - self._shape.threads, WARP) if by_threads else None
-
-        def start_tma(position: Index, step: Index) -> None:
-            barrier = ring.expect(position, sum(x.slabs.bytes for x in by_tma.values()))
-            for axis, tensor_map in by_tma.items():
-                buffer, at = self._buffers[axis], {**work.origin, K: step * self._shape.block[K]}
-                maps.load(tensor_map, buffer.lds.start + buffer.start + self._stage(position), at, barrier, rank)
-
-        with ring.steps(work.stop - work.first) as (loop, position):
-            ring.wait_until_free(position)
-            if is_first_warp is None:
-                start_tma(position, work.first + loop.index)
-                return
-            if by_tma:
-                with builder.when(is_first_warp), ptx.elected(builder):
-                    start_tma(position, work.first + loop.index)
-            for axis, copy in by_threads.items():
-                stage = self._buffers[axis].moved(self._stage(position))
-                copy.fill(stage.as_thread(thread), work.origin, work.first + loop.index)
-            ring.mark_full(position, has_stored=any(isinstance(copy, RegisterCopy) for copy in by_threads.values()))
+    def buffer_at(self, axis: str, position: Index) -> OperandBuffer:
+        return self._buffers[axis].moved(self._ring.stage(position) * self._stage_bytes)
 
     def consume(self, work: Work) -> Tile:
         ring, wgmma, corners = self._ring, self._wgmma, self._corners()
@@ -93,24 +69,29 @@ class HopperPipeline:
         def place(step: Index, first: int, i: int) -> tuple[Point, Index]:
             return corners[i].from_origin(work.origin), step * shape.block[K] + first
 
+        def unknown(step: Index) -> Index:
+            """So that the same sums share a load in every step."""
+            return kernel.builder.bind(kernel.builder.integer(step), Varies.STEP, tiling.steps.high - 1)
+
+        def fetch_all(step: Index) -> list[Value]:
+            return list(dict.fromkeys(word for x in sums for word in scales.fetch(*place(step, *x))))
+
         # A few scales are loaded a step ahead, since a short sum is over before a load comes back.
-        ahead = [scales.fetch(*place(work.first, *x)) for x in sums]
-        carried = [word for words in ahead for word in words]
-        carried = carried if registers_of(carried) <= _MOST_CARRIED else []
-        with ring.steps(work.stop - work.first, [*list(zeros.runs) * len(corners), *carried]) as (loop, position):
+        ahead = fetch_all(start := unknown(work.first))
+        ahead = ahead if registers_of(ahead) <= _MOST_CARRIED else []
+        with ring.steps(work.stop - work.first, [*list(zeros.runs) * len(corners), *ahead]) as (loop, position):
             values, step = iter(loop.values), work.first + loop.index
             totals = [zeros.holding(list(itertools.islice(values, len(zeros.runs)))) for _ in corners]
-            following = kernel.builder.settle(minimum(step + 1, work.stop - 1), tiling.steps.high - 1)
-            carried = [word for x in sums if carried for word in scales.fetch(*place(following, *x))]
-            for (first, i), words in zip(sums, ahead, strict=True):
+            arrived = dict(zip(ahead, map(ptx.copied, values), strict=True))
+            ring.wait_until_full(position)
+            carried = fetch_all(unknown(minimum(step + 1, work.stop - 1))) if ahead else []
+            for first, i in sums:
                 at = place(step, first, i)
-                fetched = list(itertools.islice(values, len(words))) if carried else scales.fetch(*at)
-                if (first, i) == sums[0]:
-                    ring.wait_until_full(position)
+                words = [arrived[x] for x in scales.fetch(*place(start, first, i))] if ahead else scales.fetch(*at)
                 partial = Tile(kernel, layout, self._short_sum(position, corners[i].shifted({K: first})))
                 if (first, i) == sums[-1]:
                     ring.release_before(position + 1, is_due=index(1))
-                totals[i] = scales.add(totals[i], partial, *at, fetched)
+                totals[i] = scales.add(totals[i], partial, *at, words)
             loop.values = [*(run for total in totals for run in total.runs), *carried]
         return Tile(kernel, shape.layout, loop.values[: len(zeros.runs) * len(corners)])
 
@@ -123,15 +104,12 @@ class HopperPipeline:
         nvvm.wgmma_commit_group_sync_aligned()
         return self._wgmma.finished([partial])
 
-    def _stage(self, position: Index) -> Index:
-        return self._ring.stage(position) * self._stage_bytes
-
     def _corners(self) -> list[Place]:
         """Of this warpgroup's wgmmas."""
         instructions, thread = self._shape.layout.split(self._shape.instruction)[1], self._kernel.uniform_thread()
         return [instructions.at(thread, i) for i in range(instructions.register_count)]
 
     def _issue(self, position: Index, corner: Place, accumulator: Value | None) -> Value:
-        axes, stage = (self._shape.rows, self._shape.columns), self._stage(position)
-        descriptors = [self._copies[x].descriptor(self._buffers[x].moved(stage), corner) for x in axes]
+        axes = self._shape.rows, self._shape.columns
+        descriptors = [self._copies[x].descriptor(self.buffer_at(x, position), corner) for x in axes]
         return self._wgmma.issue(descriptors, [self._copies[x].is_k_major for x in axes], accumulator)

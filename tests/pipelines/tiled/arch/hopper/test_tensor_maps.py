@@ -22,9 +22,16 @@ def matrices(offset, mask=ALWAYS, dtype=dtypes.f16):
 def moved_by_tma(tensor_map, at, sizes):
     """The offset of the element that each address of shared memory gets, or None for a zero."""
     view, slabs, found = tensor_map.matrices, tensor_map.slabs, {}
-    dimensions = [(extent.evaluate(sizes), x.evaluate(sizes), box) for extent, x, box in tensor_map.dimensions()]
-    first = 0 if len(dimensions) == 3 else view.start.evaluate(sizes)
+
+    def holds(mask):
+        return mask.substitute(sizes).is_always
+
     for corner in (x for rank in range(tensor_map.sharers) for x in tensor_map.boxes(index(rank))):
+        if not holds(tensor_map.is_wanted(corner.from_origin(at))):
+            continue
+        own = tensor_map if holds(tensor_map.is_whole(corner.from_origin(at))) else tensor_map.edge
+        dimensions = [[x.evaluate(sizes) for x in dimension] for dimension in own.dimensions()]
+        first = 0 if len(dimensions) == 3 else view.start.evaluate(sizes)
         starts = [x.evaluate(sizes) for x in tensor_map.coordinates(corner.from_origin(at))]
         boxes = [range(start, start + box) for start, (*_, box) in zip(starts, dimensions, strict=True)]
         for number, place in enumerate(x[::-1] for x in itertools.product(*boxes[::-1])):
@@ -36,26 +43,30 @@ def moved_by_tma(tensor_map, at, sizes):
     return found
 
 
-@pytest.mark.draws(12)
+@pytest.mark.draws(18)
 def test_a_tile_lands_where_its_slabs_say(seed):
     draw = reseed(seed)
     dtype = (dtypes.i8, dtypes.f16, dtypes.f32)[seed % 3]
-    sizes = {"rows": int(draw.choice([0, 21, 400])), "columns": int(draw.integers(1, 200)), "pitch": 13}
+    sizes = {"rows": int(draw.choice([0, 21, 45, 400])), "columns": int(draw.integers(1, 200)), "pitch": 13}
     offset = 32 + COLUMN + ROW * 16 * index("pitch") + int(draw.choice([0, 96_000])) * (2 - BATCH)
     view = matrices(offset, within(ROW, "rows") & within(COLUMN, "columns"), dtype)
     line_bytes, lines = int(draw.choice([32, 64, 128])), int(draw.choice([16, 48, 320]))
     slabs = Slabs("_column", 48, "_row", lines, dtype, line_bytes)
-    at = {"_row": index(16), "_column": index(32), "_batch": index(seed % 3)}
+    top, spare = lines * int(draw.integers(2)), (None, "_row", "_column")[seed // 3 % 3]
+    at = {"_row": index(top), "_column": index(32), "_batch": index(seed % 3)}
 
     assert view.obstacle() is None
-    found = moved_by_tma(TensorMap(view, slabs, sharers=1 + seed % 2), at, sizes)
+    tensor_map = TensorMap(view, slabs, 1 + seed % 2, spare)
+    found = moved_by_tma(tensor_map, at, sizes)
 
-    assert sorted(found) == list(range(0, slabs.bytes, dtype.size))
+    assert set(found) <= set(range(0, slabs.bytes, dtype.size))
+    assert len(found) * dtype.size == tensor_map.loaded_bytes(at).evaluate(sizes)
     for row, column in zip(draw.integers(0, lines, 60).tolist(), draw.integers(0, 48, 60).tolist(), strict=True):
-        place = sizes | {"_row": 16 + row, "_column": 32 + column, "_batch": seed % 3}
+        place = sizes | {"_row": top + row, "_column": 32 + column, "_batch": seed % 3}
         is_inside = place["_row"] < sizes["rows"] and place["_column"] < sizes["columns"]
         address = int(slabs.address(Place({"_row": index(row), "_column": index(column)})))
-        assert found[address] == (offset.evaluate(place) if is_inside else None)
+        if spare is None or place[spare] < sizes[f"{spare[1:]}s"]:
+            assert found[address] == (offset.evaluate(place) if is_inside else None)
 
 
 @pytest.mark.parametrize(

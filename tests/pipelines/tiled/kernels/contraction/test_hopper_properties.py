@@ -100,10 +100,41 @@ def test_run_time_sizes_and_many_tiles_for_each_workgroup(seed, device):
     out_type = np.int32 if dtype is i8 else bf16
     op = ck.Gemm.like(*operands(32, 32, 32), out_dtype=out_type, dynamic="mnk")
     kernel = ck.compile(op, "sm_90a", draw_schedule(draw, dtype))
-    for m, n, k in ((3088, 3344, 80), (512, 512, 256), (48, 32, 0), *([draw_size(draw) for _ in "mnk"] for _ in "123")):
+    for m, n, k in ((2320, 2320, 80), (512, 512, 256), (48, 32, 0), *([draw_size(draw) for _ in "mnk"] for _ in "123")):
         a, b = operands(m, n, k)
         out = kernel(a, b, out=np.full((m, n), GUARD, out_type), device=device)
         assert_close(out, np.matmul(*wide(a, b)), k)
+
+
+@pytest.mark.draws(8)
+def test_weights_that_are_widened_on_the_way(seed, device):
+    draw = reseed(seed)
+    m, n, k = draw_size(draw), draw_size(draw), 3 * draw_size(draw)
+    (a, _), (w, _) = draw_view(draw, random(m, k, dtype=bf16)), draw_view(draw, random(k, n, dtype=i8))
+    scales = (random(*pick(draw, [(n,), (k, 1)])) / 64).astype(bf16)
+    b = ck.elementwise(lambda x, scale: x * scale, w, scales, dtype=bf16)
+
+    out = ck.gemm(a, b, out_dtype=f32, device=device, schedule=draw_schedule(draw, bf16))
+
+    assert_close(out, np.matmul(*wide(a, (w * scales.astype(f32)).astype(bf16))), k, 4)
+
+
+@pytest.mark.draws(6)
+def test_block_scales_multiply_the_short_sums(seed, device):
+    draw = reseed(seed)
+    dtype, depth, columns = pick(draw, [OCP[0], OCP[0], i8]), pick(draw, [32, 128, 128, 256]), pick(draw, [1, 128])
+    m, n, k = draw_size(draw), 128 * int(draw.integers(1, 4)), 256 * int(draw.integers(1, 4))
+    a, b = factors(m, k, dtype=dtype), factors(n, k, dtype=dtype).T
+    scales = random(m, k // depth, dtype=f32), random(k // depth, n // columns, dtype=f32)
+    operands = ck.scaled(a, scales[0], block=(1, depth)), ck.scaled(b, scales[1], block=(depth, columns))
+    block = pick(draw, ["128x128x128", "256x128x128", "16x128x256", "64x64x128"])
+
+    out = ck.gemm(
+        *operands, out_dtype=f32, device=device, schedule=f"block={block},cluster={pick(draw, ['1x1', '1x2'])}"
+    )
+
+    a, b = a.astype(f64) * scales[0].repeat(depth, 1), b.astype(f64) * scales[1].repeat(depth, 0).repeat(columns, 1)
+    assert_close(out, a @ b, k, np.sqrt(np.mean(a * a) * np.mean(b * b)))
 
 
 @pytest.mark.draws(6)

@@ -1,0 +1,169 @@
+"""Who loads A and B on Hopper, and by which copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import cast
+
+from ck_mlir.pipelines.tiled.arch.architectures import best_copy
+from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer, RegisterCopy
+from ck_mlir.pipelines.tiled.arch.hopper import ptx
+from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, TmaCopy, WgmmaCopy
+from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARPGROUP
+from ck_mlir.pipelines.tiled.arch.hopper.ring import Ring
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMaps
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
+from ck_mlir.pipelines.tiled.graph.nodes import Load
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import BlockShape
+from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST
+from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
+from ck_mlir.symbolic import ALWAYS, Index, index, variable, within
+from ck_mlir.targets import Target
+
+REGISTER_FILE, BESIDE_ACCUMULATORS = 65536, 48
+# A producer's registers: for TMA alone, for few addresses and masks, and for many or for loads in flight.
+_FOR_TMA, _LIGHT, _HEAVY = 24, 56, 88
+_FEW_CHUNKS, _MOST_IN_FLIGHT, _LEAST_FOR_TEAMS = 8, 40, 80
+_MOST_TEAMS = 4
+
+
+class Producers:
+    """The threads that follow the consumers. Making one builds no IR.
+
+    A thread that loads through registers must wait for its loads. So those threads form teams, each with stages of its
+    own. A team has a whole tile's loads in flight, while the others convert and write theirs.
+    """
+
+    def __init__(
+        self, tiling: Tiling, target: Target, shape: BlockShape, cluster: Mapping[str, int], may_use_tma: bool
+    ) -> None:
+        self._shape, self._kinds = shape, dict[str, tuple[type[WgmmaCopy], TileOperand]]()
+        for axis in (M, N):
+            operand = _operand(tiling, shape, axis)
+            by_tma = may_use_tma and not TmaCopy.obstacle(operand, target)
+            self._kinds[axis] = TmaCopy if by_tma else cast(type[WgmmaCopy], best_copy(target, operand)), operand
+        self.threads, self.team = self._count()
+        self.copies = self._copies(self.team)
+        self.by_threads = {axis: x for axis, x in self.copies.items() if not isinstance(x, TmaCopy)}
+        self.by_tma = {
+            axis: copy.tensor_map(sharers=cluster[N if axis == M else M], spare=axis if axis in tiling.edges else None)
+            for axis, copy in self.copies.items()
+            if isinstance(copy, TmaCopy)
+        }
+        self.holds_tiles = 0 < _in_flight(self.copies) <= _MOST_IN_FLIGHT
+
+    def _copies(self, threads: int) -> dict[str, WgmmaCopy]:
+        return {axis: kind(operand, self._shape.block[K], threads) for axis, (kind, operand) in self._kinds.items()}
+
+    def _count(self) -> tuple[int, int]:
+        """All threads, and those of a team. Narrow copies cost many instructions, so they get all that fit."""
+        shape, copies = self._shape, self._copies(WARPGROUP)
+        is_narrow = any(x.rounds and not x.is_wide for x in copies.values())
+        least = max(shape.registers + BESIDE_ACCUMULATORS, _LEAST_FOR_TEAMS * bool(_in_flight(copies)))
+        room = REGISTER_FILE // least - shape.threads if is_narrow else 0
+        fitting = [x for x in (4 * WARPGROUP, 2 * WARPGROUP) if x <= room]
+        for threads in (*fitting, WARPGROUP):
+            for team in (threads // _MOST_TEAMS, threads // 2, threads):
+                if 0 < _in_flight(self._copies(team)) <= _MOST_IN_FLIGHT and self._divides(team):
+                    return threads, team
+            if self._divides(threads):
+                return threads, threads
+        return WARPGROUP, WARPGROUP
+
+    def _divides(self, threads: int) -> bool:
+        return all(x.layout.thread_count % threads == 0 for x in self._copies(threads).values() if x.rounds)
+
+    @property
+    def teams(self) -> int:
+        return self.threads // self.team
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(copy.bytes for copy in self.copies.values())
+
+    @property
+    def sharers(self) -> int:
+        return max((x.sharers for x in self.by_tma.values()), default=1)
+
+    @property
+    def arrivals(self) -> int:
+        """That fill a stage."""
+        return self.team * bool(self.by_threads) + bool(self.by_tma)
+
+    @property
+    def registers(self) -> int:
+        """What a thread keeps, where it gives the rest to the consumers."""
+        irregular = sum(x.bytes for x in self.by_threads.values() if not x.is_regular) // (WIDEST * self.team)
+        is_light = irregular <= _FEW_CHUNKS and not _in_flight(self.copies)
+        return _FOR_TMA if not self.by_threads else _LIGHT if is_light else _HEAVY
+
+    @contextmanager
+    def working(self, kernel: KernelBuilder, ring: Ring) -> Iterator[None]:
+        """Around all calls of `fill`. With TMA for both operands, they are one thread's work."""
+        if self.by_threads:
+            yield
+            ring.finish()
+            ptx.instruction("cp.async.wait_all;")
+            return
+        is_first_warp = within(kernel.uniform_thread() - self._shape.threads, WARP)
+        with kernel.builder.when(is_first_warp), ptx.elected(kernel.builder):
+            yield
+            ring.finish()
+
+    def fill(
+        self, ring: Ring, maps: TensorMaps, buffer_at: Callable[[str, Index], OperandBuffer], work: Work, rank: Index
+    ) -> None:
+        """All steps of a piece of work. `buffer_at` gives an operand's place in the stage of a position."""
+        kernel = maps.kernel
+        builder, thread = kernel.builder, kernel.builder.settle((kernel.thread - self._shape.threads) % self.team)
+        own = kernel.uniform_thread() if self.by_threads else index(self._shape.threads)
+        own = builder.settle(own // WARP - self._shape.threads // WARP, self.threads // WARP - 1) * WARP
+
+        def start_tma(position: Index, step: Index) -> None:
+            at = {**work.origin, K: step * self._shape.block[K]}
+            barrier = ring.expect(position, sum((x.loaded_bytes(at) for x in self.by_tma.values()), index(0)))
+            for axis, tensor_map in self.by_tma.items():
+                buffer = buffer_at(axis, position)
+                maps.load(tensor_map, buffer.lds.start + buffer.start, at, barrier, rank)
+
+        def by_team(position: Index, step: Index) -> None:
+            buffers = {axis: buffer_at(axis, position).as_thread(thread) for axis in self.by_threads}
+            held = {
+                axis: copy.fetch_all(buffers[axis], work.origin, step)
+                for axis, copy in self.by_threads.items()
+                if self.holds_tiles and copy.registers
+            }
+            ring.wait_until_free(position)
+            if self.by_tma:
+                with builder.when(within(own % self.team, WARP)), ptx.elected(builder):
+                    start_tma(position, step)
+            for axis in sorted(self.by_threads, key=held.__contains__):
+                self.copies[axis].fill(buffers[axis], work.origin, step, held.get(axis))
+            ring.mark_full(position, has_stored=any(isinstance(x, RegisterCopy) for x in self.copies.values()))
+
+        with ring.steps(work.stop - work.first) as (loop, position):
+            if not self.by_threads:
+                ring.wait_until_free(position)
+                start_tma(position, work.first + loop.index)
+                return
+            is_own = within(ring.stage(position) % self.teams - own // self.team, 1) if self.teams > 1 else ALWAYS
+            with builder.when(is_own):
+                by_team(position, work.first + loop.index)
+
+
+def _operand(tiling: Tiling, shape: BlockShape, axis: str) -> TileOperand:
+    dtype = shape.mma.a if axis == shape.rows else shape.mma.b
+    operand = replace(tiling.operand(axis == N, dtype), rows=shape.block[axis])
+    if isinstance(load := operand.node, Load) and operand.contiguous == axis and operand.rows % LINE:
+        edge = within(variable(axis), tiling.problem.extents[axis])  # the last slab reaches beyond the block
+        return replace(operand, node=replace(load, mask=load.mask & edge))
+    return operand
+
+
+def _in_flight(copies: Mapping[str, WgmmaCopy]) -> int:
+    """The registers that a thread's loads of a whole step would take."""
+    return sum(copy.registers for copy in copies.values())
