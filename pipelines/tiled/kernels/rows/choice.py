@@ -13,7 +13,7 @@ from ck_mlir.pipelines.tiled.kernels.rows.cost import Cost, Estimate, Model, mod
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
 from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Stage, Total
 from ck_mlir.pipelines.tiled.kernels.rows.traffic import Traffic
-from ck_mlir.targets import MAX_THREADS, Target
+from ck_mlir.targets import MAX_THREADS, SIMDS, Target
 
 _THREADS = 256
 _WAVES_PER_ROW = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
@@ -90,9 +90,7 @@ class Chooser:
         whole = -(-self._columns // (parts * shape.columns))
         if whole * shape.elements <= self._most_held(shape):
             yield whole * shape.columns, given.stages
-            # Staying needs a good guess at how many workgroups fit, which was measured only on Hopper.
-            pays = self._riders or (self.stage.passes > 1 and self.traffic.weights and not self._target.is_amd)
-            if pays and given.stages is None and parts.bit_count() == 1:  # other clusters do not pack into the chip
+            if given.stages is None and self._may_stay(shape, parts):
                 yield whole * shape.columns, 2
         elif given != Schedule() or (self._columns > _WINDOW and self._may_step(shape, parts)):
             for runs in sorted({max(count // shape.elements, 1) for count in (self._held // 4, self._held // 2)}):
@@ -106,15 +104,21 @@ class Chooser:
             return min(self._held, _USUAL_HELD)
         return self._held if shape.rows == 1 else min(self._held, _USUAL_HELD * 3 // 2)
 
+    def _may_stay(self, shape: _Shape, parts: int) -> bool:
+        """For weights alone it needs a good guess at how many workgroups fit, which was measured only on Hopper."""
+        is_even = shape.threads % (SIMDS * self._target.wave_size) == 0  # or some SIMDs hold up the others
+        for_weights = self.stage.passes > 1 and self.traffic.weights and is_even and not self._target.is_amd
+        return bool(self._riders or for_weights) and parts.bit_count() == 1  # other clusters do not pack into the chip
+
     def _may_step(self, shape: _Shape, parts: int) -> bool:
         """Steps fit any length, so the usual sizes are enough."""
         is_usual = shape.threads.bit_count() == 1 and (parts.bit_count() == 1 or parts > self._target.cluster_size)
         return self.traffic.axis == ROW or (is_usual and self._may_share(shape))
 
     def _may_share(self, shape: _Shape) -> bool:
-        is_wide = shape.across >= _THREADS // 2 and shape.rows * shape.across == shape.threads
+        is_wide = shape.across >= _THREADS // (4 if self._has_few_rows else 2)
         is_narrow = shape.across == shape.run == 1
-        return self.traffic.axis == ROW or is_narrow or is_wide or self._has_few_rows
+        return self.traffic.axis == ROW or is_narrow or (is_wide and shape.elements == shape.run)
 
     def _along_rows(self, threads: int | None) -> Iterator[_Shape]:
         wave_size, width = self._target.wave_size, self.traffic.width
