@@ -129,8 +129,9 @@ class Pooling:
         """For a result of `shape`, the index of some element of each window."""
         positions, lengths = list(np.indices(shape)), list(shape)
         for axis, w in self.windows.items():
-            taps = random.integers(w.taps, size=shape)
-            positions[axis], lengths[axis] = positions[axis] * w.stride + taps * w.dilation - w.left, w.size
+            start = positions[axis] * w.stride - w.left
+            taps = random.integers(w.taps, size=shape).clip(-(start // w.dilation), (w.size - 1 - start) // w.dilation)
+            positions[axis], lengths[axis] = start + taps * w.dilation, w.size
         axes = range(len(shape)) if are_global else self.windows
         return np.ravel_multi_index([positions[i] for i in axes], [max(lengths[i], 1) for i in axes], mode="clip")
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 import ck_mlir as ck
-from ck_mlir.cli.parsing import options, positionals
+from ck_mlir.cli.parsing import flags, options, positionals
 from ck_mlir.cli.parsing.positionals import Values
 from ck_mlir.cli.programs.operations import OPERATIONS
 from ck_mlir.cli.running import instances, perf_lines
@@ -20,17 +20,22 @@ from ck_mlir.cli.running.harness import Harness, choose_place
 from ck_mlir.cli.running.report import Report
 
 _QUIET_SECONDS = 5.0  # a sweep that lasts longer starts to show its progress
+_WITHOUT_EFFECT = {
+    "rotatingMB": "the inputs stay in the caches between launches",
+    "dumpout": "no tensor is written to a file",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     programs = parser.add_subparsers(title="operations", dest="name", metavar="OP", required=True)
     for name, row in OPERATIONS.items():
-        options.add_run_options(positionals.add_program(programs, name, row.summary, row.forms, row.defaults))
+        program = positionals.add_program(programs, name, row.summary, row.forms, row.defaults)
+        flags.add_flags(program, row.flags)
+        options.add_run_options(program)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    operation = OPERATIONS[arguments.name]
-    return sweep(arguments.name, operation.defaults | positionals.read(operation.forms, arguments.words), arguments)
+    return sweep(arguments.name, OPERATIONS[arguments.name].read(arguments), arguments)
 
 
 def sweep(name: str, values: Values, arguments: argparse.Namespace) -> int:
@@ -38,8 +43,7 @@ def sweep(name: str, values: Values, arguments: argparse.Namespace) -> int:
     operation, place = OPERATIONS[name], choose_place(arguments)
     problem = operation.build(values, place.target)
     found = instances.find(problem, place.target, arguments.schedule, operation.partitions(values))
-    if values.get("rotatingMB"):
-        found.notes.append("rotatingMB has no effect: the inputs stay in the caches between launches.")
+    found.notes += [f"{word} has no effect: {why}." for word, why in _WITHOUT_EFFECT.items() if values.get(word)]
     harness = Harness(problem, place, values, operation.modes)
 
     report = Report(name, harness, found.notes, arguments.json)
@@ -50,7 +54,7 @@ def sweep(name: str, values: Values, arguments: argparse.Namespace) -> int:
     for schedule in _with_progress(found.schedules):
         trial = harness.run(harness.compile(schedule))
         ending = perf_lines.suffix(operation.suffixes.perf, trial.kernel.schedule)
-        report.say(perf_lines.perf(problem, trial, ending))
+        report.say(operation.perf(values, problem, trial, ending))
         report.add(trial)
     if best := report.best:
         if values.get("log"):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ck_mlir.cli.problems.problem import Input, NamedTensor, Problem
+from ck_mlir.cli.problems.problem import Draw, Input, NamedTensor, Problem
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,22 @@ BACKWARD_DATA: Modes = {**USUAL, 0: _all(ONES), 3: _all(ONES)}
 ATTENTION: Modes = {0: UNSET, 1: _all(Fill(-2, 1)), 2: Mode(POSITIVE, POSITIVE, Fill(-1, 0), between=(CENTRED,))}
 TRANSPOSE: Modes = {0: UNSET, 1: _all(Fill(-1, 1)), 2: _all(POSITIVE)}
 INT8_CONV: Modes = {0: UNSET, 1: _all(Fill(-1, 0)), 2: _all(INTEGERS)}
+REDUCE: Modes = {0: UNSET, 1: _all(ONES), 2: _all(INTEGERS), 3: _all(Fill(-5.0, 5.0))}
+SOFTMAX: Modes = {**USUAL, 1: _all(Fill(-5, 5))}
+POOL: Modes = {0: _all(ONES), 1: _all(INTEGERS), 2: _all(CENTRED)}
+NORM: Modes = {**POOL, 2: Mode(POSITIVE, CENTRED, CENTRED)}
+NORM_DATA: Modes = {**POOL, 2: Mode(POSITIVE, POSITIVE, CENTRED)}
+NORM_GAMMA_BETA: Modes = {
+    0: _all(ONES),
+    1: Mode(INTEGERS, INTEGERS, Fill(0, 4), between=(INTEGERS,)),
+    2: Mode(POSITIVE, POSITIVE, Fill(0.0, 0.5), between=(CENTRED,)),
+}
+BATCH: Modes = {0: UNSET, 1: Mode(ONES, ZEROS), 2: _all(INTEGERS), 3: _all(Fill(-1.0, 1.0))}  # of scale and bias
+BATCH_BACKWARD: Modes = {0: UNSET, 1: _all(ONES), 2: Mode(Fill(-2, 1), INTEGERS), 3: Mode(Fill(-0.2, 0.2), CENTRED)}
+
+
+def normal(mean: float, deviation: float) -> Draw:
+    return lambda count, random: mean + deviation * random.standard_normal(count, np.float32)
 
 
 def describe(modes: Modes) -> str:
@@ -84,17 +100,21 @@ def make_arrays(problem: Problem, mode: Mode) -> tuple[list[Any], Any]:
     """The arguments and `out=` of a call, the same on every run."""
     random = np.random.default_rng(0)
     fills = itertools.chain((mode.a, mode.b, *mode.between), itertools.repeat(mode.d))
-    arguments = [_array(x, fill, random) for x, fill in zip(problem.arguments, fills, strict=False)]
+    arguments = [_array(x, _own_draw(problem, x) or next(fills), random) for x in problem.arguments]
     return arguments, _array(problem.out, mode.d, random)
 
 
-def _array(argument: Input, fill: Fill, random: np.random.Generator) -> Any:
-    if isinstance(argument, list):
-        return [_array(x, fill, random) for x in argument]
+def _own_draw(problem: Problem, argument: Input) -> Draw | None:
+    return problem.drawn.get(argument.name) if isinstance(argument, NamedTensor) else None
+
+
+def _array(argument: Input | tuple[NamedTensor, ...], fill: Fill | Draw, random: np.random.Generator) -> Any:
+    if isinstance(argument, list | tuple):
+        return type(argument)(_array(x, fill, random) for x in argument)
     if not isinstance(argument, NamedTensor):
         return argument
     layout, dtype = argument.type, argument.type.dtype
-    if isinstance(fill.low, float) and not dtype.is_float:
-        fill = INTEGERS  # decimals would all become 0, which any kernel multiplies correctly
-    memory = fill.draw(layout.span_at({}), random).astype(dtype.numpy)
+    if isinstance(fill, Fill):  # in an integer type decimals would all become 0, which any kernel multiplies correctly
+        fill = (INTEGERS if isinstance(fill.low, float) and not dtype.is_float else fill).draw
+    memory = fill(layout.span_at({}), random).astype(dtype.numpy)
     return np.ndarray(layout.shape_at({}), dtype.numpy, memory, 0, [x * dtype.size for x in layout.strides_at({})])

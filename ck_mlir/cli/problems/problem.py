@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 import ck_mlir as ck
 from ck_mlir import dtypes
@@ -94,27 +96,50 @@ def packed(dtype: DType, sizes: Mapping[str, int], axes: str, memory: str) -> Te
     return TensorType(dtype, shape, packed_strides(shape, [axes.index(axis) for axis in memory]))
 
 
+def dense(name: str, dtype: DType, shape: Sequence[int]) -> NamedTensor:
+    return NamedTensor(name, TensorType(dtype, tuple(shape), packed_strides(shape)))
+
+
 def braced(values: Sequence[int]) -> str:
     return "{" + ", ".join(map(str, values)) + "}"
 
 
 Input = NamedTensor | list[NamedTensor] | float  # a list has one tensor per group
+Draw = Callable[[int, np.random.Generator], np.ndarray]  # gives so many elements
 
 
 @dataclass(frozen=True)
 class Problem:
     op: Op
     arguments: tuple[Input, ...]  # A, B, and then the epilogue's
-    out: NamedTensor | list[NamedTensor]
+    out: NamedTensor | list[NamedTensor] | tuple[NamedTensor, ...]  # a tuple has one per result
     flop: int
     nbytes: int
     typical_sizes: Mapping[str, int] = field(default_factory=dict)  # of those that the op leaves to run time
+    drawn: Mapping[str, Draw] = field(default_factory=dict)  # the inputs that the init mode does not decide
 
     @property
     def tensors(self) -> list[NamedTensor]:
         return tensors_among([*self.arguments, self.out])
 
 
+def fused_problem(
+    function: Callable[..., Sequence[Any]],
+    inputs: Sequence[NamedTensor],
+    outputs: Sequence[NamedTensor],
+    uncounted: Container[str] = (),
+    drawn: Mapping[str, Draw] = {},
+) -> Problem:
+    """`function` gives a sequence of results. CK's rates for these count no flop, and the bytes of most tensors."""
+    if len(outputs) == 1:
+        op = ck.fuse(lambda *tensors: function(*tensors)[0]).like(*(x.type for x in inputs), out=outputs[0].type)
+    else:
+        op = ck.fuse(function).like(*(x.type for x in inputs), out=tuple(x.type for x in outputs))
+    nbytes = sum(x.nbytes for x in (*inputs, *outputs) if x.name not in uncounted)
+    return Problem(op, tuple(inputs), outputs[0] if len(outputs) == 1 else tuple(outputs), 0, nbytes, drawn=drawn)
+
+
 def tensors_among(arguments: Sequence[Any]) -> list[Any]:
-    """Without the scalars, and with the tensors of groups in a row."""
-    return [tensor for x in arguments if not isinstance(x, float) for tensor in (x if isinstance(x, list) else [x])]
+    """Without the scalars, and with the tensors of groups or results in a row."""
+    several = (x if isinstance(x, list | tuple) else [x] for x in arguments if not isinstance(x, float))
+    return [tensor for tensors in several for tensor in tensors]

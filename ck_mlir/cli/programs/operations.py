@@ -2,37 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import ck_mlir as ck
-from ck_mlir.cli.parsing.positionals import Field, Form, Values, code, forms, integer, per_group, signed
+from ck_mlir.cli.parsing.positionals import Field, Values, code, forms, integer, per_group, signed
 from ck_mlir.cli.problems import contractions, convs, gemms, inits, permutes
 from ck_mlir.cli.problems.gemms import LAYOUT, SCALES, GemmBuilder, sizes
 from ck_mlir.cli.problems.problem import Problem, Types
+from ck_mlir.cli.programs.operation import Operation
+from ck_mlir.cli.programs.row_operations import ROW_OPERATIONS
 from ck_mlir.cli.running import instances, perf_lines
-from ck_mlir.cli.running.harness import TIME, VERIFY, init_field
 from ck_mlir.targets import Target
 from ck_mlir.timing import MAX_REPEATS
-
-_LOG = integer("log", "1 prints the tensors", most=1)
-
-
-@dataclass(frozen=True)
-class Operation:
-    summary: str
-    build: Callable[[Values, Target], Problem]
-    head: Form  # what comes before `verify init log time`
-    tails: Sequence[Form]  # and what may come after
-    best: perf_lines.Best
-    modes: inits.Modes = field(default_factory=lambda: inits.USUAL)
-    defaults: Values = field(default_factory=dict)
-    partitions: Callable[[Values], list[ck.Schedule]] = instances.whole_k
-    suffixes: perf_lines.Suffixes = field(default_factory=perf_lines.Suffixes)
-
-    @property
-    def forms(self) -> list[Form]:
-        return [(*self.head, VERIFY, init_field(self.modes), _LOG, TIME, *tail) for tail in self.tails]
 
 
 def _dtype(*types: Types | str) -> Field:
@@ -204,4 +186,5 @@ OPERATIONS = {
         perf_lines.short_best,
         inits.TRANSPOSE,
     ),
+    **ROW_OPERATIONS,
 }

@@ -14,7 +14,7 @@ import numpy as np
 import ck_mlir as ck
 from ck_mlir.cli.parsing.positionals import Field, Values, integer
 from ck_mlir.cli.problems import inits
-from ck_mlir.cli.problems.problem import Problem
+from ck_mlir.cli.problems.problem import Problem, tensors_among
 from ck_mlir.launch.recording import Launch
 from ck_mlir.runtime import Device, list_devices, open_device
 from ck_mlir.targets import Target, target_of
@@ -100,8 +100,7 @@ class Harness:
             return "nothing ran"
         if not self._verifies:
             return "the verify argument is 0"
-        outs = self.problem.out if isinstance(self.problem.out, list) else [self.problem.out]
-        return None if any(x.nbytes for x in outs) else "the result has no elements"
+        return None if any(x.nbytes for x in tensors_among([self.problem.out])) else "the result has no elements"
 
     @functools.cached_property
     def arrays(self) -> tuple[list[Any], Any]:

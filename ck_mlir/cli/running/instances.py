@@ -9,9 +9,11 @@ import ck_mlir as ck
 from ck_mlir import dialects, pipelines
 from ck_mlir.cli.parsing.positionals import Values
 from ck_mlir.cli.problems.problem import Problem
+from ck_mlir.ops.formula import Formula
 from ck_mlir.targets import Target
 
 _UNDECIDED = ck.Schedule()
+_MOST_FOR_ROWS = 12
 
 
 @dataclass
@@ -57,7 +59,7 @@ def find(problem: Problem, target: Target, given: ck.Schedule | None, partitions
         found.schedules.append(completed(first))
         return found
     for tile in [given] if given else [_UNDECIDED, *_named_tiles(linalg, problem, target)]:
-        for schedule in (replace(tile, split_k=x.split_k, stream_k=x.stream_k) for x in partitions):
+        for schedule in (replace(tile, split_k=x.split_k or tile.split_k, stream_k=x.stream_k) for x in partitions):
             try:
                 if (complete := completed(schedule)) not in found.schedules:
                     found.schedules.append(complete)
@@ -71,4 +73,6 @@ def find(problem: Problem, target: Target, given: ck.Schedule | None, partitions
 def _named_tiles(linalg: str, problem: Problem, target: Target) -> list[ck.Schedule]:
     """Those that fit the problem, the most promising first."""
     ranked = pipelines.ranked(linalg, target, _UNDECIDED, problem.typical_sizes)
+    if isinstance(problem.op, Formula):  # these have no list of tiles, and their blocks suit their split_k
+        return [x.schedule for x in ranked[:_MOST_FOR_ROWS]]
     return list(dict.fromkeys(replace(x.schedule, split_k=None, stream_k=None) for x in ranked))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import ck_mlir as ck
@@ -28,7 +28,7 @@ STREAM_K = Suffixes(
     " Grid_size = {grid} Stream-K selection strategy = {select}",
 )
 
-Best = Callable[[Values, Problem, KernelRun, str], str]
+Line = Callable[[Values, Problem, KernelRun, str], str]  # the last argument is a filled-in suffix
 
 
 def suffix(template: str, schedule: ck.Schedule) -> str:
@@ -36,7 +36,7 @@ def suffix(template: str, schedule: ck.Schedule) -> str:
     return template.format(pieces=schedule.split_k or 1, grid=stream.grid or -1, select=stream.select)
 
 
-def perf(problem: Problem, trial: KernelRun, ending: str) -> str:
+def perf(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
     return f"Perf: {performance(problem, trial, width=10)}, {trial.kernel.schedule}{ending}"
 
 
@@ -81,3 +81,56 @@ def conv_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -
         f"Best configuration parameters:\nname: {trial.kernel.schedule}\n"
         f"avg_time: {taken:g}\ntflops: {tflops:g}\nGB/s: {gbps:g}{ending}"
     )
+
+
+def _bandwidth(problem: Problem, trial: KernelRun, width: int = 0) -> str:
+    taken, _, gbps = rates(problem, trial)
+    return f"{taken:{width}g} ms, {gbps:g} GB/s"
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def bandwidth(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Perf: {_bandwidth(problem, trial, width=10)}, {trial.kernel.schedule}"
+
+
+def bandwidth_and_pass(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return bandwidth(values, problem, trial, ending) + "\npass" * bool(trial.verification)
+
+
+def narrow_bandwidth(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Perf: {_bandwidth(problem, trial)}, {trial.kernel.schedule}"
+
+
+def bandwidth_best(values: Values, problem: Problem, trial: KernelRun, ending: str, gap: str = " ") -> str:
+    return f"best perf = {_bandwidth(problem, trial)},{gap}{trial.kernel.schedule}"
+
+
+def reduce_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Best Perf: {_bandwidth(problem, trial)}"
+
+
+def softmax_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    x, dtype = problem.tensors[0], values["dtype"].out
+    return (
+        f"Best Perf for datatype = {dtype}_{dtype}, length = {_listed(x.lengths)}, stride = {_listed(x.strides)}, "
+        f"reduce dims {_listed(values['reduce'])}, alpha = {values['alpha']:g}, beta = {values['beta']:g}, "
+        f"{_bandwidth(problem, trial)}, {trial.kernel.schedule}"
+    )
+
+
+@dataclass(frozen=True)
+class BestAfterSizes:
+    """A line that describes the first tensor, and then the best."""
+
+    axes: Callable[[int], Iterable[int]] | None = None  # the reduced ones, from the rank
+    has_strides: bool = False
+    gap: str = " "  # before the instance's name
+
+    def __call__(self, values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+        x = problem.tensors[0]
+        parts = [f"length = {_listed(x.lengths)}", *[f"stride = {_listed(x.strides)}"] * self.has_strides]
+        parts += [f"reduce dims {_listed(self.axes(len(x.lengths)))}"] if self.axes else []
+        return f"{', '.join(parts)}\n{bandwidth_best(values, problem, trial, ending, self.gap)}"

@@ -9,9 +9,11 @@ import ck_mlir as ck
 from ck_mlir.cli.commands import profile
 from ck_mlir.cli.parsing import positionals
 from ck_mlir.cli.programs.operations import OPERATIONS
+from ck_mlir.cli.programs.row_operations import ROW_OPERATIONS
 from ck_mlir.cli.running import harness, instances
 from ck_mlir.targets import as_target
 
+PRODUCTS = [name for name in OPERATIONS if name not in ROW_OPERATIONS]  # the others have a file of their own
 EMULATOR = "--device emulator:gfx942"
 TILE = "--schedule block=32x32x32"
 OTHER_TILES = {"transpose": "--schedule block=32x32x1"}
@@ -42,7 +44,7 @@ def build(name, arguments, target="gfx942"):
     return operation.build(positionals.read(operation.forms, arguments.split()), as_target(target))
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_each_operation_verifies_on_the_emulator(cli, name):
     arguments, elements, start, position = CASES[name]
     run = cli(f"profile {name} {arguments} {EMULATOR} {OTHER_TILES.get(name, TILE)}")
@@ -61,7 +63,7 @@ def made_up_times(monkeypatch):
 
 
 @pytest.mark.usefixtures("made_up_times")
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_tflops_are_where_cks_log_parser_looks(cli, name):
     arguments, _, start, position = CASES[name]
     run = cli(f"profile {name} {arguments} {EMULATOR} {OTHER_TILES.get(name, TILE)}")
