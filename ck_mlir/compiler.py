@@ -67,6 +67,7 @@ def cache_key(mlir: str, flags: Sequence[str]) -> str:
 
 def compile_phases(mlir: str, flags: Sequence[str]) -> dict[str, str]:
     """The module after each of IREE's phases, in order, from "input" to "vm". Not cached."""
+    flags = [flag for flag in flags if not flag.startswith("--compile-from=")]
     with _scratch_folder() as folder:
         _run(mlir, flags, ["--dump-compilation-phases-to=."], folder)
         files = {tuple(path.name.split(".")[-3:-1]): path for path in folder.glob("*.mlir")}
