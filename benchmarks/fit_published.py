@@ -18,8 +18,8 @@ from fit_model import fit, table
 from published import Row
 
 from ck_mlir import Schedule, dialects, mlir
+from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
 from ck_mlir.pipelines.tiled.kernels.contraction.model import Demand, Model, model_of
-from ck_mlir.pipelines.tiled.kernels.plan import Request
 from ck_mlir.pipelines.tiled.lowering import Source
 from ck_mlir.targets import as_target
 
@@ -55,7 +55,8 @@ class Table:
         linalg = dialects.build(row.op)
         with mlir.context():
             source = Source(linalg, self.target)
-            plans = source.choices(Request(source.signature, self.target, Schedule()))
+            # The model is the contraction's, though another family takes some convolutions of few channels.
+            plans = contraction.plans(source._graph(frozenset()), source.request(Schedule(), {}))
             return [(x.schedule, x.demands[0]) for x in plans if x.cost[:-1] == plans[0].cost[:-1]]
 
     def _time_ratios(self, model: Model, cycles: np.ndarray) -> np.ndarray:
