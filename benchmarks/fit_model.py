@@ -1,79 +1,101 @@
-"""Fit the cost model behind the default schedules to what `ck.tune` measures on this GPU.
+"""Fit the cost model behind the default schedules to what time_schedules.py measured. This needs no GPU.
 
-    python benchmarks/fit_model.py
+    python benchmarks/fit_model.py FILE
 
-It prints the `[model]` table for this chip's file in pipelines/schedules. The sizes here are none of those
-that gpu.py reports on.
+It prints the `[model]` table for the chip's file in pipelines/schedules, and the tiles most worth naming there.
 """
 
+import argparse
 import dataclasses
+import json
 import math
-import multiprocessing
-import os
-import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+from gemm_sizes import Size
 
 import ck_mlir as ck
 from ck_mlir import dialects, mlir
-from ck_mlir.pipelines.tiled.kernels.contraction.model import Demand, Model, model_of
-from ck_mlir.pipelines.tiled.kernels.plan import Request
+from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
+from ck_mlir.pipelines.tiled.kernels.contraction.plan import ContractionPlan
 from ck_mlir.pipelines.tiled.lowering import Source
-from ck_mlir.runtime import open_device
 from ck_mlir.targets import Target, as_target
-from ck_mlir.tuning.results import Tuning
 
-SIZES = (
-    (4, 6144, 4096),
-    (48, 3072, 8192),
-    (160, 5120, 2560),
-    (320, 1536, 6144),
-    (384, 256, 16384),
-    (640, 640, 12288),
-    (768, 4608, 4608),
-    (1152, 1280, 4096),
-    (1536, 2304, 2048),
-    (2560, 3584, 1536),
-    (2816, 2816, 2816),
-    (12288, 512, 1024),
-)
-CANDIDATES = 12
+OP = ck.Gemm.like(np.empty((8, 8), np.float16), np.empty((8, 8), np.float16).T, dynamic="mnk")
 PULL = 0.002  # toward the figures that a fit starts from, which settles those that the timings say little about
+TILES = 32  # to list
 
-Timings = Sequence[tuple[ck.Schedule, Demand, float]]
+AnyModel = TypeVar("AnyModel")
 
 
-def timings(tuning: Tuning, op: ck.Gemm, target: Target) -> Timings:
-    timed = [trial for trial in tuning.trials if trial.milliseconds]
+def demands(target: Target, schedule: ck.Schedule, drawn: Sequence[Size]) -> Any:
+    """One whose fields are arrays, with an entry for each size."""
     with mlir.context():
-        source = Source(dialects.build(op), target)
-        demands = [source.plans(Request(source.signature, target, x.schedule), {})[0].demands[0] for x in timed]
-    return [(trial.schedule, demand, trial.milliseconds) for trial, demand in zip(timed, demands, strict=True)]
+        source = Source(dialects.build(OP), target)
+        plan = source.plans(source.request(schedule, {}), source.multiples(is_aligned=True))[0]
+        assert isinstance(plan, ContractionPlan)
+        typical = ({"m": m, "n": n, "k": k, "a_stride0": k, "b_stride1": k, "out_stride0": n} for m, n, k, _ in drawn)
+        found = [plan.demands_for(source.request(schedule, sizes))[0] for sizes in typical]
+    return type(found[0])(*np.array(found, float).T)
 
 
-def errors(model: Model, problems: Sequence[Timings]) -> tuple[float, float]:
-    """In logarithms: how badly the model follows the faster schedules, and how much its favourite loses."""
-    misfits, losses = [], []
-    for rows in problems:
-        predicted = np.log([model.cycles(demand) for _, demand, _ in rows])
-        measured = np.log([time for *_, time in rows])
-        weights, residuals = np.exp(2 * (measured.min() - measured)), predicted - measured
-        misfits.append(np.average((residuals - np.average(residuals, weights=weights)) ** 2, weights=weights))
-        losses.append(measured[predicted.argmin()] - measured.min())
-    return float(np.mean(misfits)), float(np.mean(losses))
+class Timings:
+    """A row for each schedule and a column for each size. What was not timed takes forever."""
+
+    def __init__(self, lines: Sequence[dict[str, Any]]) -> None:
+        self.target = as_target(lines[0]["target"])
+        self.schedules = list(map(ck.Schedule.parse, dict.fromkeys(x for line in lines for x in line["microseconds"])))
+        self.times = np.array([[x["microseconds"].get(str(y), np.inf) for x in lines] for y in self.schedules])
+        self._timed, drawn = np.isfinite(self.times), [Size(*line["size"]) for line in lines]
+        found = [
+            demands(self.target, schedule, [size for size, is_timed in zip(drawn, timed, strict=True) if is_timed])
+            for schedule, timed in zip(self.schedules, self._timed, strict=True)
+        ]
+        self._demands = type(found[0])(*map(np.concatenate, zip(*found, strict=True)))
+        self._weights = (self.times.min(axis=0) / self.times) ** 3
+
+    def cycles(self, model: Any) -> np.ndarray:
+        cycles = np.full(self.times.shape, np.inf)
+        cycles[self._timed] = model.cycles(self._demands)
+        return cycles
+
+    def misfit(self, model: Any) -> float:
+        """In logarithms: how badly the model tells a size's faster schedules apart, and a little of the rest."""
+        errors = np.log(np.where(self._timed, self.cycles(model), 1) / np.where(self._timed, self.times, 1))
+        errors -= np.average(errors, weights=self._weights)
+        errors -= 0.75 * np.average(errors, axis=0, weights=self._weights)
+        return float(np.average(np.hypot(errors, 0.06), weights=self._weights))
+
+    def loss(self, cycles: np.ndarray) -> float:
+        """The time of the schedule with the fewest cycles over the fastest one's, as a geomean. With none it is 2."""
+        chosen = np.take_along_axis(self.times, cycles.argmin(axis=0)[None], axis=0)[0]
+        ratios = np.where(np.isfinite(cycles.min(axis=0)), chosen / self.times.min(axis=0), 2)
+        return float(np.exp(np.log(ratios).mean()))
+
+    def best_tiles(self, model: Any) -> Iterator[tuple[float, ck.Schedule]]:
+        """Each is the one that lowers the loss most, given those before it."""
+        tiles, cycles = [dataclasses.replace(x, split_k=None) for x in self.schedules], self.cycles(model)
+        chosen: list[ck.Schedule] = []
+
+        def loss_with(tile: ck.Schedule) -> float:
+            return self.loss(np.where(np.array([x in (*chosen, tile) for x in tiles])[:, None], cycles, np.inf))
+
+        while len(chosen) < min(TILES, len(set(tiles))):
+            chosen.append(min((x for x in dict.fromkeys(tiles) if x not in chosen), key=loss_with))
+            yield loss_with(chosen[-1]), chosen[-1]
 
 
-def figures(model: Model) -> dict[str, float]:
+def figures(model: AnyModel) -> dict[str, float]:
     """Those that its file gives."""
     return {x.name: vars(model)[x.name] for x in dataclasses.fields(model)[1:] if vars(model)[x.name] != x.default}
 
 
-def fit(start: Model, misfit: Callable[[Model], float], sweeps: int = 2, fixed: Sequence[str] = ()) -> Model:
+def fit(start: AnyModel, misfit: Callable[[AnyModel], float], sweeps: int = 2, fixed: Sequence[str] = ()) -> AnyModel:
     """Changes one figure at a time, by ever smaller factors."""
 
-    def badness(model: Model) -> float:
+    def badness(model: AnyModel) -> float:
         return misfit(model) + PULL * sum(math.log(vars(model)[name] / x) ** 2 for name, x in figures(start).items())
 
     best = start
@@ -84,26 +106,22 @@ def fit(start: Model, misfit: Callable[[Model], float], sweeps: int = 2, fixed: 
     return dataclasses.replace(best, **{name: float(f"{x:.3g}") for name, x in figures(best).items()})
 
 
-def table(model: Model) -> str:
+def table(model: AnyModel) -> str:
     return "\n".join(["[model]", *(f"{name} = {x:g}" for name, x in figures(model).items())])
 
 
 def main() -> None:
-    target, problems = as_target(open_device("auto").target), []
-    workers = ProcessPoolExecutor(min(os.cpu_count() or 1, CANDIDATES), multiprocessing.get_context("spawn"))
-    with workers:
-        for m, n, k in SIZES:
-            op = ck.Gemm.like(np.empty((m, k), np.float16), np.empty((n, k), np.float16).T)
-            tuning = ck.tune(op, candidates=CANDIDATES, executor=workers)
-            print(f"# {m}x{n}x{k}: {tuning.schedule}, {1e3 * tuning.trials[0].milliseconds:.1f} us", flush=True)
-            problems.append(timings(tuning, op, target))
-    shipped = model_of(target)
-    fitted = fit(shipped, lambda model: np.dot((10, 1), errors(model, problems)))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path)
+    timings = Timings(list(map(json.loads, parser.parse_args().file.read_text().splitlines())))
+    shipped = model_of(timings.target)
+    fitted = fit(shipped, lambda model: 20 * timings.misfit(model))
     for name, model in (("shipped", shipped), ("fitted", fitted)):
-        print(f"# The {name} model's choice takes {np.exp(errors(model, problems)[1]):.3f} times the winner's time.")
+        print(f"# The {name} model's choice takes {timings.loss(timings.cycles(model)):.3f} times the winner's time.")
     print(table(fitted))
+    for loss, tile in timings.best_tiles(fitted):
+        print(f"# {loss:.3f} with {tile}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["CK_MLIR_CACHE_DIR"]:  # leaves the user's winners alone
-        main()
+    main()

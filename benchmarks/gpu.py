@@ -20,11 +20,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gemm_cases import gemm_cases
 from gpu_cases import cases
 from problem import Case, Problem
 from rich.console import Console
 from rich.table import Table
 from row_cases import row_cases
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import ck_mlir as ck
@@ -32,29 +34,29 @@ from ck_mlir import dialects, pipelines
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
 
-CALLS, WORKERS = 15, 12
+CALLS, WORKERS = 15, 16
 PAUSE = 100_000  # cycles of a kernel that keeps the calls apart in the profile
 
 
-def kernel_times(calls: Sequence[Callable[[], Any]]) -> list[float]:
+def kernel_times(calls: Sequence[Callable[[], Any]], rounds: int = CALLS) -> list[float]:
     """In microseconds. The calls take turns, so that all see the same clocks."""
-    for call in (*calls, *calls):
+    for call in list(calls) * min(rounds // 2, 2):
         call()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for call in list(calls) * CALLS:
+        for call in list(calls) * rounds:
             torch.cuda._sleep(PAUSE)
             torch.cuda.synchronize()
             call()
             torch.cuda.synchronize()
     times: list[float] = []
-    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    for event in sorted(kernels, key=lambda event: event.time_range.start):
-        if "spin_kernel" in event.name:
+    events = profiler.profiler.kineto_results.events()  # `profiler.events()` would take longer than the calls did
+    for event in sorted((x for x in events if x.device_type() == DeviceType.CUDA), key=lambda x: x.start_ns()):
+        if "spin_kernel" in event.name():
             times.append(0)
         else:
-            times[-1] += event.device_time_total
-    if len(times) != CALLS * len(calls) or not all(times):
+            times[-1] += event.duration_ns() / 1e3
+    if len(times) != rounds * len(calls) or not all(times):
         raise RuntimeError("the profiler lost some kernels")
     return [statistics.median(times[i :: len(calls)]) for i in range(len(calls))]
 
@@ -62,11 +64,12 @@ def kernel_times(calls: Sequence[Callable[[], Any]]) -> list[float]:
 def check(kernel: Any, problem: Problem) -> None:
     outs, expected = (x if isinstance(x, tuple) else (x,) for x in (problem.out, problem.expected()))
     for out in outs:
-        out.fill_(torch.nan)
+        out.fill_(torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).max)
     kernel(*problem.arguments, out=problem.out)
     for out, wanted in zip(outs, expected, strict=True):
         limit = problem.tolerance * wanted.float().square().mean().sqrt().item()
-        torch.testing.assert_close(out.float(), wanted.float(), rtol=torch.finfo(out.dtype).eps, atol=limit)
+        rounding = torch.finfo(out.dtype).eps if out.is_floating_point() else 0
+        torch.testing.assert_close(out.float(), wanted.float(), rtol=rounding, atol=limit)
 
 
 def alternatives(op: Any, count: int) -> dict[str, str]:
@@ -83,7 +86,8 @@ def build(case: Case, folder: Path, schedules: int) -> dict[str, Path]:
     problem, saved = case.problem(), {}
     others = alternatives(problem.op, schedules) if schedules else problem.schedules
     for number, (name, schedule) in enumerate({"ck_mlir": None, **others}.items()):
-        kernel, saved[name] = ck.compile(problem.op, schedule=schedule), folder / str(number)
+        kernel = problem.default() if problem.default and not schedule else ck.compile(problem.op, schedule=schedule)
+        saved[name] = folder / str(number)
         check(kernel, problem)
         kernel.save(saved[name])
     for peer in problem.peers.values():  # what they compile stays in their caches
@@ -147,17 +151,22 @@ def plot(groups: dict[str, list[float]], path: Path) -> None:
     figure.savefig(path)
 
 
+def all_cases(seed: int) -> list[Case]:
+    return [*cases(), *gemm_cases(seed), *row_cases(seed)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(x.group for x in (*cases(), *row_cases(0)))))
+    parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(x.group for x in all_cases(0))))
     parser.add_argument("--seed", type=int, default=0, help="for the sizes that are drawn")
     parser.add_argument("--schedules", type=int, default=0, help="how many other schedules to time too")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    chosen = [case for case in (*cases(), *row_cases(arguments.seed)) if case.group in (arguments.only or [case.group])]
+    chosen = [case for case in all_cases(arguments.seed) if case.group in (arguments.only or [case.group])]
     with tempfile.TemporaryDirectory() as scratch:
-        with ProcessPoolExecutor(min(os.cpu_count() or 1, WORKERS), multiprocessing.get_context("spawn")) as workers:
+        # The workers are forked, so this process must not have touched the GPU yet.
+        with ProcessPoolExecutor(min(os.cpu_count() or 1, WORKERS), multiprocessing.get_context("fork")) as workers:
             folders = (Path(scratch, str(i)) for i in range(len(chosen)))
             saved = list(workers.map(build, chosen, folders, [arguments.schedules] * len(chosen)))
         torch.backends.cudnn.benchmark = True

@@ -10,7 +10,7 @@ from problem import Case, Problem, eager_and_compiled, normal
 import ck_mlir as ck
 
 
-def _matrix(rows: int, columns: int, layout: str, dtype: torch.dtype = torch.half) -> torch.Tensor:
+def matrix(rows: int, columns: int, layout: str, dtype: torch.dtype = torch.half) -> torch.Tensor:
     return normal(rows, columns, dtype=dtype) if layout == "R" else normal(columns, rows, dtype=dtype).T
 
 
@@ -19,7 +19,7 @@ def _image(*shape: int) -> torch.Tensor:
 
 
 def gemm(m: int, n: int, k: int, layout: str = "RC", dtype: torch.dtype = torch.half) -> Problem:
-    a, b, out = _matrix(m, k, layout[0], dtype), _matrix(k, n, layout[1], dtype), normal(m, n, dtype=dtype)
+    a, b, out = matrix(m, k, layout[0], dtype), matrix(k, n, layout[1], dtype), normal(m, n, dtype=dtype)
     peers = {"torch.mm": lambda: a @ b}
     return Problem(ck.Gemm.like(a, b, out=out), (a, b), out, lambda: a.float() @ b.float(), peers, 2 * m * n * k)
 

@@ -18,6 +18,7 @@ class Problem:
     others: dict[str, Callable[[], Any]] | None = None  # only reported
     schedules: dict[str, str] = field(default_factory=dict)  # of ours, reported beside the default
     tolerance: float = 3e-3  # beyond the result's rounding, as a share of its root mean square
+    default: Callable[[], Any] | None = None  # gives our kernel, where that is not what `ck.compile(op)` gives
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
-from ck_mlir.symbolic import Varies, within
+from ck_mlir.symbolic import Index, Varies, within
 
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "!llvm.ptr<1>": "l"}
 
@@ -68,6 +68,11 @@ def arrive_in_cluster_if(barrier: Value, rank: Value, condition: Value) -> None:
         "@p mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
     )
     instruction(text, barrier, rank, condition)
+
+
+def warpgroup_barrier(builder: Builder, warpgroup: Index) -> None:
+    """Barrier 0 is the workgroup's, and the next ones are its first warpgroups'."""
+    instruction("bar.sync $0, 128;", builder.integer(warpgroup + 1))
 
 
 def commit_stores() -> None:

@@ -45,6 +45,8 @@ class TmaStores:
         starts = [self.start + (number % self.buffers * self.batch + i) * slabs.bytes for i in range(len(parts))]
         if number == 0 or number >= self.buffers:
             with self._leader():
+                if number == 0:
+                    self.maps.wait()
                 ptx.wait_for_stores(0 if number == 0 else self.buffers - 1)
             self._barrier()
         for start, (tile, _) in zip(starts, parts, strict=True):
@@ -85,6 +87,4 @@ class TmaStores:
             yield
 
     def _barrier(self) -> None:
-        """Barrier 0 is the workgroup's, and the next ones are its first warpgroups'."""
-        number = self.kernel.builder.integer(self.thread // WARPGROUP + 1)
-        ptx.instruction(f"bar.sync $0, {WARPGROUP};", number)
+        ptx.warpgroup_barrier(self.kernel.builder, self.thread // WARPGROUP)

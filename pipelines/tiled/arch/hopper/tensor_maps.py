@@ -26,6 +26,7 @@ from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
 
 WORKSPACE, MAP_BYTES = "_tensor_maps", 128  # its elements are bytes
+_WARPGROUP_WARPS = 4
 _MOST_LINES = 256  # of a box
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # PTX's code for the type of each size
 _SWIZZLE = {16: 0, 32: 1, 64: 2, 128: 3}  # and for the swizzle of each length of line
@@ -153,30 +154,71 @@ class TensorMap:
 
 
 class TensorMaps:
-    """All threads make this as the kernel starts, and pass a barrier before any of them uses it.
+    """All threads make this as the kernel starts, and then pass a barrier.
 
     `load` and `store` are for one thread, such as `ptx.elected` picks.
     """
 
-    def __init__(self, kernel: KernelBuilder, lds: Lds, scratch: int, maps: Sequence[TensorMap]) -> None:
-        """Until that barrier, they take up to `2 * MAP_BYTES` each of `lds`, from the byte `scratch` on."""
-        self.kernel, self._builder, self._addresses = kernel, kernel.builder, {}
-        maps, lanes = _with_edges(maps), kernel.target.wave_size
+    def __init__(
+        self, kernel: KernelBuilder, lds: Lds, scratch: int, maps: Sequence[TensorMap], later: bool = False
+    ) -> None:
+        """They take `scratch_bytes` of `lds` from the byte `scratch` on, until they are built.
+
+        That is now, and takes over a microsecond. With `later`, the last warpgroup calls `build` after the barrier,
+        while the others go on. Those bytes then stay taken, and a thread calls `wait` before it uses a map.
+        """
+        self.kernel, self._builder, self._lds, self._scratch = kernel, kernel.builder, lds, scratch
+        maps, self._addresses = _with_edges(maps), dict[TensorMap, Value]()
         for number, tensor_map in enumerate(maps):
             end = (kernel.workgroup * len(maps) + number + 1) * MAP_BYTES - 1
             address = llvm.ptrtoint(mlir.integer(64), kernel.memory.pointer(WORKSPACE, end))
-            self._addresses[tensor_map] = address = arith.andi(address, mlir.constant(-MAP_BYTES, address.type))
-            # One warp builds each, from the last one down, since the first sets up the barriers.
-            with self._builder.when(within(kernel.uniform_thread() - (-1 - number) * lanes % kernel.threads, 1)):
-                self._build(tensor_map, lds, scratch + number * MAP_BYTES, address)
+            self._addresses[tensor_map] = arith.andi(address, mlir.constant(-MAP_BYTES, address.type))
+        self._warps = min(len(maps), _WARPGROUP_WARPS if later else kernel.threads // kernel.target.wave_size)
+        self._ready = lds.start + scratch + len(maps) * MAP_BYTES if later else None
+        if self._ready is None:
+            self.build()
+            return
+        with self._builder.when(self._is_builder(0)), ptx.elected(self._builder):
+            ptx.instruction(f"mbarrier.init.shared::cta.b64 [$0], {self._warps};", self._builder.integer(self._ready))
+
+    @staticmethod
+    def scratch_bytes(maps: Sequence[TensorMap]) -> int:
+        return len(_with_edges(maps)) * MAP_BYTES + WIDEST
 
     @staticmethod
     def workspace_bytes(maps: Sequence[TensorMap] | int, workgroups: Index) -> Index:
         """With room to align them. A count of maps is enough if none has a spare axis."""
         return (workgroups * (maps if isinstance(maps, int) else len(_with_edges(maps))) + 1) * MAP_BYTES
 
-    def _build(self, tensor_map: TensorMap, lds: Lds, scratch: int, address: Value) -> None:
-        kernel, integer, view = self.kernel, self._builder.integer, tensor_map.matrices
+    def _is_builder(self, number: int) -> Mask:
+        """They are the last warps, since the first one sets up the barriers."""
+        kernel = self.kernel
+        return within(kernel.uniform_thread() - (kernel.threads - (number + 1) * kernel.target.wave_size), 1)
+
+    def build(self) -> None:
+        for warp in range(self._warps):
+            with self._builder.when(self._is_builder(warp)):
+                own = list(enumerate(self._addresses.items()))[warp :: self._warps]
+                for number, (tensor_map, address) in own:
+                    self._write(tensor_map, self._scratch + number * MAP_BYTES, address)
+                for _, (_, address) in own:
+                    ptx.instruction("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", address)
+                # ptxas does not wait for that fence unless a bulk group follows it (Triton's pull request 7293).
+                ptx.commit_stores()
+                ptx.wait_for_stores(0)
+                for _, (_, address) in own:
+                    ptx.instruction("prefetch.tensormap [$0];", address)
+                if self._ready is not None:
+                    self.kernel.wave_barrier()
+                    with ptx.elected(self._builder):
+                        ptx.arrive(self._builder.integer(self._ready))
+
+    def wait(self) -> None:
+        if self._ready is not None:
+            ptx.wait(self._builder.integer(self._ready), self._builder.integer(0))
+
+    def _write(self, tensor_map: TensorMap, scratch: int, address: Value) -> None:
+        kernel, lds, integer, view = self.kernel, self._lds, self._builder.integer, tensor_map.matrices
         draft, dimensions = integer(lds.start + scratch), tensor_map.dimensions()
 
         def put(field: str, *settings: int, value: Value | None = None) -> None:
@@ -206,11 +248,6 @@ class TensorMaps:
             address,
             draft,
         )
-        ptx.instruction("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", address)
-        # ptxas does not wait for that fence unless a bulk group follows it (Triton's pull request 7293).
-        ptx.commit_stores()
-        ptx.wait_for_stores(0)
-        ptx.instruction("prefetch.tensormap [$0];", address)
 
     def _operands(self, tensor_map: TensorMap, tile: Index, at: Point, corner: Place) -> list[Value]:
         """A box's place in shared memory, its map, and its coordinates."""

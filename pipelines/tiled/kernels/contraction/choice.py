@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ck_mlir import capabilities
@@ -11,8 +11,9 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
-from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
+from ck_mlir.pipelines.tiled.kernels.contraction.cost import AmdCost, Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.factors import instructions
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_cost import HopperCost
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loop import HopperLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
@@ -47,6 +48,13 @@ def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
     if schedule.per_thread:
         raise ScheduleError(f"per_thread={schedule.per_thread} is for a direct convolution. Leave it out.")
     return _LOOPS[target.family](tiling, target, schedule, _with_exact(instructions(tiling.problem, target), target))
+
+
+def cost_of(problem: GemmView, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> Cost:
+    if isinstance(loop, HopperLoop):
+        return HopperCost(problem, loop, target, typical)
+    assert isinstance(loop, AmdLoop)
+    return AmdCost(problem, loop, target, typical)
 
 
 def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[Schedule]:

@@ -3,48 +3,50 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import loads
+from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import Demand
-from ck_mlir.targets import Target
+from ck_mlir.targets import SIMDS, Target
 
 
-class Cost:
+class Share(NamedTuple):
+    """The busiest compute unit's share of the work. `Demand` explains the fields."""
+
+    rounds: float
+    together: float
+    steps: float
+    streamed_steps: float
+    slot_bytes: float
+    busy: float
+
+
+class Cost(ABC):
     """Of one problem on one main loop, as a function of how K is shared."""
 
     def __init__(self, problem: GemmView, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> None:
-        assert loop.schedule.block and loop.schedule.waves
+        assert loop.schedule.block
         self._loop, self._units = loop, max(target.compute_units // loop.cluster_size, 1)
-        batch, m, n, k = (max(problem.extents[axis].evaluate(typical), 1) for axis in (BATCH, M, N, K))
-        (rows, columns, depth), waves = loop.schedule.block, loop.schedule.waves
-        cluster = loop.schedule.cluster or (1, 1)
+        self.extents = {axis: max(problem.extents[axis].evaluate(typical), 1) for axis in (BATCH, M, N, K)}
+        batch, m, n, k = self.extents.values()
+        (rows, columns, depth), cluster = loop.schedule.block, loop.schedule.cluster or (1, 1)
         self.tiles = batch * -(-m // (rows * cluster[0])) * -(-n // (columns * cluster[1])) * typical[GROUPS]
         self.steps = -(-k // depth)
-        mma, used = loop.mma, (min(rows, m), min(columns, n))
-        self._slot_bytes = math.prod(used) * problem.accumulator.size
-        # Every wave reads the rows of A and of B that its part of the tile needs.
-        rows_through_lds = rows + columns + (rows * waves[1] + columns * waves[0]) * mma.copies
-        self._of_any_partition = {
-            "mma_cycles": rows * columns * depth / math.prod(mma.shape) * mma.cycles / loop.matrix_units,
-            "has_wide_mma": mma.m == 32,
-            # Rows beyond the edge are not read, but are still written to LDS.
-            "loaded_bytes": (sum(used) + rows + columns)
-            / 2
-            * depth
-            * (mma.a.bits + mma.b.bits)
-            / 16
-            * loop.load_effort,
-            "lds_bytes": rows_through_lds * depth * (mma.a.bits + mma.b.bits) / 16,
-            "tile_bytes": rows * columns * problem.accumulator.size,
-            "memory_bytes": _distinct_bytes(problem, batch, m, n, k) * typical[GROUPS],
-        }
+        self.memory_bytes = _distinct_bytes(problem, batch, m, n, k) * typical[GROUPS]
+        self._slot_bytes = min(rows, m) * min(columns, n) * problem.accumulator.size
 
-    def demand(self, schedule: Schedule) -> Demand:
+    @abstractmethod
+    def demand(self, schedule: Schedule) -> Any:
+        """In the terms of this chip's model."""
+
+    def share(self, schedule: Schedule) -> Share:
         units, average = self._units, self.tiles * self.steps / self._units
         if schedule.stream_k:
             grid = schedule.stream_k.grid or units
@@ -56,15 +58,31 @@ class Cost:
             pieces = min(schedule.split_k or 1, self.steps)
             rounds = -(-self.tiles * pieces // units)
             steps, streamed, slots = rounds * -(-self.steps // pieces), 0, self.tiles * pieces * (pieces > 1)
-        return Demand(
-            rounds=rounds,
-            together=min(rounds, self._loop.resident),
-            steps=steps,
-            streamed_steps=streamed,
-            slot_bytes=slots * self._slot_bytes / units,
-            busy=average / steps,
-            **self._of_any_partition,
-        )
+        together = min(rounds, self._loop.resident)
+        return Share(rounds, together, steps, streamed, slots * self._slot_bytes / units, average / steps)
+
+
+class AmdCost(Cost):
+    def __init__(self, problem: GemmView, loop: AmdLoop, target: Target, typical: Mapping[str, int]) -> None:
+        super().__init__(problem, loop, target, typical)
+        assert loop.schedule.block
+        (rows, columns, depth), waves, mma = loop.schedule.block, loop.waves, loop.mma
+        used = min(rows, self.extents[M]) + min(columns, self.extents[N])
+        row_bytes = depth * (mma.a.bits + mma.b.bits) / 16
+        # Every wave reads the rows of A and of B that its part of the tile needs.
+        rows_through_lds = rows + columns + (rows * waves[1] + columns * waves[0]) * mma.copies
+        self._of_any_partition = {
+            "mma_cycles": rows * columns * depth / math.prod(mma.shape) * mma.cycles / SIMDS,
+            "has_wide_mma": mma.m == 32,
+            # Rows beyond the edge are not read, but are still written to LDS.
+            "loaded_bytes": (used + rows + columns) / 2 * row_bytes * loop.load_effort,
+            "lds_bytes": rows_through_lds * row_bytes,
+            "tile_bytes": rows * columns * problem.accumulator.size,
+            "memory_bytes": self.memory_bytes,
+        }
+
+    def demand(self, schedule: Schedule) -> Demand:
+        return Demand(**self.share(schedule)._asdict(), **self._of_any_partition)
 
 
 def _distinct_bytes(problem: GemmView, batch: int, m: int, n: int, k: int) -> int:

@@ -15,10 +15,11 @@ from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARP_ROWS, WARPGROU
 from ck_mlir.pipelines.tiled.arch.hopper.ring import BARRIER_BYTES, Ring
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES, SWIZZLE_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.stores import TmaStores
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import WORKSPACE, TensorMaps
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import MAP_BYTES, WORKSPACE, TensorMaps
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_epilogue import TmaEpilogue, stored_matrices
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loading import Loading
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_pipeline import HopperPipeline
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_producers import BESIDE_ACCUMULATORS, REGISTER_FILE, Producers
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import choose_shape
@@ -26,6 +27,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLo
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
+from ck_mlir.pipelines.tiled.lang.builder import Cell
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Place
 from ck_mlir.pipelines.tiled.lang.memory import Lds
@@ -36,6 +38,8 @@ from ck_mlir.targets import Mma, Target
 
 _BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
 _FOR_SCALES, _FOR_ADDRESSES = 24, 16  # and further ones for block scales, and for the TMA epilogue
+_FOR_MAPS = 6 * MAP_BYTES  # bytes of shared memory, at most
+_MOST_SHUFFLED = 160  # accumulators that leave CShuffle enough registers
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
 _LEAST_ROOM, _LONGEST_RUN = 8192, 64  # a warpgroup's bytes of shared memory for the epilogue; a CShuffle's patch
 
@@ -46,7 +50,7 @@ class HopperLoop(MainLoop):
     A cluster's workgroups take neighbouring blocks, which together are one tile of `tiling`.
     """
 
-    is_persistent, matrix_units = True, 1
+    is_persistent = True
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
         if schedule.scheduler is not None:
@@ -55,13 +59,11 @@ class HopperLoop(MainLoop):
         self.cluster_size = math.prod(self._cluster.values())
         if self.cluster_size > 2:
             raise ScheduleError(f"cluster={schedule.cluster} has too many workgroups. Use (2, 1), (1, 2) or (1, 1).")
-        self._tiling, self._shape = tiling, choose_shape(tiling.problem, target, schedule, mmas)
-        shape, self.mma = self._shape, self._shape.mma
+        self._tiling, self.shape = tiling, choose_shape(tiling.problem, target, schedule, mmas)
+        shape, self.mma = self.shape, self.shape.mma
         may_use_tma = schedule.copy != "threads" and not tiling.is_grouped  # a map would serve one group only
         self.producers = Producers(tiling, target, shape, self._cluster, may_use_tma)
         self.threads = shape.threads + self.producers.threads
-        accesses = len(self.producers.by_tma) + sum(x.operand.accesses for x in self.producers.by_threads.values())
-        self.load_effort = max(accesses / 2, 1) ** 1.5 * WARPGROUP / self.producers.threads
         self._size_ring(schedule, target)
         self._choose_epilogue(schedule, target, may_use_tma)
         self._share_registers()
@@ -77,13 +79,13 @@ class HopperLoop(MainLoop):
 
     def _size_ring(self, schedule: Schedule, target: Target) -> None:
         """The epilogue has the room that the stages leave."""
-        stage, warpgroups = self.producers.stage_bytes + BARRIER_BYTES, self._shape.threads // WARPGROUP
-        fixed = SWIZZLE_BYTES + warpgroups * _LEAST_ROOM
+        stage, warpgroups = self.producers.stage_bytes + BARRIER_BYTES, self.shape.threads // WARPGROUP
+        fixed = SWIZZLE_BYTES + _FOR_MAPS + warpgroups * _LEAST_ROOM
 
         def fitting(resident: int) -> int:
             return (target.lds_for_each_of(resident) - fixed) // stage
 
-        registers = max(self._shape.registers + BESIDE_ACCUMULATORS, self.producers.registers)
+        registers = max(self.shape.registers + BESIDE_ACCUMULATORS, self.producers.registers)
         two_fit = 2 * self.threads * registers <= REGISTER_FILE
         self.resident = 2 if two_fit and fitting(2) >= (schedule.stages or _ENOUGH_STAGES) else 1
         most = max(min(fitting(self.resident), _MOST_STAGES), 2)
@@ -91,7 +93,7 @@ class HopperLoop(MainLoop):
         if self._stages < 2:
             raise ScheduleError("stages=1 leaves nothing to load into while a tile is multiplied. Use 2 or more.")
         if (least := fixed + self._stages * stage) > target.lds_bytes:
-            block = tuple(self._shape.block.values())
+            block = tuple(self.shape.block.values())
             shallow = (*block[:2], LINE_BYTES // self.mma.a.size)
             raise ScheduleError(
                 f"block={block} in {self._stages} stages needs {least} bytes of shared memory; {target} has "
@@ -100,43 +102,47 @@ class HopperLoop(MainLoop):
         self._room = _LEAST_ROOM + (target.lds_for_each_of(self.resident) - least) // warpgroups
 
     def _choose_epilogue(self, schedule: Schedule, target: Target, may_use_tma: bool) -> None:
-        shape, problem, warps = self._shape, self._tiling.problem, WARPGROUP // WARP
+        shape, problem, warps = self.shape, self._tiling.problem, WARPGROUP // WARP
         widest = _LONGEST_RUN if self._room >= 2 * _LEAST_ROOM else _LONGEST_RUN // 2
         axis, columns = output_axis(problem), math.gcd(self.mma.n, widest)
         extents = (columns, WARP_ROWS) if axis == shape.columns else (WARP_ROWS, columns)
         self.patch = PatchShape(axis, *extents, problem.accumulator)
         is_whole = not schedule.stream_k and (schedule.split_k or 1) == 1
-        view = stored_matrices(self._tiling, shape) if may_use_tma and is_whole else None
+        view = stored_matrices(self._tiling, shape) if may_use_tma else None
+        self.may_store_by_tma, view = view is not None, view if is_whole else None
         self._epilogue = view and TmaEpilogue(self._tiling, shape, view, self._room)
         self._epilogue_bytes = self._epilogue.bytes if self._epilogue else warps * self.patch.bytes
-        self._barriers = self._stages * self.producers.stage_bytes + shape.threads // WARPGROUP * self._epilogue_bytes
-        self.lds_bytes = SWIZZLE_BYTES + self._barriers + self._stages * BARRIER_BYTES
         self._maps = [*self.producers.by_tma.values(), *([self._epilogue.tensor_map] if self._epilogue else [])]
+        self._scratch = self._stages * self.producers.stage_bytes + shape.threads // WARPGROUP * self._epilogue_bytes
+        self._barriers = self._scratch + TensorMaps.scratch_bytes(self._maps)
+        self.lds_bytes = SWIZZLE_BYTES + self._barriers + self._stages * BARRIER_BYTES
 
     def _share_registers(self) -> None:
         self._registers = min(REGISTER_FILE // (self.threads * self.resident) // 8 * 8, 248)
         self._shares: tuple[int, int] | None = None  # a producer's and a consumer's, where they differ
-        if (self._shape.threads, self.threads, self.resident) == (2 * WARPGROUP, 3 * WARPGROUP, 1):
+        if (self.shape.threads, self.threads, self.resident) == (2 * WARPGROUP, 3 * WARPGROUP, 1):
             kept = self.producers.registers
             self._shares = kept, (3 * self._registers - kept) // 2
-        self._spare = (self._shares[1] if self._shares else self._registers) - self._shape.registers - _BESIDE_LOADS
+        self._spare = (self._shares[1] if self._shares else self._registers) - self.shape.registers - _BESIDE_LOADS
         self._spare -= _FOR_SCALES * bool(self._tiling.problem.scales)
-        self.is_cramped = self._spare < 0
+        self.is_cramped = self._spare < 0 or (self.shape.accumulators > _MOST_SHUFFLED and not self.may_store_by_tma)
 
     @property
     def run(self) -> int:
-        return self._shape.own(N) if self._epilogue else self.patch.run
+        return self.shape.own(N) if self._epilogue else self.patch.run
 
     def workspaces(self, workgroups: Index) -> dict[str, Workspace]:
         return {WORKSPACE: Workspace(u8, TensorMaps.workspace_bytes(self._maps, workgroups))} if self._maps else {}
 
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
-        builder, shape, producers, size = kernel.builder, self._shape, self.producers, self.cluster_size
-        # Shared memory holds the stages, then the epilogue's buffers, then the barriers.
+        builder, shape, producers, size = kernel.builder, self.shape, self.producers, self.cluster_size
+        # Shared memory holds the stages, the epilogue's buffers, the maps' scratch and the barriers.
         lds, buffers = Lds(builder, self.lds_bytes, SWIZZLE_BYTES), self._stages * self.producers.stage_bytes
         ring = Ring(kernel, lds, self._stages, self._barriers, producers.sharers)
-        maps = TensorMaps(kernel, lds, buffers, self._maps)
+        head = Cell(builder, producers.head_steps(self._stages))
+        maps = TensorMaps(kernel, lds, self._scratch, self._maps, later=producers.has_head_start)
         pipeline = HopperPipeline(kernel, lds, ring, producers.copies, shape)
+        loading = Loading(producers, ring, maps, pipeline.buffer_at, head)
         rank, kernel.workgroup = builder.settle(kernel.workgroup % size), builder.settle(kernel.workgroup // size)
         corner = Place({axis: rank % count * shape.block[axis] for axis, count in self._cluster.items()})
 
@@ -151,14 +157,15 @@ class HopperLoop(MainLoop):
         def produce() -> None:
             if self._shares:
                 ptx.instruction(f"setmaxnreg.dec.sync.aligned.u32 {self._shares[0]};")
-            with producers.working(kernel, ring), partition.work(kernel) as work:
-                producers.fill(ring, maps, pipeline.buffer_at, own(work), rank)
+            with loading.working(), partition.work(kernel) as work:
+                loading.fill(own(work), rank)
 
         def consume() -> None:
             if self._shares:
                 ptx.instruction(f"setmaxnreg.inc.sync.aligned.u32 {self._shares[1]};")
             if not (epilogue := self._epilogue):
                 with partition.work(kernel) as work:
+                    loading.start_ahead(own(work))
                     shuffle = CShuffle(kernel, lds, buffers, self.patch, shape.layout, self._spare, corner)
                     finish(work, shuffle, lambda: multiply(work))
                 return
@@ -167,8 +174,9 @@ class HopperLoop(MainLoop):
             stores = TmaStores(kernel, lds, maps, epilogue.tensor_map, start, epilogue.buffers, epilogue.batch, thread)
             spare = self._spare - _FOR_ADDRESSES, self._spare + shape.registers - shape.accumulators
             with partition.work(kernel) as work:
+                loading.start_ahead(own(work))
                 epilogue.drain(stores, own(work).origin, lambda: multiply(work), spare)
             stores.finish()
 
-        ring.start(producers.arrivals, shape.threads // WARP)
+        ring.start(producers.arrivals, shape.threads // WARP, waits=not producers.has_head_start)
         builder.branch(within(kernel.uniform_thread(), shape.threads), consume, produce)

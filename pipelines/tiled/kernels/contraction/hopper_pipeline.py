@@ -26,7 +26,7 @@ from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, Varies, index, minimum
 
-_MOST_CARRIED = 12  # registers
+MOST_CARRIED = 12  # registers for the next step's scales
 
 
 class HopperPipeline:
@@ -78,7 +78,7 @@ class HopperPipeline:
 
         # A few scales are loaded a step ahead, since a short sum is over before a load comes back.
         ahead = fetch_all(start := unknown(work.first))
-        ahead = ahead if registers_of(ahead) <= _MOST_CARRIED else []
+        ahead = ahead if registers_of(ahead) <= MOST_CARRIED else []
         with ring.steps(work.stop - work.first, [*list(zeros.runs) * len(corners), *ahead]) as (loop, position):
             values, step = iter(loop.values), work.first + loop.index
             totals = [zeros.holding(list(itertools.islice(values, len(zeros.runs)))) for _ in corners]

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
 
 from ck_mlir.pipelines.tiled.arch.architectures import best_copy
-from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer, RegisterCopy
-from ck_mlir.pipelines.tiled.arch.hopper import ptx
-from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, TmaCopy, WgmmaCopy
-from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARPGROUP
-from ck_mlir.pipelines.tiled.arch.hopper.ring import Ring
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMaps
+from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, AsyncCopy, TmaCopy, WgmmaCopy
+from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARPGROUP
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Load
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import BlockShape
-from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
-from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
-from ck_mlir.symbolic import ALWAYS, Index, index, variable, within
+from ck_mlir.symbolic import variable, within
 from ck_mlir.targets import Target
 
 REGISTER_FILE, BESIDE_ACCUMULATORS = 65536, 48
@@ -29,6 +23,7 @@ REGISTER_FILE, BESIDE_ACCUMULATORS = 65536, 48
 _FOR_TMA, _LIGHT, _HEAVY = 24, 56, 88
 _FEW_CHUNKS, _MOST_IN_FLIGHT, _LEAST_FOR_TEAMS = 8, 40, 80
 _MOST_TEAMS = 4
+_HEAD_START, _BYTES_PER_CYCLE = 2200, 64  # the cycles until TMA delivers; the rate at which a compute unit loads
 
 
 class Producers:
@@ -36,12 +31,15 @@ class Producers:
 
     A thread that loads through registers must wait for its loads. So those threads form teams, each with stages of its
     own. A team has a whole tile's loads in flight, while the others convert and write theirs.
+
+    TMA has to wait for its maps. So where it loads both operands, the consumers, which have nothing else to do yet,
+    load the first steps by cp.async. That is the head start.
     """
 
     def __init__(
         self, tiling: Tiling, target: Target, shape: BlockShape, cluster: Mapping[str, int], may_use_tma: bool
     ) -> None:
-        self._shape, self._kinds = shape, dict[str, tuple[type[WgmmaCopy], TileOperand]]()
+        self.shape, self._kinds = shape, dict[str, tuple[type[WgmmaCopy], TileOperand]]()
         for axis in (M, N):
             operand = _operand(tiling, shape, axis)
             by_tma = may_use_tma and not TmaCopy.obstacle(operand, target)
@@ -54,14 +52,16 @@ class Producers:
             for axis, copy in self.copies.items()
             if isinstance(copy, TmaCopy)
         }
+        operands = [operand for _, operand in self._kinds.values()]
+        self.has_head_start = not self.by_threads and not any(AsyncCopy.obstacle(x, target) for x in operands)
         self.holds_tiles = 0 < _in_flight(self.copies) <= _MOST_IN_FLIGHT
 
     def _copies(self, threads: int) -> dict[str, WgmmaCopy]:
-        return {axis: kind(operand, self._shape.block[K], threads) for axis, (kind, operand) in self._kinds.items()}
+        return {axis: kind(operand, self.shape.block[K], threads) for axis, (kind, operand) in self._kinds.items()}
 
     def _count(self) -> tuple[int, int]:
         """All threads, and those of a team. Narrow copies cost many instructions, so they get all that fit."""
-        shape, copies = self._shape, self._copies(WARPGROUP)
+        shape, copies = self.shape, self._copies(WARPGROUP)
         is_narrow = any(x.rounds and not x.is_wide for x in copies.values())
         least = max(shape.registers + BESIDE_ACCUMULATORS, _LEAST_FOR_TEAMS * bool(_in_flight(copies)))
         room = REGISTER_FILE // least - shape.threads if is_narrow else 0
@@ -101,58 +101,11 @@ class Producers:
         is_light = irregular <= _FEW_CHUNKS and not _in_flight(self.copies)
         return _FOR_TMA if not self.by_threads else _LIGHT if is_light else _HEAVY
 
-    @contextmanager
-    def working(self, kernel: KernelBuilder, ring: Ring) -> Iterator[None]:
-        """Around all calls of `fill`. With TMA for both operands, they are one thread's work."""
-        if self.by_threads:
-            yield
-            ring.finish()
-            ptx.instruction("cp.async.wait_all;")
-            return
-        is_first_warp = within(kernel.uniform_thread() - self._shape.threads, WARP)
-        with kernel.builder.when(is_first_warp), ptx.elected(kernel.builder):
-            yield
-            ring.finish()
-
-    def fill(
-        self, ring: Ring, maps: TensorMaps, buffer_at: Callable[[str, Index], OperandBuffer], work: Work, rank: Index
-    ) -> None:
-        """All steps of a piece of work. `buffer_at` gives an operand's place in the stage of a position."""
-        kernel = maps.kernel
-        builder, thread = kernel.builder, kernel.builder.settle((kernel.thread - self._shape.threads) % self.team)
-        own = kernel.uniform_thread() if self.by_threads else index(self._shape.threads)
-        own = builder.settle(own // WARP - self._shape.threads // WARP, self.threads // WARP - 1) * WARP
-
-        def start_tma(position: Index, step: Index) -> None:
-            at = {**work.origin, K: step * self._shape.block[K]}
-            barrier = ring.expect(position, sum((x.loaded_bytes(at) for x in self.by_tma.values()), index(0)))
-            for axis, tensor_map in self.by_tma.items():
-                buffer = buffer_at(axis, position)
-                maps.load(tensor_map, buffer.lds.start + buffer.start, at, barrier, rank)
-
-        def by_team(position: Index, step: Index) -> None:
-            buffers = {axis: buffer_at(axis, position).as_thread(thread) for axis in self.by_threads}
-            held = {
-                axis: copy.fetch_all(buffers[axis], work.origin, step)
-                for axis, copy in self.by_threads.items()
-                if self.holds_tiles and copy.registers
-            }
-            ring.wait_until_free(position)
-            if self.by_tma:
-                with builder.when(within(own % self.team, WARP)), ptx.elected(builder):
-                    start_tma(position, step)
-            for axis in sorted(self.by_threads, key=held.__contains__):
-                self.copies[axis].fill(buffers[axis], work.origin, step, held.get(axis))
-            ring.mark_full(position, has_stored=any(isinstance(x, RegisterCopy) for x in self.copies.values()))
-
-        with ring.steps(work.stop - work.first) as (loop, position):
-            if not self.by_threads:
-                ring.wait_until_free(position)
-                start_tma(position, work.first + loop.index)
-                return
-            is_own = within(ring.stage(position) % self.teams - own // self.team, 1) if self.teams > 1 else ALWAYS
-            with builder.when(is_own):
-                by_team(position, work.first + loop.index)
+    def head_steps(self, stages: int) -> int:
+        shape = self.shape
+        multiplying = math.prod(shape.block.values()) / math.prod(shape.mma.shape) * shape.mma.cycles
+        steps = round(_HEAD_START / max(multiplying, self.stage_bytes / _BYTES_PER_CYCLE))
+        return min(max(steps, 1), stages) * self.has_head_start
 
 
 def _operand(tiling: Tiling, shape: BlockShape, axis: str) -> TileOperand:

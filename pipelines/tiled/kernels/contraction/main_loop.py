@@ -29,8 +29,6 @@ class MainLoop(ABC):
     resident: int  # workgroups that a compute unit holds at once
     cluster_size = 1  # workgroups that share a tile of the partition
     is_persistent: bool  # whether data-parallel workgroups stay for more than one tile
-    matrix_units: int  # how many of its instructions a compute unit runs at once
-    load_effort: float  # what loading a byte costs, if the widest loads cost 1
     is_cramped = False  # whether it may run out of registers, which rules it out as a default
     patch: PatchShape
     attributes: Mapping[str, object] = {}  # for LLVM

@@ -1,4 +1,4 @@
-"""A model of how long a schedule takes. It ranks and explains schedules, and is never reported as a time."""
+"""A model of how long a schedule takes on AMD chips. It ranks and explains them, and is never reported as a time."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_model import HopperModel
 from ck_mlir.pipelines.tiled.kernels.plan import Bound
 from ck_mlir.targets import Target
 
@@ -99,8 +100,9 @@ class _Times(NamedTuple):
 
 
 @functools.cache
-def model_of(target: Target) -> Model:
+def model_of(target: Target) -> Model | HopperModel:
     """From the chip's own file, or else its family's."""
     files = (resources.files("ck_mlir.pipelines") / "schedules" / f"{x}.toml" for x in (target.name, target.family))
     table = tomllib.loads(next(file for file in files if file.is_file()).read_text())
-    return Model(tuple(map(Schedule.parse, table["schedules"].values())), **table["model"])
+    kind = Model if target.is_amd else HopperModel
+    return kind(tuple(map(Schedule.parse, table["schedules"].values())), **table["model"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ck_mlir import mlir
 from ck_mlir.errors import ScheduleError
@@ -117,11 +118,14 @@ class ContractionPlan(Plan):
     def notes(self) -> list[str]:
         return [note for problem in self._problems for note in problem.notes]
 
+    def demands_for(self, request: Request) -> list[Any]:
+        """At other typical sizes."""
+        busy = (x for x in self._launches if x.problem.multiplies)
+        return [choice.cost_of(x.problem, x.loop, request.target, request.sizes).demand(self.schedule) for x in busy]
+
     def cost_for(self, request: Request) -> tuple[float, ...] | None:
-        if not (busy := [x for x in self._launches if x.problem.multiplies]):
-            return None
-        demands = (Cost(x.problem, x.loop, request.target, request.sizes).demand(self.schedule) for x in busy)
-        return *self.cost[:-1], float(sum(map(self._model.cycles, demands)))
+        demands = self.demands_for(request)
+        return (*self.cost[:-1], float(sum(map(self._model.cycles, demands)))) if demands else None
 
     @functools.cached_property
     def _launches(self) -> list[_Launches]:
@@ -170,7 +174,7 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
         tile = choice.tile_of(candidate)
         loops = [choice.make_loop(Tiling(problem, tile, grouped), target, candidate) for problem in busy]
-        costs = [Cost(problem, loop, target, request.sizes) for problem, loop in zip(busy, loops, strict=True)]
+        costs = [choice.cost_of(x, loop, target, request.sizes) for x, loop in zip(busy, loops, strict=True)]
         is_cramped = any(loop.is_cramped for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
             yield ContractionPlan(problems, request, schedule, costs, is_cramped)
