@@ -4,8 +4,14 @@ The names in `__all__` are the public interface. Every submodule but `ck_mlir.to
 with an underscore, is private and may change.
 """
 
-from ck_mlir.api.eager import (
+from ck_mlir.api.attention import (
     attention,
+    attention_backward,
+    paged_attention,
+    varlen_attention,
+    varlen_attention_backward,
+)
+from ck_mlir.api.eager import (
     contract,
     conv,
     conv_backward_data,
@@ -61,19 +67,21 @@ from ck_mlir.errors import (
     VerificationError,
 )
 from ck_mlir.launch.recording import record
-from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.attention import Attention, AttentionBackward
 from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction
 from ck_mlir.ops.group_norm import GroupNorm, GroupNormBackward
 from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
 from ck_mlir.ops.operands import elementwise
+from ck_mlir.ops.paged_attention import PagedAttention
 from ck_mlir.ops.permute import Permute
 from ck_mlir.ops.pool import Pool, PoolBackward
 from ck_mlir.ops.quantized import packed, scaled
 from ck_mlir.ops.reduce import Reduce, ReduceBackward
 from ck_mlir.ops.rms_norm import RmsNorm, RmsNormBackward
 from ck_mlir.ops.softmax import Softmax, SoftmaxBackward
+from ck_mlir.ops.varlen_attention import VarlenAttention, VarlenAttentionBackward
 from ck_mlir.pipelines.schedule import Schedule, StreamK
 from ck_mlir.runtime import emulator_options
 from ck_mlir.tuning import tune
@@ -81,6 +89,7 @@ from ck_mlir.verification import verify
 
 __all__ = [
     "Attention",
+    "AttentionBackward",
     "BatchNorm",
     "BatchNormBackward",
     "CompileError",
@@ -100,6 +109,7 @@ __all__ = [
     "LayerNorm",
     "LayerNormBackward",
     "OperandError",
+    "PagedAttention",
     "Permute",
     "Pool",
     "PoolBackward",
@@ -113,8 +123,11 @@ __all__ = [
     "Softmax",
     "SoftmaxBackward",
     "StreamK",
+    "VarlenAttention",
+    "VarlenAttentionBackward",
     "VerificationError",
     "attention",
+    "attention_backward",
     "batch_norm",
     "batch_norm_backward",
     "clear_cache",
@@ -142,6 +155,7 @@ __all__ = [
     "maximum",
     "minimum",
     "packed",
+    "paged_attention",
     "permute",
     "pool",
     "pool_backward",
@@ -161,6 +175,8 @@ __all__ = [
     "sqrt",
     "tanh",
     "tune",
+    "varlen_attention",
+    "varlen_attention_backward",
     "verify",
     "where",
 ]

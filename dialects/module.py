@@ -7,12 +7,14 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.dialects import attention, conv, formula, gemm, permute
 from ck_mlir.dialects.body import Body
-from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.attention import Attention, AttentionBackward
 from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm
+from ck_mlir.ops.paged_attention import PagedAttention
 from ck_mlir.ops.permute import Permute
+from ck_mlir.ops.varlen_attention import VarlenAttention, VarlenAttentionBackward
 
 _BUILDERS = {
     Gemm: ("gemm", gemm.contraction),
@@ -23,6 +25,10 @@ _BUILDERS = {
     ConvBackwardData: ("conv_backward_data", conv.backward_data),
     ConvBackwardWeight: ("conv_backward_weight", conv.backward_weight),
     Attention: ("attention", attention.attention),
+    VarlenAttention: ("varlen_attention", attention.attention),
+    PagedAttention: ("paged_attention", attention.attention),
+    AttentionBackward: ("attention_backward", attention.attention_backward),
+    VarlenAttentionBackward: ("varlen_attention_backward", attention.attention_backward),
     Permute: ("permute", permute.permute),
 }
 

@@ -20,6 +20,11 @@ VALID = {
     "input_shape": IMAGE.shape,
     "weight_shape": (2, 1, 1, 2),
     "w": IMAGE[:, :1, :1],
+    **dict.fromkeys(("do", "o"), X),
+    **dict.fromkeys(("k_cache", "v_cache"), IMAGE),
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "kv_lengths"), np.array([0, 2], np.int32)),
+    "block_table": np.zeros((2, 1), np.int32),
+    "lse": ROW,
     "layout": "NHWC",
     "subscripts": "mk,kn->mn",
     "axes": (1, 0),
@@ -32,6 +37,7 @@ VALID = {
     "text": "default",
 }
 ON_IMAGES = {"x": IMAGE, "dy": IMAGE}
+ON_TOKENS = {**dict.fromkeys(("do", "q", "k", "v", "o"), IMAGE[0]), "lse": X.astype(np.float32)}
 SPECIAL = {
     **dict.fromkeys(("conv", "convbackwarddata", "convbackwardweight", "pool"), ON_IMAGES),
     "poolbackward": {"dy": IMAGE, "kind": "avg"},
@@ -39,6 +45,8 @@ SPECIAL = {
     "groupnormbackward": {"mean": X, "rstd": X},
     "batchnorm": {"running_mean": ROW, "running_var": ROW},
     "reducebackward": {"dy": ROW, "axes": 1},
+    **dict.fromkeys(("varlenattention", "varlenattentionbackward"), ON_TOKENS),
+    "pagedattention": {"q": IMAGE},
     "compile": {"target": "gfx942"},
     "tune": {"target": "gfx942", "device": "emulator:gfx942", "candidates": ["block=32x32x32"], "progress": False},
 }
@@ -47,7 +55,7 @@ WRONG_FOR_ALL = (object(), "no", "", b"", {1: 2}, 1j)
 WRONG_FOR_FLAGS = (None, 2, -1, 0.0, 0.5, [], [1], np.ones(2, bool))
 WRONG_BUT_FOR_NUMBERS = (False, 0)
 NUMBERS = {"scale", "eps", "momentum", "correction", "padding", "axes", "seed", "select", "shuffle_seed"}
-NUMBERS |= {"max_instructions", "dynamic"}
+NUMBERS |= {"max_instructions", "dynamic", "softcap", "k_scale", "v_scale"}
 VALID_AFTER_ALL = {
     ("candidates", ""),
     ("dynamic", ""),

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ck_mlir.api.specialization import Scheduled, run
-from ck_mlir.ops.attention import Attention
 from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight, Padding, PerAxis
 from ck_mlir.ops.gemm import (
@@ -163,33 +162,6 @@ def conv_backward_weight(
     geometry = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     options = {**geometry, "weight_shape": weight_shape, "out_dtype": out_dtype, "accumulate": accumulate}
     return run(ConvBackwardWeight.like, (x, dy), options, out, device, schedule)
-
-
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    bias: Any = None,
-    scale: float | None = None,
-    causal: bool | str = False,
-    *,
-    out: Any = None,
-    out_dtype: Any = None,
-    device: str = "auto",
-    schedule: Scheduled = None,
-) -> Any:
-    """`softmax(scale * q @ k.mT + bias) @ v`, for tensors of [batch, heads, sequence, size] with any strides.
-
-    `scale` defaults to 1 / sqrt(size). With `causal` true or "top_left", query m sees keys 0 to m. With
-    "bottom_right" it sees keys 0 to m + N - M, so the last query sees them all. One that sees no key gives zeros.
-    """
-    optional = {name: x for name, x in (("bias", bias), ("scale", scale)) if x is not None}
-    options = {"names": tuple(optional), "causal": causal, "out_dtype": out_dtype}
-    return run(_attention_like, (q, k, v, *optional.values()), options, out, device, schedule)
-
-
-def _attention_like(q: Any, k: Any, v: Any, *optional: Any, names: Sequence[str], **options: Any) -> Attention:
-    return Attention.like(q, k, v, **dict(zip(names, optional, strict=True)), **options)
 
 
 def permute(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,15 @@ _SAMPLES: dict[type, tuple[Callable[[], Op], str]] = {
 }
 
 
+def as_stated_then(op: Op | None) -> list[str]:
+    """Its linalg in the first release, if that is known to differ. Attention let a hidden NaN reach its result."""
+    return [dialects.build(replace(op, _hides_nan=False))] if isinstance(op, Attention) else []
+
+
 @functools.cache
 def is_restated(kind: type) -> bool:
     """Whether ops of this kind may have had another linalg text then. False for a kind that came later."""
     if kind not in _SAMPLES:
         return False
     sample, then = _SAMPLES[kind]
-    return digest(dialects.build(sample())) != then
+    return then not in map(digest, (dialects.build(sample()), *as_stated_then(sample())))

@@ -55,8 +55,8 @@ def exist() -> bool:
 
 def files_of(op: Op | None, linalg: str, target: Target) -> list[Path]:
     """Those that are certainly this op's, the surest first. Without an op, those of its linalg."""
-    text = digest(linalg)
-    return _files(target, *([f"{key_of(op)}-*"] if op else []), f"*-{text}", text)
+    text, then = digest(linalg), map(digest, first_release.as_stated_then(op))
+    return _files(target, *([f"{key_of(op)}-*"] if op else []), f"*-{text}", text, *then)
 
 
 def _files(target: Target, *patterns: str) -> list[Path]:

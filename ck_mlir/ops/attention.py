@@ -1,31 +1,47 @@
-"""Attention, which CK calls gemm_bias_softmax_gemm_permute."""
+"""Attention on sequences of one length, which CK calls gemm_bias_softmax_gemm_permute, and its gradients."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Self
 
-from ck_mlir.arguments import is_flag, refuse
-from ck_mlir.capabilities import INPUT_TYPES
-from ck_mlir.dtypes import bf16, f16, f32
+from ck_mlir.dtypes import boolean
 from ck_mlir.errors import OperandError
-from ck_mlir.ops.base import Op
-from ck_mlir.ops.operands import check_broadcast, is_scalar, output_type, tensor_type
-from ck_mlir.signature import Parameter, Role, Signature, TensorType
+from ck_mlir.ops.attention_base import (
+    FLOATS,
+    AttentionOp,
+    Scoring,
+    Window,
+    check_heads,
+    check_operand_types,
+    check_type,
+    forward_results,
+)
+from ck_mlir.ops.operands import check_broadcast, tensor_type
+from ck_mlir.signature import Parameter, TensorType
 
 
-@dataclass(frozen=True, repr=False)
-class Attention(Op):
+class DenseAttention(AttentionOp):
+    """On tensors of [..., heads, sequence, size]."""
+
+    _PATIENCE = {"n": 2, "m": 2, "mn": 2, "bmn": 8}  # noqa: RUF012 (the base declares it a ClassVar)
+
+    @property
+    def _heads(self) -> tuple[int, int]:
+        return (int(self._q.shape[-3]), int(self._k.shape[-3])) if len(self._q.shape) > 2 else (1, 1)
+
+    def _sizes_along(self, parameter: Parameter) -> Sequence[str]:
+        name, shape = parameter.name, parameter.tensor.shape
+        leading = ["b" if axis == 0 and len(self._q.shape) > 3 else "" for axis in range(len(self._q.shape) - 2)]
+        if name in ("k", "v", "dk", "dv"):
+            return [*leading, "n", ""]
+        own = {"bias": ["m", "n"], "lse": ["m"], "alibi_slopes": [], "sinks": []}.get(name, ["m", ""])
+        names = [*leading, *own][len(leading) + len(own) - len(shape) :]
+        return [x if size != 1 or name != "bias" else "" for x, size in zip(names, shape, strict=True)]
+
+
+class Attention(DenseAttention):
     """`softmax(scale * q @ k.mT + bias) @ v`."""
-
-    _q: TensorType
-    _k: TensorType
-    _v: TensorType
-    _bias: TensorType | None
-    _fixed_scale: float | None  # None if the kernel is passed one
-    _horizon: int | None  # under a causal mask, query m sees the keys up to m plus this
-    _out: TensorType
 
     @classmethod
     def like(
@@ -37,56 +53,79 @@ class Attention(Op):
         scale: float | None = None,
         causal: bool | str = False,
         *,
+        window: Window = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        sinks: Any = None,
+        return_lse: bool = False,
         out: Any = None,
         out_dtype: Any = None,
+        dynamic: str = "",
     ) -> Self:
         """The op that `ck.attention` runs for these arguments.
 
-        Its kernel takes `q`, `k` and `v`, then those of `bias` and `scale` that are not None here.
+        Its kernel takes `q`, `k` and `v`, then those of `bias`, `scale`, `alibi_slopes` and `sinks` that are not None
+        here. `dynamic` leaves the batch (b), the queries (m) or the keys (n) to run time.
         """
         q, k, v = tensor_type(q, "q"), tensor_type(k, "k"), tensor_type(v, "v")
         _check_operands(q, k, v)
-        *rows, size = q.shape_at({})
+        rows = q.shape_at({})[:-1]
         if bias is not None:
             bias = tensor_type(bias, "bias")
             check_broadcast(bias, (*rows, k.shape_at({})[-2]), "bias", "the scores'")
-        if not (scale is None or is_scalar(scale)):
-            raise OperandError(f"scale must be a number, or None for 1 / sqrt({size}), not a {type(scale).__name__}.")
-        result = output_type(out, out_dtype, q.dtype, (*rows, v.shape_at({})[-1]))
-        for name, tensor in (("bias", bias), ("the result", result)):
-            if tensor and tensor.dtype not in (f16, bf16, f32):
-                raise OperandError(f"{name} is {tensor.dtype}; attention takes f16, bf16 or f32 there. Convert it.")
-        horizon = _horizon(causal, rows[-1], k.shape_at({})[-2])
-        return cls(q, k, v, bias, 1 / math.sqrt(size) if scale is None else None, horizon, result)
-
-    @property
-    def _signature(self) -> Signature:
-        scale = f32 if self._fixed_scale is None else None
-        inputs = {"q": self._q, "k": self._k, "v": self._v, "bias": self._bias, "scale": scale}
-        given = (Parameter(name, kind) for name, kind in inputs.items() if kind)
-        return Signature((*given, Parameter("out", self._out, Role.OUTPUT)))
+            check_type(bias, "bias", (boolean, *FLOATS))
+        result, lse = forward_results(out, out_dtype, q, v, return_lse, rows)
+        scoring = Scoring(scale, causal, window, softcap, alibi_slopes, sinks)
+        return cls._described((q, k, v), result, scoring, rows[:-1], False, lse, bias)._left_to_run_time(dynamic)
 
 
-def _horizon(causal: Any, queries: int, keys: int) -> int | None:
-    alignments = {"top_left": 0, "bottom_right": keys - queries}
-    if isinstance(causal, str) and causal in alignments:
-        return alignments[causal]
-    if not is_flag(causal):
-        refuse(causal, "causal", 'False, True, "top_left" or "bottom_right"')
-    return 0 if causal else None
+class AttentionBackward(DenseAttention):
+    """The gradients of `Attention` with respect to q, k and v."""
+
+    _NAMES = ("k", "v", "dq")
+
+    @classmethod
+    def like(
+        cls,
+        do: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        o: Any,
+        lse: Any,
+        bias: Any = None,
+        scale: float | None = None,
+        causal: bool | str = False,
+        *,
+        window: Window = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        sinks: Any = None,
+        out: Any = None,
+        out_dtype: Any = None,
+        dynamic: str = "",
+    ) -> Self:
+        """The op that `ck.attention_backward` runs for these arguments.
+
+        Its kernel takes the first six, then those of `bias`, `scale`, `alibi_slopes` and `sinks` that are not None.
+        """
+        options = Scoring(scale, causal, window, softcap, alibi_slopes, sinks)._asdict()
+        forward = Attention.like(q, k, v, bias, **options, return_lse=True)
+        return cls._gradients_of(forward, do, o, lse, out, out_dtype)._left_to_run_time(dynamic)
 
 
 def _check_operands(q: TensorType, k: TensorType, v: TensorType) -> None:
     found = f"q is {q}, k is {k} and v is {v}"
-    if not (q.dtype is k.dtype is v.dtype and q.dtype in INPUT_TYPES["attention"]):
-        raise OperandError(f"{found}; they must all be f16, or all bf16. Convert them.")
+    check_operand_types(found, q, k, v)
     if (
-        min(len(x.shape) for x in (q, k, v)) < 2
-        or k.shape != (*q.shape[:-2], v.shape[-2], q.shape[-1])
+        not 2 <= len(q.shape) == len(k.shape)
+        or (*k.shape[:-3], k.shape[-1]) != (*q.shape[:-3], q.shape[-1])
         or k.shape[:-1] != v.shape[:-1]
         or q.shape[-1] == 0
     ):
         raise OperandError(
-            f"{found}; they must be [..., M, K], [..., N, K] and [..., N, O], with the same leading axes and K above "
-            "0. Pass transposed or broadcast views, which cost no copy."
+            f"{found}; they must be [..., M, K], [..., N, K] and [..., N, O], with K above 0 and the same leading "
+            "axes, but for more heads in q. Pass transposed or broadcast views, which cost no copy."
         )
+    if len(q.shape) > 2:
+        check_heads(found, int(q.shape[-3]), int(k.shape[-3]))

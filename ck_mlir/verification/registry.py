@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ck_mlir.ops.attention import Attention
+from ck_mlir.ops.attention import AttentionBackward
+from ck_mlir.ops.attention_base import AttentionOp
 from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.permute import Permute
+from ck_mlir.ops.varlen_attention import VarlenAttentionBackward
 from ck_mlir.verification.attention import AttentionOracle
+from ck_mlir.verification.attention_gradients import AttentionGradientOracle
 from ck_mlir.verification.formulas import FormulaOracle
 from ck_mlir.verification.oracle import Oracle
 from ck_mlir.verification.permute import PermuteOracle
@@ -16,7 +19,9 @@ from ck_mlir.verification.products import ProductOracle
 
 ORACLES: dict[type[Op], type[Oracle[Any]]] = {
     Product: ProductOracle,
-    Attention: AttentionOracle,
+    AttentionOp: AttentionOracle,
+    AttentionBackward: AttentionGradientOracle,
+    VarlenAttentionBackward: AttentionGradientOracle,
     Permute: PermuteOracle,
     Formula: FormulaOracle,
 }

@@ -5,10 +5,13 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from attention_support import dense
 
 import ck_mlir as ck
 from ck_mlir import dialects
 from support import bf16, embedded, f16, f32, is_emulated, random, shaped, wide
+
+pytestmark = pytest.mark.filterwarnings("error")  # such as a spill, or the iree pipeline
 
 
 def reference(q, k, v, bias=0, scale=None, causal=False):
@@ -83,6 +86,13 @@ def test_any_strides_and_nothing_written_between_the_rows(device):
     out, memory = embedded(np.zeros((2, 3, 70, 40), f32), (0, 2, 1, 3), 3)
     check(device, q, k, v, bias=random(2, 1, 1, 90, dtype=bf16), out=out)
     assert np.isnan(memory).sum() == memory.size - out.size
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (5, 1), (3, 0)])
+def test_the_least_sizes_with_every_result(device, queries, keys):
+    problem = dense(2, (4, 2), queries, keys, (16, 16), causal=True, sinks=random(4))
+    problem.check(device)
+    problem.check_gradients(device)
 
 
 def test_no_keys_give_zeros(device):
@@ -160,13 +170,13 @@ def test_the_score_is_whatever_the_ir_says(device, target):
         ("math.exp", "math.exp2", "no math.exp"),
         ("arith.maximumf %in, %out", "arith.minimumf %in, %out", "not those of a softmax"),
         ("-3.40282347E+38", "0xFF800000", "no finite start"),
-        ("x64xf16", "x192xf16", "limit is 128"),
+        ("x64xf16", "x640xf16", "limit is 576"),
     ],
 )
 def test_what_only_resembles_attention_is_not_fused(old, new, reason):
     text = dialects.build(ck.Attention.like(*operands(8, 16)))
     assert old in text
-    text = text.replace(old, new).replace("x64xf32", "x192xf32" if "192" in new else "x64xf32")
+    text = text.replace(old, new).replace("x64xf32", "x640xf32" if "640" in new else "x64xf32")
     with pytest.raises(ck.ScheduleError, match=reason):
         ck.compile(text, "gfx942", "pipeline=tiled")
 
@@ -190,7 +200,9 @@ def test_operands_that_do_not_fit_are_refused(change, message):
 @pytest.mark.parametrize(
     ("schedule", "message"),
     [
-        ("split_k=2", "no meaning"),
+        ("stream_k=auto", "no meaning"),
+        ("stages=2", "no meaning"),
+        ("split_k=200", "limit is 128"),
         ("waves=2x2", r"\(1, 1\) to \(8, 1\)"),
         ("block=64x48x64", "power of two"),
         ("block=64x64x32", "must be 64"),

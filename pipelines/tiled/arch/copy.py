@@ -17,7 +17,7 @@ from ck_mlir.pipelines.tiled.lang.shared import SharedTile
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
 from ck_mlir.pipelines.tiled.lang.view import Point, View, access_of, shared_by
-from ck_mlir.symbolic import Index, index
+from ck_mlir.symbolic import Index, Lookup, index
 from ck_mlir.targets import Target
 
 
@@ -106,6 +106,18 @@ class Copy(ABC):
     def _number(self, buffer: OperandBuffer, round_: Index | int) -> Index:
         return buffer.thread + round_ * self.threads
 
+    def lookups(self, buffer: OperandBuffer, origin: Point, step: Index, axis: str) -> list[Lookup]:
+        """What a thread looks up to fetch a step's tile, of all that changes along `axis`. Every step has as many."""
+        changing = [x.alone for load in loads(self.operand.node) for x in load.lookups if axis in x.alone.variables]
+        rounds = range(self.rounds if changing else 0)
+        starts = [at for round_ in rounds for at in self._points(buffer, origin, step, round_)]
+        return [x.substitute(at).lookups[-1] for at in starts for x in changing]
+
+    def _points(self, buffer: OperandBuffer, origin: Point, step: Index, round_: Index | int) -> list[Point]:
+        layout, number = self.layout, self._number(buffer, round_)
+        starts = range(0, layout.register_count, self.vector_width)
+        return [self._point(layout.at(number, register), origin, step) for register in starts]
+
     def _point(self, place: Place, origin: Point, step: Index) -> Point:
         """Where a place in the tile lies in the problem. Threads beyond the tile's rows load its first ones again."""
         axis, rows = self.operand.axis, self.operand.rows
@@ -119,11 +131,6 @@ class RegisterCopy(Copy):
     @property
     def registers(self) -> int:
         return sum(max(bits // 32, 1) for bits in self._load_bits)
-
-    def _points(self, buffer: OperandBuffer, origin: Point, step: Index, round_: Index | int) -> list[Point]:
-        layout, number = self.layout, self._number(buffer, round_)
-        starts = range(0, layout.register_count, self.vector_width)
-        return [self._point(layout.at(number, register), origin, step) for register in starts]
 
     def fetch(self, buffer: OperandBuffer, origin: Point, step: Index, round_: Index | int) -> list[Value]:
         return [word for at in self._points(buffer, origin, step, round_) for word in buffer.source.fetch(at)]

@@ -11,6 +11,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from iree.compiler.dialects import arith
+
+from ck_mlir import mlir
+from ck_mlir.dtypes import DType, bf16
+from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.matrix import MatrixInstruction
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.lang import vectors
@@ -19,6 +24,7 @@ from ck_mlir.pipelines.tiled.lang.shared import SharedTile
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 
 RUN = 8
+_ROUND_BF16 = ("gfx950", "sm_90a")  # in one instruction
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,24 @@ class WaveProduct:
                     across = operands.runs[i * parts + part]
                     results[i * columns + j] = instruction.issue(along, across, results[i * columns + j])
         return blocks.holding(results).broadcast(accumulator.layout, accumulator.width)
+
+
+def rounded(tile: Tile, dtype: DType) -> Tile:
+    """From f32 to a matrix instruction's 16 bits."""
+    result = vectors.of(tile.width, mlir.element(dtype))
+    if dtype is not bf16 or tile.kernel.target.name in _ROUND_BF16:
+        return tile.map(lambda run: tile.kernel.apply("arith.truncf", result, [run], {}))
+
+    def upper_halves(run: Value) -> Value:
+        # Rounding ties to even would take three more instructions, and bound the error no better. A NaN stays one
+        # unless all its bits are set, and arithmetic makes no such NaN from 16-bit inputs.
+        words = vectors.bitcast(run, vectors.of(tile.width, mlir.integer(32)))
+        halves = vectors.bitcast(
+            arith.addi(words, mlir.constant(0x8000, words.type)), vectors.of(2 * tile.width, result.element_type)
+        )
+        return vectors.take(halves, range(1, 2 * tile.width, 2))
+
+    return tile.map(upper_halves)
 
 
 def _spread(layout: Layout, columns: Layout) -> tuple[Digit, ...]:

@@ -316,13 +316,8 @@ class Elements:
         choices = [scalars.as_index_choice(x) for x in position]
         if mask := next((choice[0] for choice in choices if choice), None):
             # A position that is chosen by a test reads as a choice between two elements.
-            inside, outside = (
-                [
-                    choice[side] if choice and choice[0] == mask else x
-                    for x, choice in zip(position, choices, strict=True)
-                ]
-                for side in (1, 2)
-            )
+            pairs = [y[1:] if y and y[0] == mask else (x, x) for x, y in zip(position, choices, strict=True)]
+            inside, outside = zip(*pairs, strict=True)
             first = as_node((yield from self._extracted(tensor, inside, guard & mask)))
             return choose(mask, first, as_node((yield from self._extracted(tensor, outside, guard))))
         # A select often discards what lies outside the tensor, so that must not be read.

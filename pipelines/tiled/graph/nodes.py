@@ -17,7 +17,7 @@ from iree.compiler.dialects import arith
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType, f32
 from ck_mlir.mlir import Type
-from ck_mlir.symbolic import ALWAYS, Index, Mask
+from ck_mlir.symbolic import ALWAYS, Index, Lookup, Mask
 
 Coordinates = tuple[Index, ...]
 Loops = Mapping[str, Index]  # each variable runs from 0 up to its extent
@@ -55,6 +55,12 @@ class Node(metaclass=_Interned):
 
     def _own_variables(self) -> frozenset[str]:
         return frozenset()
+
+    @property
+    def lookups(self) -> tuple[Lookup, ...]:
+        """Those of its own positions and masks, and not its operands'."""
+        parts = (x for x in vars(self).values() if isinstance(x, Index | Mask))
+        return tuple(dict.fromkeys(lookup for part in parts for lookup in part.lookups))
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,6 +242,11 @@ def choose(mask: Mask, inside: Node, outside: Node) -> Node:
     if isinstance(inside, Load) and isinstance(outside, Constant) and outside.is_zero:
         return replace(inside, mask=inside.mask & mask)
     return Apply(inside.type, "arith.select", operands=(Test(mlir.integer(1), mask), inside, outside))
+
+
+def masked(root: Node, mask: Mask) -> Node:
+    """The expression with nothing loaded where the mask fails."""
+    return replaced(root, {load: replace(load, mask=load.mask & mask) for load in loads(root)})
 
 
 def as_choice(node: Node) -> tuple[Mask, Node, Node] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from iree.compiler.dialects import arith, llvm, math
+from iree.compiler.dialects import arith, llvm
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import f64
@@ -10,7 +10,8 @@ from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import FIRST_TILE, GROUPS, Argument, Kind, columns_of
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Region
-from ck_mlir.symbolic import Index, Varies, index, minimum, within
+from ck_mlir.pipelines.tiled.lang.search import last_where
+from ck_mlir.symbolic import Index, Varies, index, within
 
 TABLE_NAME = "_table"
 TABLE_REGION = Region(f64)  # for its element size
@@ -27,15 +28,7 @@ def enter_group(kernel: KernelBuilder, tile: Index) -> Index:
     def first_tile(group: Index) -> Index:
         return builder.bind(arith.trunci(mlir.integer(32), field(group, FIRST_TILE)), Varies.TILE)
 
-    # A binary search, from the highest bit of the group's number down.
-    unused_bits = builder.bind(math.ctlz(builder.integer(groups)), Varies.NEVER, 32)
-    with builder.loop(unused_bits, 32, carry=[builder.integer(0)], varies=Varies.TILE) as search:
-        found = builder.bind(search.values[0], Varies.TILE)
-        bit = builder.bind(arith.shli(builder.integer(1), builder.integer(31 - search.index)), Varies.TILE)
-        probe = minimum(found + bit, groups - 1)
-        search.values = [builder.integer(builder.select(within(first_tile(probe), tile + 1), probe, found))]
-    group = builder.bind(search.values[0], Varies.TILE)
-
+    group = last_where(builder, groups, lambda probe: within(first_tile(probe), tile + 1))
     for column in columns:
         if column != FIRST_TILE:
             receive(kernel, column, field(group, column))

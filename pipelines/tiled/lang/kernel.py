@@ -40,8 +40,8 @@ class KernelBuilder(ABC):
         return arith.select(self.builder.test(mask), word, self.builder.integer(0))
 
     def uniform(self, x: Index) -> Index:
-        """`Builder.settle` for what is the same in all lanes, though a lookup may hide that from the compiler."""
-        if not x.lookups:
+        """`Builder.settle` for what is the same in all lanes. It is then in a scalar register, however it was made."""
+        if x.is_constant or not (x.lookups or self.target.is_amd):
             return self.builder.settle(x)
         return self.builder.bind(self._from_first_lane(self.builder.integer(x)), x.varies, x.high)
 

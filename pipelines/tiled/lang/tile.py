@@ -83,6 +83,39 @@ class Tile:
         runs = [pair[i] for i in (0, 1) for pair in pairs]
         return Tile(kernel, Layout((*self.layout.registers, digit), tuple(threads)), runs)
 
+    def with_longer_runs(self, axis: str, width: int) -> Tile:
+        """Lanes that hold neighbouring runs trade some, until each has runs of up to `width` along `axis`."""
+        tile = self
+        while tile.width < width and tile.width * tile.element_type.width in (32, 64):
+            traded = tile._traded(axis)
+            if traded is None:
+                break
+            tile = traded
+        return tile
+
+    def _traded(self, axis: str) -> Tile | None:
+        """Of each two runs, a lane keeps one, and gets its neighbour's part of the same place."""
+        kernel, layout, width = self.kernel, self.layout, self.width
+        lanes = [x for x in place_values(layout.threads) if (x[0].axis, x[0].stride) == (axis, width)]
+        later = [x for x in layout.registers if x.axis == axis and x.stride > width and x.size % 2 == 0]
+        if layout.vector_width(axis) != width or not (lanes and later) or lanes[0][1] >= kernel.target.wave_size:
+            return None
+        (lane, distance), pair, others = lanes[0], Digit(axis, 2, later[0].stride), list(layout.registers)
+        others[others.index(later[0])] = Digit(axis, later[0].size // 2, 2 * pair.stride)
+        run = Layout().in_registers(axis, width).registers
+        others = [x for x in others if x.size > 1 and not (x.axis == axis and x.stride < width)]
+        runs = self.broadcast(replace(layout, registers=(*run, pair, *others)), width).runs
+        is_first, joined = kernel.builder.test(within(kernel.thread // distance % 2, 1)), []
+        for first, second in zip(runs[::2], runs[1::2], strict=True):
+            given = vectors.bitcast(
+                arith.select(is_first, second, first), mlir.integer(width * self.element_type.width)
+            )
+            got = vectors.bitcast(kernel.exchange(given, distance), first.type)
+            joined.append(vectors.join([arith.select(is_first, first, got), arith.select(is_first, got, second)]))
+        halves = pair, Digit(axis, lane.size // 2, 2 * width)
+        threads = [x for digit in layout.threads for x in (halves if digit == lane else [digit]) if x.size > 1]
+        return Tile(kernel, Layout((Digit(axis, 2 * width, 1), *others), tuple(threads)), joined)
+
     def grouped(self, extents: Mapping[str, int]) -> Tile:
         """With one run for each part of these extents."""
         inner, outer = self.layout.split(extents)
@@ -127,6 +160,23 @@ class Tile:
 
     def __mul__(self, other: Tile | float) -> Tile:
         return self.combine("arith.mulf", other)
+
+    def scaled_plus(self, factor: Tile, term: Tile) -> Tile:
+        """`self * factor + term`, rounded once."""
+        return self.map(lambda *runs: mlir.create("llvm.intr.fma", runs[0].type, *runs), factor, term)
+
+    def folded(self, combiner: str, axis: str, width: int) -> Tile:
+        """As `reduce_registers`, but `width` neighbours along the axis stay apart, for vector instructions."""
+        if width == 1:
+            return self.reduce_registers(combiner, axis)
+        apart, beyond = (
+            tuple(x for x in part.registers if x.axis == axis) for part in self.layout.split({axis: width})
+        )
+        others = self.layout.without(axis).registers
+        runs = self.broadcast(replace(self.layout, registers=apart + beyond + others), width).runs
+        count = Layout(beyond).register_count
+        totals = [reduction.pairwise(combiner, runs[i : i + count]) for i in range(0, len(runs), count)]
+        return Tile(self.kernel, replace(self.layout, registers=apart + others), totals)
 
     def reduce_registers(self, combiner: str, axis: str) -> Tile:
         """Each thread's own part of a reduction. `reduce` finishes it, so a loop need not exchange anything."""

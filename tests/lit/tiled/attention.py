@@ -23,10 +23,22 @@ linalg = dialects.build(ck.Attention.like(q, q, q, causal=True))
 # CHECK-NOT: flow.dispatch
 print(pipelines.lower(linalg, as_target("gfx942"), ck.Schedule(block=(128, 64, 64))).module)
 
+# The next products and the last sums are both under way, and only the products are waited for before the softmax.
+# CHECK-LABEL: arch = "sm_90a"
+# CHECK: wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16
+# CHECK: scf.for
+# CHECK: wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16
+# CHECK: wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16
+# CHECK: wgmma.wait_group.sync.aligned 1
+# CHECK: nvvm.ex2
+# CHECK: wgmma.wait_group.sync.aligned 0
+# CHECK: cp.async.cg.shared.global
+print(pipelines.lower(linalg, as_target("sm_90a"), ck.Schedule(block=(128, 128, 64))).module)
+
 # CHECK-LABEL: arch = "sm_90a"
 # CHECK: scf.for
 # CHECK-COUNT-32: mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
 # CHECK: nvvm.ex2
 # CHECK-COUNT-32: mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
 # CHECK: scf.yield
-print(pipelines.lower(linalg, as_target("sm_90a"), ck.Schedule(block=(64, 64, 64))).module)
+print(pipelines.lower(linalg, as_target("sm_90a"), ck.Schedule(block=(64, 64, 64), waves=(4, 1))).module)

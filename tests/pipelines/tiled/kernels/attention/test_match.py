@@ -43,6 +43,23 @@ def test_a_slice_of_attention_that_was_written_by_hand(device):
     np.testing.assert_allclose(o, (weights / weights.sum(1, keepdims=True) @ v)[3:13:2, 8:], atol=4e-3)
 
 
+def test_the_result_may_use_the_maximum(device):
+    q, k, v = (random(16, 16) for _ in range(3))
+    scores = np.matmul(*wide(q, k))
+    o = ck.compile(attention(f"%r = arith.addf %o, %each : {FULL}"), target_of(device), "pipeline=tiled")
+    expected = np.exp(scores) / np.exp(scores).sum(1, keepdims=True) @ v + scores.max(1, keepdims=True)
+    np.testing.assert_allclose(o(q, k, v, device=device), expected, atol=4e-3)
+
+
+def test_two_products_in_a_chain_are_one_kernel(device):
+    text = attention(f"%r = arith.negf %sums : {FULL}").replace("truncf %weights", "truncf %scores")
+    q, k, v = (random(16, 16) for _ in range(3))
+    with ck.record() as launches:
+        o = ck.compile(text, target_of(device), "pipeline=tiled")(q, k, v, device=device)
+    np.testing.assert_allclose(o, -np.matmul(*wide(q, k)) @ v, atol=3e-2)
+    assert len(launches) == 1
+
+
 @pytest.mark.parametrize(
     "last",
     [
@@ -71,7 +88,6 @@ def test_a_result_with_more_rows_than_there_are_queries_is_refused(last):
         ("%none", "0.0", "1.0", "does not start at zero"),
         ("%floor", "-1.0e30", "0xFF800000", "no finite start"),
         ("%sums", "%v :", "%rounded :", "is not|comes from a reduction"),
-        ("%r", "negf %o", "addf %o, %each", "not those of a softmax"),
     ],
 )
 def test_one_changed_line_is_refused(line, old, new, message):

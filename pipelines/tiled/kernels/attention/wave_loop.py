@@ -1,0 +1,246 @@
+"""The loop over the keys by MFMA, WMMA or mma.sync. Each wave has rows of its own, and the keys pass through LDS."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ck_mlir.mlir import Value
+from ck_mlir.pipelines.program import Dispatch
+from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
+from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer
+from ck_mlir.pipelines.tiled.arch.product import RUN, WaveProduct, rounded
+from ck_mlir.pipelines.tiled.graph.gemm import K, N
+from ck_mlir.pipelines.tiled.graph.nodes import Node, loads, masked
+from ck_mlir.pipelines.tiled.kernels.attention.chain import Product
+from ck_mlir.pipelines.tiled.kernels.attention.results import Results
+from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles, Work
+from ck_mlir.pipelines.tiled.kernels.attention.weights import weights_for
+from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
+from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
+from ck_mlir.pipelines.tiled.lang.memory import Lds
+from ck_mlir.pipelines.tiled.lang.tile import Tile, carrying
+from ck_mlir.pipelines.tiled.lang.tile_view import TileView
+from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
+from ck_mlir.pipelines.tiled.lang.view import Point, access_length
+from ck_mlir.symbolic import Index, Lookup, Varies, index, maximum, minimum, variable, within
+from ck_mlir.targets import Target
+
+DEEPEST_SLAB = 128
+_LATE = "_late"  # 1 for the tile after the last, which is fetched to spare a branch
+
+
+def padded_depth(depth: int) -> int:
+    """LDS holds the keys in slabs whose rows are a power of two long, which the swizzle needs."""
+    return max(1 << (depth - 1).bit_length(), 32) if depth <= DEEPEST_SLAB else -(-depth // 64) * 64
+
+
+def _slab(product: Product) -> int:
+    return math.gcd(padded_depth(product.depth), DEEPEST_SLAB)
+
+
+@dataclass(frozen=True)
+class WaveLoop:
+    """Where registers are short, it does without loads in flight, and then loads its rows again in each step."""
+
+    tiles: Tiles
+    target: Target
+    product: WaveProduct
+    prefetches: bool = True
+    keeps_rows: bool = True
+
+    @property
+    def unit(self) -> int:
+        return max(self.product.span, self.product.instruction.mma.n)
+
+    @property
+    def threads(self) -> int:
+        return self.product.waves * self.target.wave_size
+
+    @cached_property
+    def _key_copies(self) -> list[list[BlockCopy]]:
+        """For each product, one for each slab."""
+        return [
+            [self._copy(self.tiles.key_operand(x, _slab(x)), _slab(x))] * (padded_depth(x.depth) // _slab(x))
+            for x in self.tiles.chain.products
+        ]
+
+    @cached_property
+    def _value_copies(self) -> list[BlockCopy]:
+        return [self._copy(self.tiles.value_operand(x, self.unit), self.tiles.keys) for x in self.tiles.chain.sums]
+
+    def _copy(self, operand: TileOperand, depth: int) -> BlockCopy:
+        if self.prefetches and self.tiles.splits != 1:  # a short share would read much of its memory twice
+            operand = replace(operand, node=masked(operand.node, within(variable(_LATE), 1)))
+        return BlockCopy(operand, depth, self.threads)
+
+    @property
+    def _copies(self) -> list[BlockCopy]:
+        return [*itertools.chain(*self._key_copies), *self._value_copies]
+
+    @property
+    def dispatch(self) -> Dispatch:
+        lds_bytes = sum(copy.bytes for copy in self._copies)
+        return Dispatch("", self.tiles.count, self.threads, lds_bytes, self.product.instruction.mma)
+
+    @property
+    def accumulators(self) -> int:
+        tiles = self.tiles
+        columns = len(tiles.chain.products) * tiles.keys + sum(copy.operand.rows for copy in self._value_copies)
+        return tiles.rows * columns // self.threads
+
+    @property
+    def registers(self) -> int:
+        """An estimate, from the rows, the products, the sums and the loads in flight."""
+        tiles, chain, copies = self.tiles, self.tiles.chain, self.product.instruction.mma.copies
+        depths = [padded_depth(x.depth) for x in chain.products] if self.keeps_rows else [self.product.span]
+        rows = tiles.rows * sum(depths) // self.threads * copies // 2
+        extras = 0
+        for load in loads(*tiles.guarded([x.weight for x in chain.sums])):
+            layout = self.product.accumulator(tiles.keys)
+            count, length = layout.without(*layout.axes - load.variables).register_count, access_length(load, N, RUN)
+            extras += -(-count // length) * max(min(length, count) * load.type.width // 32, 1)
+        in_flight = [copy.registers if self.prefetches else copy.registers // copy.rounds for copy in self._copies]
+        return self.accumulators + rows + extras + (sum(in_flight) if self.prefetches else max(in_flight) // 2)
+
+    def emit(self, launcher: Launcher, symbol: str) -> None:
+        with launcher.kernel(replace(self.dispatch, symbol=symbol)) as kernel:
+            lds = Lds(kernel.builder, self.dispatch.lds_bytes)
+            starts = itertools.accumulate((x.bytes for x in self._copies), initial=0)
+
+            def stream(copy: BlockCopy, slab: int | None = None) -> _Stream:
+                return _Stream(copy, copy.buffer(kernel, lds, next(starts), self.product.b_fragment), slab)
+
+            keys = [[stream(copy, slab) for slab, copy in enumerate(copies)] for copies in self._key_copies]
+            values = [stream(copy) for copy in self._value_copies]
+            with self.tiles.locate(kernel, kernel.workgroup, self.unit) as work:
+                self._run(kernel, work, keys, values)
+
+    def _run(
+        self, kernel: KernelBuilder, work: Work, keys: Sequence[Sequence[_Stream]], values: Sequence[_Stream]
+    ) -> None:
+        chain, mma, layout = self.tiles.chain, self.product.mma, self.product.accumulator(self.tiles.keys)
+        element, weights = chain.sums[0].result.type, weights_for(kernel, self.tiles, work, layout, RUN)
+        feed = (_Ahead if self.prefetches else _OnTime)(kernel, work, [[*itertools.chain(*keys)], values])
+        kept = [self._rows(kernel, work, x) for x in chain.products] if self.keeps_rows else None
+        sums = [Tile.full(kernel, self.product.accumulator(x.copy.operand.rows), 0, element, RUN) for x in values]
+        in_flight = [*feed.start(), *weights.fetch(index(0))]
+        with carrying(kernel.builder, 0, work.steps, [*sums, *weights.start()], in_flight) as loop:
+            sums, state, arrived, step = loop.tiles[: len(sums)], loop.tiles[len(sums) :], iter(loop.values), loop.index
+            in_flight = feed.begin(step, arrived)
+            # Each barrier also ends the reads of the other tiles, so that one buffer is enough for each.
+            in_flight += feed.advance(0, step, arrived)
+            kernel.barrier()
+            products = []
+            for number, slabs in enumerate(keys):
+                product = Tile.full(kernel, layout, 0, element, RUN)
+                rows = kept[number] if kept else self._rows(kernel, work, chain.products[number])
+                for slab, stream in zip(rows, slabs, strict=False):
+                    product = mma(slab, stream.buffer, product)
+                products.append(product)
+            in_flight += feed.advance(1, step, arrived)
+
+            weighed = weights.weigh(step, products, arrived, state)
+            in_flight += weights.fetch(feed.following(step))
+            sums = [x * weighed.shrink if weighed.shrink else x for x in sums]
+            narrow = [rounded(x, chain.dtype).renamed(**{N: K}) for x in weighed.weights]
+            kernel.barrier()
+            sums = [mma(x, stream.buffer, total) for x, stream, total in zip(narrow, values, sums, strict=True)]
+            loop.tiles, loop.values = [*sums, *weighed.state], in_flight
+        known = dict[Node, Tile](zip((x.result for x in chain.sums), loop.tiles, strict=False))
+        Results(self.tiles, self.unit).write(kernel, work, {**known, **weights.statistics(loop.tiles[len(sums) :])})
+
+    def _rows(self, kernel: KernelBuilder, work: Work, product: Product) -> Sequence[Tile]:
+        """For each slab."""
+        span, size = self.product.span, _slab(product)
+        node, found = self.tiles.row_operand(product, span).node, []
+        for start in range(0, product.depth, size):
+            layout = self.product.a_operand(min(-(-(product.depth - start) // span) * span, size))
+            view = TileView(kernel, layout, K, RUN, {**work.origin, K: index(start)})
+            found.append(view.evaluate(node).broadcast(layout, RUN))
+        return found
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """The tiles of one slab of the keys, or of the values, on their way through one buffer in LDS."""
+
+    copy: BlockCopy
+    buffer: OperandBuffer
+    slab: int | None
+
+    def place(self, work: Work, step: Index, late: Index | int = 0) -> tuple[Point, Index]:
+        if self.slab is None:
+            return {**work.values_at(step), _LATE: index(late)}, work.block_at(step)
+        return {**work.at(step), _LATE: index(late)}, index(self.slab)
+
+    def lookups(self, work: Work, step: Index) -> list[Lookup]:
+        return self.copy.lookups(self.buffer, *self.place(work, step), K if self.slab is None else N)
+
+
+class _OnTime:
+    """Brings each of two groups of streams to LDS in the step that needs it."""
+
+    def __init__(self, kernel: KernelBuilder, work: Work, groups: Sequence[Sequence[_Stream]]) -> None:
+        self._kernel, self._work, self._groups = kernel, work, groups
+        self._last = kernel.uniform(maximum(work.steps - 1, 0))
+
+    def following(self, step: Index) -> Index:
+        """The last step's is itself, to spare a branch."""
+        return minimum(step + 1, self._last)
+
+    def start(self) -> list[Value]:
+        """What the loop carries into its first step. `begin`, and `advance` for each group, give it for the next."""
+        return []
+
+    def begin(self, step: Index, arrived: Iterator[Value]) -> list[Value]:
+        return []
+
+    def advance(self, group: int, step: Index, arrived: Iterator[Value]) -> list[Value]:
+        for stream in self._groups[group]:
+            place = stream.place(self._work, step)
+            with self._kernel.builder.loop(0, stream.copy.rounds, varies=Varies.STEP | Varies.THREAD) as loop:
+                buffer = stream.buffer.as_thread(self._kernel.fresh_thread())
+                stream.copy.stage(buffer, *place, loop.index, stream.copy.fetch(buffer, *place, loop.index))
+        return []
+
+
+class _Ahead(_OnTime):
+    """A step's tiles are loaded during the step before, and the numbers of their pages in the one before that."""
+
+    def _lookups(self, step: Index) -> list[Lookup]:
+        return [x for group in self._groups for stream in group for x in stream.lookups(self._work, step)]
+
+    def _looked_up(self, step: Index) -> list[Value]:
+        return [self._kernel.builder.integer(x.alone) for x in self._lookups(step)]
+
+    def _fetched(self, group: int, step: Index, late: Index | int) -> list[Value]:
+        return [
+            word
+            for stream in self._groups[group]
+            for round_ in range(stream.copy.rounds)
+            for word in stream.copy.fetch(stream.buffer, *stream.place(self._work, step, late), round_)
+        ]
+
+    def start(self) -> list[Value]:
+        first, is_empty = index(0), 1 - minimum(self._work.steps, 1)
+        pages = self._looked_up(self._kernel.builder.settle(self.following(first)))
+        return [*pages, *self._fetched(0, first, is_empty), *self._fetched(1, first, is_empty)]
+
+    def begin(self, step: Index, arrived: Iterator[Value]) -> list[Value]:
+        builder = self._kernel.builder
+        self._next = builder.settle(self.following(step))
+        for lookup in self._lookups(self._next):
+            builder.define(lookup.text, next(arrived))
+        return self._looked_up(builder.settle(self.following(self._next)))
+
+    def advance(self, group: int, step: Index, arrived: Iterator[Value]) -> list[Value]:
+        for stream in self._groups[group]:
+            copy = stream.copy
+            for round_ in range(copy.rounds):
+                words = list(itertools.islice(arrived, copy.addresses // copy.rounds))
+                copy.stage(stream.buffer, *stream.place(self._work, step), round_, words)
+        return self._fetched(group, self._next, step + 1 - self._next)
