@@ -10,15 +10,19 @@ from ck_mlir.pipelines.tiled.graph.function import Graph
 from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace
+from ck_mlir.pipelines.tiled.kernels.repacking.aligned_rows import with_aligned_rows
 from ck_mlir.pipelines.tiled.kernels.repacking.kernel import repack
 from ck_mlir.pipelines.tiled.kernels.repacking.rewrite import Repacking, repacked
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
 from ck_mlir.symbolic import Index, minimum, product
 
+_FOR_CHANNELS = "Each call first repacks {}. Channels that are last, and a multiple of 16 bytes, spare that."
+_FOR_ROWS = "Unless its rows all start at multiples of 16 bytes, a call first repacks {}."
+
 
 class RepackingPlan(Plan):
-    def __init__(self, copies: Sequence[Repacking], product_plan: Plan) -> None:
-        self._copies, self.product = copies, product_plan
+    def __init__(self, copies: Sequence[Repacking], product_plan: Plan, note: str) -> None:
+        self._copies, self.product, self._note = copies, product_plan, note
         self.schedule, self.cost = product_plan.schedule, product_plan.cost
 
     @property
@@ -28,8 +32,7 @@ class RepackingPlan(Plan):
     @property
     def notes(self) -> Sequence[str]:
         tensors = " and ".join(copy.source.tensor for copy in self._copies)
-        note = f"Each call first repacks {tensors}. Channels that are last, and a multiple of 16 bytes, spare that."
-        return [*self.product.notes, note]
+        return [*self.product.notes, self._note.format(tensors)]
 
     def cost_for(self, request: Request) -> tuple[float, ...] | None:
         return self.product.cost_for(request)
@@ -58,5 +61,7 @@ class RepackingPlan(Plan):
 
 
 def plans(graph: Graph, request: Request) -> list[RepackingPlan]:
-    graph, copies = repacked(graph)
-    return [RepackingPlan(copies, plan) for plan in contraction.plans(graph, request)] if copies else []
+    (graph, copies), note = repacked(graph), _FOR_CHANNELS
+    if not copies and request.target.family == "hopper" and request.schedule.copy != "threads":
+        (graph, copies), note = with_aligned_rows(graph), _FOR_ROWS
+    return [RepackingPlan(copies, plan, note) for plan in contraction.plans(graph, request)] if copies else []

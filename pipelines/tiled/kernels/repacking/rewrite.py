@@ -43,7 +43,7 @@ class Repacking:
     def _others(self) -> list[int]:
         """The other axes, the slowest first."""
         others = (axis for axis in range(len(self.shape)) if axis != self.axis)
-        return sorted(others, key=lambda axis: -_nominal(self.strides[axis]))
+        return sorted(others, key=lambda axis: -nominal(self.strides[axis]))
 
     @property
     def extents(self) -> dict[str, Index]:
@@ -100,16 +100,16 @@ def _is_convolution(graph: Graph) -> bool:
     axes = ((x, y.variables) for x in reductions for load in loads(*x.factors) for y in load.coordinates)
     has_window = any(names & x.over.keys() and names & x.kept.keys() for x, names in axes)
     is_image = has_window or all(len(load.coordinates) > 3 for load in loads(*reductions[0].factors))
-    return is_image and not has_lookups and [len(set(x)) for x in tensors] == [2] and _products(graph) >= LEAST_PRODUCTS
+    return is_image and not has_lookups and [len(set(x)) for x in tensors] == [2] and products(graph) >= LEAST_PRODUCTS
 
 
-def _nominal(x: Index) -> int:
+def nominal(x: Index) -> int:
     """Run-time sizes count as large."""
     return nominal_stride(x * variable(PLACE), PLACE)
 
 
-def _products(graph: Graph) -> int:
-    return sum(_nominal(product((*x.kept.values(), *x.over.values()))) for x in graph.reductions)
+def products(graph: Graph) -> int:
+    return sum(nominal(product((*x.kept.values(), *x.over.values()))) for x in graph.reductions)
 
 
 def _narrow_tensors(graph: Graph) -> Iterator[str]:
@@ -119,7 +119,7 @@ def _narrow_tensors(graph: Graph) -> Iterator[str]:
         for which, load in enumerate(problem.operands or ()):
             if isinstance(load, Load) and load.tensor in own:
                 size = access_length(load, contiguous_in(problem, which)) * load.type.width // 8
-                uses = _products(graph) / max(_nominal(product(graph.shape_of(load.tensor))), 1)
+                uses = products(graph) / max(nominal(product(graph.shape_of(load.tensor))), 1)
                 if size < _WIDE_ENOUGH and uses >= LEAST_USES:
                     yield load.tensor
 
@@ -151,7 +151,7 @@ def _best_axis(graph: Graph, tensor: str) -> int | None:
         for name in (() if _channel_loop(first, factor, axis) else x.variables)
     }
     loops = {axis: loop for axis in range(len(load.coordinates)) if (loop := _channel_loop(first, load, axis))}
-    slowest = max(range(len(load.coordinates)), key=lambda axis: _nominal(graph.strides_of(tensor)[axis]))
+    slowest = max(range(len(load.coordinates)), key=lambda axis: nominal(graph.strides_of(tensor)[axis]))
 
     def is_channel(axis: int) -> bool:
         loop = loops[axis]
