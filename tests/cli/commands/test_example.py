@@ -34,7 +34,7 @@ CASES = {
     "conv2d_fwd_bias_relu_add": (CONV_2D, 480, "residual: dim 5, lengths {1, 2, 16, 3, 5}"),
     "conv2d_fwd_bias_relu_atomic_add": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
     "conv2d_fwd_int8": (CONV_2D, 480, "weight: dim 5, lengths {1, 16, 8, 3, 2}"),
-    "convnd_fwd": ("1 2 2 8 4  3 9 2 1 1 1", 160, "input: dim 4, lengths {2, 2, 4, 9}, strides {72, 36, 1, 4}"),
+    "convnd_fwd": ("1 2 2 32 24  3 9 2 1 1 1", 640, "input: dim 4, lengths {2, 2, 24, 9}, strides {432, 216, 1, 24}"),
     "grouped_conv_fwd": (f"2 3 {CONV_2D}", 1440, "lengths {3, 2, 8, 7, 6}, strides {8, 1008, 1, 144, 24}"),
 }
 

@@ -148,6 +148,11 @@ def test_two_variants_keep_their_own_names_for_a_kernel_that_they_have_in_common
     assert all(f".entry {name}(" in kernel.asm for name in ("reduce_aligned_1", "reduce_1"))
 
 
+def test_hopper_fills_the_shelf_asynchronously_and_compares_in_pairs():
+    kernel = ck.compile(ck.Softmax.like(shaped(8, 8192, dtype=bf16)), "sm_90a", "block=1x2048x1,waves=4x1")
+    assert "cp.async.cg" in kernel.asm and "max.NaN.bf16x2" in kernel.asm
+
+
 def test_a_cluster_shares_a_row_in_one_launch():
     kernel = ck.compile(ck.Softmax.like(shaped(512, 131072)), "sm_90a")
     assert len(kernel.resources.kernels) == 1
