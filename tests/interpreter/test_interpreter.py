@@ -5,10 +5,11 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from verification.impostors import fp8_wgmma
 
 import ck_mlir as ck
 from ck_mlir.interpreter import Leeway, interpret
-from support import random
+from support import OCP, random
 
 INF, NAN = np.inf, np.nan
 
@@ -132,6 +133,14 @@ def test_a_sum_of_whole_numbers_is_exact_unless_the_device_says_otherwise():
     a, b = (np.rint(random(*shape, dtype=np.float32)) for shape in ((3, 100000), (100000, 3)))
     assert_exactly(matmul(a, b), a @ b)
     assert matmul(a, b, Leeway(exact_sums=False)).is_open.all()
+
+
+def test_short_sums_are_allowed_only_where_the_device_has_them():
+    a, b = (random(*shape, dtype=OCP[0]).astype(np.float32) for shape in ((8, 300), (300, 8)))
+    short = Leeway(short_sums=(128, 13))
+    assert matmul(a, b, short).allows(fp8_wgmma(a, b)).all()
+    assert not matmul(a, b).allows(fp8_wgmma(a, b)).all()
+    assert_exactly(matmul(np.rint(a), np.rint(b), short), np.rint(a) @ np.rint(b))
 
 
 def test_infinities_in_a_sum():

@@ -69,6 +69,7 @@ def test_any_data_in_short_sums(data):
 def test_short_sums_are_allowed_only_to_their_instruction_and_hide_no_product():
     op = ck.Gemm.like(shaped(8, 5000, dtype=OCP[0]), shaped(5000, 16, dtype=OCP[0]), out_dtype=f32)
     verify(op, fp8_wgmma, **FP8_WGMMA)
+    verify(op, fp8_wgmma, reference=np.matmul, **FP8_WGMMA)
     with pytest.raises(ck.VerificationError):
         verify(ck.Gemm.like(shaped(8, 256, dtype=OCP[0]), shaped(256, 16, dtype=OCP[0]), out_dtype=f32), fp8_wgmma)
     with pytest.raises(ck.VerificationError):

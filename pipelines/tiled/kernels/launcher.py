@@ -25,7 +25,7 @@ from ck_mlir.symbolic import Index, Varies, within
 from ck_mlir.targets import Target
 
 _NAME = "kernels"
-_MAX_BINDINGS, _MAX_WORDS = 16, 64  # of IREE's HIP and CUDA drivers
+MAX_BINDINGS, _MAX_WORDS = 16, 64  # of IREE's HIP and CUDA drivers
 
 
 class Executable:
@@ -76,10 +76,10 @@ class Launcher:
         self._written = [name for name in self._bindings if name not in (p.name for p in signature.inputs)]
         self._numbers = [x for x in self.arguments if not x.is_pointer]
         words = sum(x.words for x in self._numbers)
-        if len(self._bindings) > _MAX_BINDINGS or words > _MAX_WORDS:
+        if len(self._bindings) > MAX_BINDINGS or words > _MAX_WORDS:
             raise OperandError(
                 f"this kernel has {len(tensors)} tensors, {len(self._workspaces)} workspaces and {words} words of "
-                f"scalars and run-time sizes; IREE passes {_MAX_BINDINGS} buffers and {_MAX_WORDS} words. "
+                f"scalars and run-time sizes; IREE passes {MAX_BINDINGS} buffers and {_MAX_WORDS} words. "
                 "Use fewer operands."
             )
         kinds = ["storage_buffer" + ", ReadOnly" * (name not in self._written) for name in self._bindings]

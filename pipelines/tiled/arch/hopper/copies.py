@@ -11,8 +11,8 @@ from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.copy import Copy, OperandBuffer, RegisterCopy
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
+from ck_mlir.pipelines.tiled.arch.hopper.boxes import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import SWIZZLE_BYTES, Slabs
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
+from ck_mlir.pipelines.tiled.arch.hopper.boxes import TensorMap
 from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARPGROUP
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES, Slabs
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMap, TensorMaps
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMaps
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Lds

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.arch.hopper.boxes import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.stores import TmaStores, part_slabs
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, choose, loads, replaced
@@ -38,7 +38,8 @@ def stored_matrices(tiling: Tiling, shape: BlockShape) -> Matrices | None:
     (store,) = problem.stores
     along, dtype = contiguous_axis(store.offset, store.mask, (N, M)), mlir.dtype_of(store.value.type)
     view = Matrices(store.tensor, dtype, store.offset, store.mask & tiling.inside(M, N), along, M if along == N else N)
-    has_whole_chunks = along not in tiling.edges or (view.extent(along) * dtype.size).is_multiple_of(WIDEST)
+    ends = [extent for position, extent in view.mask.tests if along in position.variables]
+    has_whole_chunks = all((x * dtype.size).is_multiple_of(WIDEST) for x in ends)
     return view if has_whole_chunks and not view.obstacle() else None
 
 

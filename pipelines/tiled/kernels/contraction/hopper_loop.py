@@ -16,7 +16,8 @@ from ck_mlir.pipelines.tiled.arch.hopper.ring import BARRIER_BYTES, Ring
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES, SWIZZLE_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.stores import TmaStores
 from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import MAP_BYTES, WORKSPACE, TensorMaps
-from ck_mlir.pipelines.tiled.graph.gemm import M, N
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView, M, N
+from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_epilogue import TmaEpilogue, stored_matrices
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loading import Loading
@@ -26,6 +27,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import choose_shap
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
+from ck_mlir.pipelines.tiled.kernels.launcher import MAX_BINDINGS
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.pipelines.tiled.lang.builder import Cell
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -61,6 +63,7 @@ class HopperLoop(MainLoop):
             raise ScheduleError(f"cluster={schedule.cluster} has too many workgroups. Use (2, 1), (1, 2) or (1, 1).")
         self._tiling, self.shape = tiling, choose_shape(tiling.problem, target, schedule, mmas)
         shape, self.mma = self.shape, self.shape.mma
+        schedule = replace(schedule, copy=schedule.copy or ("tma" if _has_room_for_maps(tiling.problem) else "threads"))
         may_use_tma = schedule.copy != "threads" and not tiling.is_grouped  # a map would serve one group only
         self.producers = Producers(tiling, target, shape, self._cluster, may_use_tma)
         self.threads = shape.threads + self.producers.threads
@@ -74,7 +77,6 @@ class HopperLoop(MainLoop):
             mma=self.mma.shape,
             stages=self._stages,
             cluster=(self._cluster[M], self._cluster[N]),
-            copy=schedule.copy or "tma",
         )
 
     def _size_ring(self, schedule: Schedule, target: Target) -> None:
@@ -180,3 +182,10 @@ class HopperLoop(MainLoop):
 
         ring.start(producers.arrivals, shape.threads // WARP, waits=not producers.has_head_start)
         builder.branch(within(kernel.uniform_thread(), shape.threads), consume, produce)
+
+
+def _has_room_for_maps(problem: GemmView) -> bool:
+    """Their workspace is one more of a kernel's few buffers, beside those for partial sums and row totals."""
+    stores = (*problem.stores, *problem.row_stores)
+    read = loads(*problem.operands or (), *(x.value for x in stores), *(x.value for x in problem.reductions))
+    return len({x.tensor for x in read} | {x.tensor for x in stores}) + len(problem.reductions) + 2 <= MAX_BINDINGS

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ck_mlir import mlir
 from ck_mlir.pipelines.tiled.graph.function import Graph
 from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
-from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
+from ck_mlir.pipelines.tiled.kernels.launcher import MAX_BINDINGS, Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace
 from ck_mlir.pipelines.tiled.kernels.repacking.aligned_rows import with_aligned_rows
 from ck_mlir.pipelines.tiled.kernels.repacking.kernel import repack
@@ -16,6 +16,7 @@ from ck_mlir.pipelines.tiled.kernels.repacking.rewrite import Repacking, repacke
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
 from ck_mlir.symbolic import Index, minimum, product
 
+_WORKSPACES = 3  # the two copies and the tensor maps, beside one for each reduction
 _FOR_CHANNELS = "Each call first repacks {}. Channels that are last, and a multiple of 16 bytes, spare that."
 _FOR_ROWS = "Unless its rows all start at multiples of 16 bytes, a call first repacks {}."
 
@@ -62,6 +63,7 @@ class RepackingPlan(Plan):
 
 def plans(graph: Graph, request: Request) -> list[RepackingPlan]:
     (graph, copies), note = repacked(graph), _FOR_CHANNELS
-    if not copies and request.target.family == "hopper" and request.schedule.copy != "threads":
+    has_room = len(request.signature.tensors) + len(graph.reductions) + _WORKSPACES <= MAX_BINDINGS
+    if not copies and request.target.family == "hopper" and request.schedule.copy != "threads" and has_room:
         (graph, copies), note = with_aligned_rows(graph), _FOR_ROWS
     return [RepackingPlan(copies, plan, note) for plan in contraction.plans(graph, request)] if copies else []

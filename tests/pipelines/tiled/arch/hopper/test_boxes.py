@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ck_mlir import dtypes
+from ck_mlir.pipelines.tiled.arch.hopper.boxes import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import Slabs
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.lang.layout import Place
 from ck_mlir.symbolic import ALWAYS, index, variable, within
 from support import reseed

@@ -1,0 +1,79 @@
+"""Which of Hopper's paths a GEMM takes, as its code shows. test_hopper_properties.py runs them."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import ck_mlir as ck
+from c_header import uncompiled
+from support import OCP, bf16, f16, f32, i8, shaped
+
+LOADS, STORES, SHARES = "mbarrier::complete_tx", "shared::cta.bulk_group", "multicast::cluster"
+A, B = shaped(512, 256), shaped(512, 256).T
+BLOCK = "block=128x128x64"
+
+
+def code(op, schedule="default"):
+    return uncompiled(op, "sm_90a", schedule).stages["kernel"]
+
+
+def typed(dtype):
+    return shaped(512, 256, dtype=dtype), shaped(512, 256, dtype=dtype).T
+
+
+@pytest.mark.parametrize(
+    ("op", "schedule", "loads", "stores"),
+    [
+        (ck.Gemm.like(A, B), BLOCK, 2, True),
+        (ck.Gemm.like(A, B), f"{BLOCK},copy=threads", 0, False),
+        (ck.Gemm.like(A, B), f"{BLOCK},split_k=2", 2, False),
+        (ck.Gemm.like(A, B, shaped(512), epilogue=lambda c, bias: c + bias), BLOCK, 2, True),
+        (ck.Gemm.like(A, B, shaped(512, 512), epilogue=lambda c, d: c + d), BLOCK, 2, False),
+        (ck.Gemm.like(A, B[:, :500], out=shaped(512, 512)[:, :500]), BLOCK, 2, False),
+        (ck.Gemm.like(shaped(512, 260)[:, :256], B), BLOCK, 1, True),
+        (ck.Gemm.like(A, ck.elementwise(lambda x: x, typed(i8)[1], dtype=f16)), BLOCK, 1, True),
+        (ck.GemmReduce.like(A, B), BLOCK, 2, True),
+    ],
+)
+def test_tma_serves_what_it_can(op, schedule, loads, stores):
+    text = code(op, schedule)
+    assert (text.count(LOADS), STORES in text, SHARES in text) == (loads, stores, False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "schedule", "instruction"),
+    [
+        (i8, "default", "s8"),
+        (OCP[0], "default", "e4m3"),
+        (OCP[1], "block=128x256x128", "e5m2"),
+        (OCP[0], "mma=64x128x16", "bf16"),
+        (OCP[0], "block=128x256x64", "bf16"),
+    ],
+)
+def test_8_bit_types_have_their_own_instruction_unless_the_exact_one_is_asked_for(dtype, schedule, instruction):
+    text = code(ck.Gemm.like(*typed(dtype), out_dtype=np.int32 if dtype is i8 else f32), schedule)
+    wgmmas = [line for line in text.splitlines() if "wgmma.mma_async" in line]
+    assert wgmmas
+    assert all(line.count(f"<{instruction}>") == 2 for line in wgmmas)
+    if instruction.startswith("e"):  # every fourth starts a new sum, which makes 128 products
+        assert ["<zero>" in line for line in wgmmas] == [True, False, False, False] * (len(wgmmas) // 4)
+
+
+def test_the_maps_leave_an_op_all_its_buffers():
+    op = ck.Gemm.like(shaped(2048, 2047), shaped(2047, 2048), *[shaped(2048)] * 13, epilogue=lambda *x: sum(x))
+    assert uncompiled(op, "sm_90a").schedule.copy == "threads"
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize(
+    ("dtype", "schedule"), [(bf16, "block=256x192x64,cluster=1x2"), (OCP[0], "block=128x256x128,cluster=2x1")]
+)
+def test_the_largest_tiles_neither_spill_nor_wait_for_each_wgmma(dtype, schedule, tmp_path):
+    a, b = shaped(1000, 1040, dtype=dtype), shaped(1000, 1040, dtype=dtype).T
+    op = ck.Gemm.like(a, b, shaped(1000), epilogue=lambda c, bias: c + bias, out_dtype=bf16)
+    (tmp_path / "kernel.ptx").write_text(ck.compile(op, "sm_90a", schedule)._binary.assembly)
+    run = subprocess.run(["ptxas", "-arch=sm_90a", "-v", "kernel.ptx"], cwd=tmp_path, capture_output=True, text=True)
+    assert " 0 bytes spill stores" in run.stderr
+    assert "Performance Loss" not in run.stderr
