@@ -57,15 +57,18 @@ def _judge(text, device, pipeline, drawn, inputs):
     return verdict
 
 
-def _leeway(target):
+def _leeway(kernel):
+    target, mmas = as_target(kernel.target), [x.mma for entry in kernel._program.entries for x in entry.dispatches]
     flushed = ("f32", "f64", "bf16") if target.family == "cpu" else (x.name for x in target.mma_flushes)
-    return Leeway(frozenset(flushed), target.sums_exactly)
+    return Leeway(
+        frozenset(flushed), target.sums_exactly, (128, 13) if any(x and x.sums_shortly for x in mmas) else None
+    )
 
 
 def _run(kernel, device, arguments, inputs, verdict):
     """What was wrong, if anything."""
     values = [value for value, _ in arguments]
-    expected = interpret(kernel.mlir, values, _leeway(as_target(kernel.target)))
+    expected = interpret(kernel.mlir, values, _leeway(kernel))
     before = [np.copy(value) for value in values], [None if x is None else x.tobytes() for _, x in arguments]
     out = tuple(values[inputs:])
     results = kernel(*values[:inputs], out=(out if len(out) > 1 else out[0]) if out else None, device=device)
