@@ -127,6 +127,8 @@ def _case(group: str, direction: str, batch: int, size: int, layer: Layer, *more
 
 
 def conv_cases(seed: int) -> Iterator[Case]:
+    for layer in Layer(256, 256, 1), Layer(384, 384, 1, groups=384):
+        yield _case("conv_cliffs", "forward", 64, 28, layer, True, "nhw", prefix="run-time sizes, ")
     for direction in DIRECTIONS:
         yield _case("conv_cliffs", direction, 64, 28, Layer(384, 384, 1, groups=384))
         yield _case("conv_cliffs", direction, 64, 28, Layer(256, 256, 1, groups=32))

@@ -29,12 +29,12 @@ PULL = 0.002  # toward the figures that are shipped, which settles those that th
 Timings = list[tuple[Callable[[Model], Estimate], float]]  # of one problem: each schedule's estimate and time
 
 
-def timings(case: dict) -> Iterator[tuple[Callable[[Model], Estimate], float]]:
+def timings(case: dict, family: type = RowsPlan) -> Iterator[tuple[Callable[[Model], Estimate], float]]:
     source = Source(case["linalg"], HOPPER)
     for name, time in case["microseconds"].items():
         with suppress(ck.ScheduleError):  # a peer's name is no schedule
             (plan,) = source.plans(Request(source.signature, HOPPER, ck.Schedule.parse(name)), {})
-            if isinstance(plan, RowsPlan):
+            if isinstance(plan, family):
                 yield plan.estimate, time
 
 

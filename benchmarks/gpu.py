@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from attention_cases import attention_cases
+from conv_cases import conv_cases
 from gemm_cases import gemm_cases
 from gpu_cases import cases
 from problem import Case, Problem
@@ -153,7 +154,7 @@ def plot(groups: dict[str, list[float]], path: Path) -> None:
 
 
 def all_cases(seed: int) -> list[Case]:
-    return [*cases(), *gemm_cases(seed), *row_cases(seed), *attention_cases(seed)]
+    return [*cases(), *gemm_cases(seed), *conv_cases(seed), *row_cases(seed), *attention_cases(seed)]
 
 
 def main() -> int:

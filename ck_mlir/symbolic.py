@@ -27,6 +27,9 @@ class Varies(enum.IntFlag):
     STEP = 4
 
 
+_ALL_VARIES = tuple(map(Varies, range(8)))
+
+
 class Atom:
     """A variable, one of `_FUNCTIONS` applied to two indices, or a `Lookup`. Its text is its identity."""
 
@@ -169,10 +172,12 @@ class Index:
     def substitute(self, values: Mapping[str, Index | int]) -> Index:
         if self.variables.isdisjoint(values):
             return self
-        total = index(0)
+        terms: dict[Monomial, int] = {}
         for monomial, factor in self.terms.items():
-            total += math.prod((_substitute(atom, values) for atom in monomial), start=index(factor))
-        return total
+            first, *others = [_substitute(atom, values) for atom in monomial] or [_ONE]
+            for key, c in math.prod(others, start=first).terms.items():
+                terms[key] = terms.get(key, 0) + c * factor
+        return Index(terms)
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         """No size has a lookup. For estimates of strides, one counts as its own offset."""
@@ -252,13 +257,16 @@ class Index:
         return self.low
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index | int) and self.terms == index(other).terms
+        return isinstance(other, (Index, int)) and self.terms == index(other).terms
 
     def __hash__(self) -> int:
         return hash(self.text)
 
     def __repr__(self) -> str:
         return self.text
+
+
+_ONE = Index({(): 1})
 
 
 def index(value: Index | int | str) -> Index:
@@ -279,8 +287,8 @@ def lookup(tensor: str, offset: Index, coordinates: Iterable[Index], shape: Iter
 def varies(atoms: Iterable[Atom]) -> Varies:
     flags = 0
     for atom in atoms:
-        flags |= atom.varies.value
-    return Varies(flags)
+        flags |= atom.varies._value_
+    return _ALL_VARIES[flags]
 
 
 def product(factors: Iterable[Index | int]) -> Index:
@@ -340,6 +348,8 @@ def _as_atom(x: Index) -> Atom | None:
 def _substitute(atom: Atom, values: Mapping[str, Index | int]) -> Index:
     if isinstance(atom, Lookup):
         return Lookup(atom.tensor, tuple(x.substitute(values).recombined() for x in atom.arguments)).alone
+    if atom.function and all(x.variables.isdisjoint(values) for x in atom.arguments):
+        return atom.alone
     if atom.function:
         return _FUNCTIONS[atom.function](*(x.substitute(values) for x in atom.arguments))
     return index(values[atom.text]) if atom.text in values else atom.alone
@@ -359,14 +369,21 @@ def _exact_digits(x: Index, unit: int) -> tuple[Index, Index] | None:
 
 
 def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
+    if x.is_constant and divisor.is_constant:
+        quotient, remainder = divmod(x.constant_term, max(divisor.constant_term, 1))
+        return index(quotient), index(remainder)
+    return _simplified_division(x, divisor, x.ranges | divisor.ranges)
+
+
+@functools.lru_cache(2**14)
+def _simplified_division(x: Index, divisor: Index, ranges: object) -> tuple[Index, Index]:
+    """A kernel's accesses divide the same few numbers again and again. `ranges` tell apart what the text does not."""
     if not divisor.is_constant:
         if x == 0:
             return x, x
         quotient = _apply("//", x, divisor, min(x.low, 0), x.high // max(divisor.low, 1))
         return quotient, _apply("%", x, divisor, 0, min(x.high, divisor.high - 1))
     size = max(int(divisor), 1)  # nothing indexes an empty axis
-    if x.is_constant:
-        return index(x.constant_term // size), index(x.constant_term % size)
     if digits := _exact_digits(x, size):
         return digits
     # Low terms that cannot carry stay out of the division: (8*q + j) // 64 is q // 8 for j < 8.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -263,4 +264,14 @@ def as_target(name: str | Target) -> Target:
 def target_of(device: _Device) -> Target:
     """What to compile for. The driver gives one name to all products of a chip, so their sizes tell them apart."""
     alike = (x for x in TARGETS.values() if (x.name, x.compute_units) == (device.target, device.compute_units))
-    return next(alike, None) or as_target(str(device.target))
+    return next(alike, None) or resized(as_target(str(device.target)), device.compute_units)
+
+
+@functools.cache
+def resized(target: Target, compute_units: int | None) -> Target:
+    """A smaller or larger product of the same chip, or a partition of it. Each of its dies has an L2 cache."""
+    if not compute_units or compute_units == target.compute_units or target.family == "cpu":
+        return target
+    caches = max(round(target.l2_caches * compute_units / target.compute_units), 1)
+    l2_bytes = target.l2_bytes // target.l2_caches * caches
+    return replace(target, compute_units=compute_units, l2_caches=caches, l2_bytes=l2_bytes)

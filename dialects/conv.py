@@ -7,6 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from iree.compiler.dialects import arith
+
+from ck_mlir import mlir
 from ck_mlir.dialects import tensors
 from ck_mlir.dialects.body import Body
 from ck_mlir.dialects.tensors import Affine, Indexed, Subscript
@@ -14,6 +17,8 @@ from ck_mlir.mlir import Value
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.conv_geometry import Geometry, Window, grouped_layout
 from ck_mlir.signature import TensorType
+
+_MOST_PRODUCTS = 4  # each is a kernel to compile and to launch
 
 
 def forward(op: Conv, body: Body) -> list[Value]:
@@ -45,7 +50,12 @@ def backward_data(op: ConvBackwardData, body: Body) -> list[Value]:
     result = dx.value
     if any(window.taps < window.stride or math.gcd(window.stride, window.dilation) > 1 for window in geometry.windows):
         result = tensors.filled(result, 0)  # no tap reaches some positions
-    for phases in itertools.product(*(_phases(w, w.axis in geometry.run_time_axes) for w in geometry.windows)):
+    by_axis = [_phases(window, window.axis in geometry.run_time_axes) for window in geometry.windows]
+    if math.prod(map(len, by_axis)) > _MOST_PRODUCTS:
+        # The axis with the most taps gives its shorter set one more, which is zero.
+        merged = max(by_axis, key=lambda phases: phases[0].taps)
+        merged[:] = [replace(merged[0], firsts=range(merged[1].firsts.stop))]
+    for phases in itertools.product(*by_axis):
         result = _store_phases(body, phases, dy, w, Indexed(result, dx.subscripts))
     return [_merge_group(geometry, result, geometry.layout)]
 
@@ -76,6 +86,15 @@ class _Phases:
         if self.is_open:
             first = min(first, (self.taps - 1) * self.output_step)
         return range(first, max(last + 1, first + (w.outputs if self.is_open else self.least)))
+
+    @property
+    def last_tap(self) -> int:
+        return self.firsts[0] + (self.taps - 1) * self.tap_step
+
+    @property
+    def missing_taps(self) -> int:
+        """How far past the filter's end its last taps lie."""
+        return max(self.last_tap + len(self.firsts) - self.window.taps, 0)
 
     @property
     def output_step(self) -> int:
@@ -110,13 +129,13 @@ def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed
     a = Indexed(tensors.window(dy.value, ranges), [reads.get(str(axis), axis) for axis in dy.subscripts])
 
     taps: dict[str, int] = {}
-    positions = []
-    for axis, size in zip(map(str, w.subscripts), w.value.type.shape, strict=True):
+    positions, padded = [], {}
+    for place, (axis, size) in enumerate(zip(map(str, w.subscripts), w.value.type.shape, strict=True)):
         p = by_tap.get(axis)
         taps |= {p.loop: len(p.firsts), axis: p.taps} if p else {axis: size}
-        last = p.firsts[0] + (p.taps - 1) * p.tap_step if p else 0
-        positions.append(Affine({p.loop: 1, axis: -p.tap_step} if p else {axis: 1}, last))
-    b = tensors.gather(w.value, taps, positions)
+        positions.append(Affine({p.loop: 1, axis: -p.tap_step}, p.last_tap) if p else Affine({axis: 1}))
+        padded[place] = 0, size + (p.missing_taps if p else 0)
+    b = tensors.gather(tensors.window(w.value, padded), taps, positions)
 
     shape: dict[str, int | Value] = {}
     positions, gradient = [], dict(zip(dy.subscripts, tensors.sizes(dy.value), strict=True))
@@ -127,10 +146,31 @@ def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed
             shape[axis] = length
         start = p.rows.start * p.window.stride + p.firsts[0] * p.window.dilation - p.window.left if p else 0
         positions.append(Affine({axis: p.window.stride, p.loop: p.window.dilation} if p else {axis: 1}, start))
+    for p in (p for p in phases if p.missing_taps):
+        a = _without_missing_taps(a, p, shape[p.window.axis])
     loops, extents = tuple(shape), list(shape.values())
     product = body.multiply(a, b, extents, loops)
     rounded = body.epilogue(product, [], loops, tensors.empty(extents, body.op._out.dtype))
     return tensors.scatter(rounded, loops, dx.value, positions)
+
+
+def _without_missing_taps(dy: Indexed, phases: _Phases, rows: int | Value) -> Indexed:
+    """Zero wherever the filter has no tap. The filter's own zero would turn an infinite gradient into NaN."""
+    axis, tap = phases.window.axis, phases.window.tap_axis
+    place = dy.subscripts.index({axis: 1, tap: phases.output_step})
+    own = [f"axis {i}" for i in range(len(dy.subscripts))]
+    shape, loops, subscripts = tensors.sizes(dy.value), own.copy(), list(dy.subscripts)
+    shape[place : place + 1] = rows, len(phases.firsts), phases.taps
+    loops[place : place + 1] = subscripts[place : place + 1] = axis, phases.loop, tap
+    position = Affine({phases.loop: 1, tap: -phases.tap_step}, phases.last_tap)
+
+    def body(x: Value, _: Value) -> Value:
+        exists = tensors.is_below(position.emit(tensors.loop_indices(loops)), phases.window.taps)
+        return arith.select(exists, x, mlir.constant(0, x.type))
+
+    source = Indexed(dy.value, [dy.subscripts[i] if i == place else loop for i, loop in enumerate(own)])
+    init = Indexed(tensors.empty(shape, mlir.dtype_of(dy.value.type)), loops)
+    return Indexed(tensors.generic([source], init, body), subscripts)
 
 
 def _hides_group(geometry: Geometry, layout: str) -> bool:

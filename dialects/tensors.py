@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -167,11 +167,22 @@ class Affine:
         return total
 
 
+def loop_indices(loops: Iterable[str]) -> dict[str, Value]:
+    """In the body of a generic whose result these loops index."""
+    return {loop: linalg.IndexOp(axis).result for axis, loop in enumerate(loops)}
+
+
+def is_below(position: Value, size: int | Value) -> Value:
+    """False for a negative position too."""
+    limit = mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
+    return arith.cmpi(arith.CmpIPredicate.ult, position, limit)
+
+
 def gather(source: Value, shape: Mapping[str, int], positions: Sequence[Affine]) -> Indexed:
     """A tensor with the named axes of `shape`, whose elements are `source[positions]`."""
 
     def body(_: Value) -> Value:
-        loops = {loop: linalg.IndexOp(axis).result for axis, loop in enumerate(shape)}
+        loops = loop_indices(shape)
         return tensor.extract(source, [position.emit(loops) for position in positions])
 
     init = empty(list(shape.values()), mlir.dtype_of(source.type))
@@ -187,8 +198,6 @@ def scatter(source: Value, loops: Sequence[str], destination: Value, positions: 
         indices = [position.emit(dict(zip(loops, block.arguments, strict=True))) for position in positions]
         inside = mlir.constant(-1, mlir.integer(1))
         for index, size in zip(indices, shape, strict=True):
-            limit = mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
-            below = arith.cmpi(arith.CmpIPredicate.ult, index, limit)
-            inside = arith.andi(inside, below)
+            inside = arith.andi(inside, is_below(index, size))
         mlir.effect("iree_linalg_ext.yield", *indices, inside)
     return op.result

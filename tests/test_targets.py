@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import ck_mlir as ck
-from ck_mlir.targets import TARGETS
+from ck_mlir.runtime.device import DeviceInfo
+from ck_mlir.targets import TARGETS, target_of
 from support import random
 
 
@@ -46,3 +47,20 @@ def test_an_mi308x_has_its_own_defaults_and_runs_any_gfx942_kernel(tmp_path):
         assert loaded.target == "gfx942"
         assert f" for {target}:" in repr(loaded)
         np.testing.assert_allclose(loaded(a, b, device=device), a.astype(float) @ b.astype(float), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("chip", "units", "caches"), [("sm_90a", 114, 1), ("gfx942", 228, 6), ("gfx942", 38, 1), ("gfx950", 128, 4)]
+)
+def test_a_device_has_its_own_count_of_compute_units(chip, units, caches):
+    target = target_of(DeviceInfo("gpu", chip, "a smaller product, or a partition", units))
+    assert (target.label, target.compute_units, target.l2_caches) == (chip, units, caches)
+    assert target is target_of(DeviceInfo("another", chip, "", units))
+
+
+def test_a_kernel_for_a_partition_fills_it_and_remembers_it(tmp_path):
+    a, b, partition = random(200, 256), random(256, 200), target_of(DeviceInfo("gpu", "gfx942", "", 114))
+    ck.compile(ck.Gemm.like(a, b), partition, "block=32x32x64,stream_k=auto").save(tmp_path)
+    loaded = ck.load(tmp_path)
+    assert loaded.schedule.stream_k.grid % 114 == 0 and "114 compute units" in str(loaded)
+    np.testing.assert_allclose(loaded(a, b, device="emulator:gfx942"), a.astype(float) @ b.astype(float), atol=0.05)

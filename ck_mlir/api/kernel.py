@@ -128,7 +128,7 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
 
 def compile(
     op: Op | str,
-    target: str | None = None,
+    target: str | Target | None = None,
     schedule: Schedule | str | None = None,
     *,
     sizes: Mapping[str, int | tuple[int, int]] | None = None,

@@ -25,7 +25,7 @@ from ck_mlir.pipelines.program import (
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import Extent, Parameter, Role, Signature, SizePromise, TensorType, checked_promises
 from ck_mlir.symbolic import Index
-from ck_mlir.targets import Mma, as_target
+from ck_mlir.targets import Mma, as_target, resized
 
 Fields = Mapping[str, Any]
 
@@ -35,6 +35,7 @@ def describe(program: Program) -> Fields:
     return {
         "target": program.target.name,
         "product": program.target.product or None,
+        "compute_units": program.target.compute_units,
         "schedule": str(program.schedule),
         "note": program.note,
         "grouped": program.signature.grouped,
@@ -123,7 +124,7 @@ def restore(fields: Fields) -> Program:
     signature = replace(signature, promises=checked_promises(promises, signature.symbols))
     return Program(
         signature,
-        as_target(fields.get("product") or fields["target"]),
+        resized(as_target(fields.get("product") or fields["target"]), fields["compute_units"]),
         Schedule.parse(fields["schedule"]),
         stages={},
         flags=(),

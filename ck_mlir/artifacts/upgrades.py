@@ -19,7 +19,7 @@ def of_manifest(fields: Fields) -> Fields:
 def _from_version_2(fields: Fields) -> Fields:
     """One schedule served all sizes, and any sizes were allowed."""
     entries: list[Fields] = [{**x, "regions": [], "schedule": None} for x in fields["entries"]]
-    return {**fields, "promises": [], "entries": entries}
+    return {**fields, "promises": [], "compute_units": None, "entries": entries}
 
 
 def _from_version_1(fields: Fields) -> Fields:

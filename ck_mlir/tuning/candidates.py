@@ -19,7 +19,7 @@ from ck_mlir.ops.base import Op
 from ck_mlir.pipelines import Unsupported
 from ck_mlir.pipelines.program import Program
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.targets import Target, as_target
+from ck_mlir.targets import Target, as_target, resized
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -83,7 +83,7 @@ def compile_all(
     """The kernels in the order of their schedules, and why the others have none. All end up in the local cache."""
     kernels, problems = {}, {}
     with nullcontext(executor) if executor else ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = {pool.submit(_compile, linalg, target.label, str(schedule)): schedule for schedule in schedules}
+        jobs = {pool.submit(_compile, linalg, target.label, target.compute_units, str(x)): x for x in schedules}
         try:
             for job in bar.track(as_completed(jobs), len(jobs), description="Compiling"):
                 try:
@@ -103,7 +103,7 @@ def compile_all(
     return {schedule: kernels[schedule] for schedule in schedules if schedule in kernels}, problems
 
 
-def _compile(linalg: str, target: str, schedule: str) -> tuple[str, Program, compiler.Binary]:
+def _compile(linalg: str, target: str, compute_units: int, schedule: str) -> tuple[str, Program, compiler.Binary]:
     """Runs on a worker, which needs ck_mlir but no GPU. The cache key is its own, as it knows its compiler."""
-    program, binary = lower_and_compile(linalg, as_target(target), Schedule.parse(schedule))
+    program, binary = lower_and_compile(linalg, resized(as_target(target), compute_units), Schedule.parse(schedule))
     return compiler.cache_key(program.module, program.flags), program, binary

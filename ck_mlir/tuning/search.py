@@ -17,7 +17,7 @@ from ck_mlir.errors import DeviceError, OperandError, ScheduleError, Verificatio
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.runtime import Device, list_devices, open_device
-from ck_mlir.targets import Target, as_target, target_of
+from ck_mlir.targets import Target, as_target, resized, target_of
 from ck_mlir.tuning.bench import Bench, run_time_sizes
 from ck_mlir.tuning.candidates import compile_all, progress_bar, propose
 from ck_mlir.tuning.results import Trial, Tuning
@@ -90,7 +90,7 @@ def _place(target: str | None, device: str) -> tuple[Device | None, Target]:
     opened = open_device(device)
     if chip and not chip.stands_for(opened):
         raise DeviceError(f"the target is {chip.label}, but {opened.name} is a {opened.target}. Leave one of them out.")
-    return opened, chip or target_of(opened)
+    return opened, resized(chip, opened.compute_units) if chip else target_of(opened)
 
 
 def _resumed(path: Path, fresh: winners.Record) -> winners.Record:

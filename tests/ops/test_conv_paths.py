@@ -40,8 +40,8 @@ def compiled(op, device, schedule=None):
 
 
 @pytest.mark.draws(9)
-def test_any_narrow_groups(seed, request):
-    dtype = (f16, bf16, f32, f16, i8, bf16, OCP[0], f64)[seed % 8]
+def test_any_narrow_groups_on_a_gpu(seed, request):
+    dtype = (f16, bf16, f32, f16, i8, bf16, f64, f16, OCP[0], bf16, f16)[seed % 11]
     channels = ((1,), (1, 2, 3), (1,), (4, 8))[seed % 4]
     draw, problem, direction, letters = drawn(
         seed, 1, dtype=dtype, groups=(1, 3, 8, 20), channels=channels, most_taps=5
@@ -56,7 +56,7 @@ def test_any_narrow_groups(seed, request):
 
 
 @pytest.mark.draws(6)
-def test_any_repacked_operands(seed, request, monkeypatch):
+def test_any_repacked_operands_on_a_gpu(seed, request, monkeypatch):
     monkeypatch.setattr(rewrite, "LEAST_PRODUCTS", 0)
     monkeypatch.setattr(rewrite, "LEAST_USES", 0)
     _, problem, direction, letters = drawn(
@@ -96,6 +96,14 @@ def test_a_depthwise_convolution_wastes_few_instructions(direction, taps):
     with ck.record() as launches:
         problem.check(direction, device="emulator:gfx942")
     assert 64 * sum(x.instructions for x in launches) <= 6 * problem.dy.size * taps**2
+
+
+@pytest.mark.parametrize(("direction", "taps"), [("forward", 1), ("weight", 1), ("forward", 4)])
+def test_a_depthwise_convolution_in_which_nothing_slides_is_direct_too(direction, taps):
+    problem = Problem("NHWC", 9, 16, 1, 1, (4, 4), (taps, taps))
+    with ck.record() as launches:
+        problem.check(direction, device="emulator:gfx942")
+    assert launches[0].schedule.per_thread
 
 
 def test_an_infinity_reaches_only_the_sums_that_it_is_in(device):
@@ -165,3 +173,15 @@ def test_refusals(options, error, message):
 def test_a_gemm_takes_no_patch():
     with pytest.raises(ck.ScheduleError, match="is for convolutions"):
         ck.compile(ck.Gemm.like(shaped(8, 8), shaped(8, 8)), "gfx942", "per_thread=1x1x1")
+
+
+@pytest.mark.parametrize("where", ["gpu", "cpu"])
+def test_a_strided_gradient_in_three_dimensions_takes_four_products(device, where):
+    """Along one axis a tap is missing, and an infinite gradient must not meet it."""
+    problem = Problem("NDHWC", 1, 1, 8, 16, (7, 4, 5), (5, 3, 3), stride=2, padding=1)
+    options = {"device": "cpu"} if where == "cpu" else {"device": device, "schedule": "block=64x64x64"}
+    with ck.record() as launches:
+        problem.check("data", **options)
+    assert where == "cpu" or len(launches) == 4
+    problem.dy[0, 0, 0, 0, 0] = np.inf
+    np.testing.assert_array_equal(np.isfinite(problem.run("data", **options)), np.isfinite(problem.expected("data")))

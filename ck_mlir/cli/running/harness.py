@@ -121,7 +121,7 @@ class Harness:
         return Checker(op._signature, op, samples.given_inputs(op._signature, arguments), np.random.default_rng(0))
 
     def compile(self, schedule: ck.Schedule) -> ck.Kernel:
-        return ck.compile(self.problem.op, self.place.target.label, schedule)
+        return ck.compile(self.problem.op, self.place.target, schedule)
 
     def run(self, kernel: ck.Kernel) -> KernelRun:
         if self.place.device is None:

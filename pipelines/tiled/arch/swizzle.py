@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -55,11 +56,8 @@ class Swizzle:
             for address in phase.addresses
             if (difference := address ^ phase.addresses[0]) >= _LINE and difference % WIDEST == 0
         }
-        bits = max((line.bit_length() for line, _, _ in clashes), default=0)
-        for used in range(bits + 1):
-            if (keys := _solve((), used, bits, span // WIDEST, clashes)) is not None:
-                return cls(banks, keys)
-        return cls.avoiding_conflicts(banks, phases[:-1])
+        keys = _fewest_keys(span // WIDEST, frozenset(clashes))
+        return cls.avoiding_conflicts(banks, phases[:-1]) if keys is None else cls(banks, keys)
 
     def __call__(self, address: Index) -> Index:
         span = self.banks * BANK_BYTES
@@ -67,6 +65,13 @@ class Swizzle:
         for bit, key in enumerate(self.keys):
             chunk ^= line // 2**bit % 2 * key
         return address // span * span + chunk * WIDEST + address % WIDEST
+
+
+@functools.lru_cache(256)
+def _fewest_keys(chunks: int, clashes: frozenset[tuple[int, int, int]]) -> tuple[int, ...] | None:
+    bits = max((line.bit_length() for line, _, _ in clashes), default=0)
+    solutions = (_solve((), used, bits, chunks, clashes) for used in range(bits + 1))
+    return next((keys for keys in solutions if keys is not None), None)
 
 
 def _solve(

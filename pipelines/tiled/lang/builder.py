@@ -112,6 +112,8 @@ class Builder:
         if isinstance(atom, Lookup):
             assert self._read, f"{atom.text} is not known on the host"
             return self.once(atom.text, functools.partial(self._read, atom))
+        if atom.function in ("//", "%") and _is_by_size(*atom.arguments):
+            return self.once(atom.text, lambda: self._divided(*atom.arguments)[atom.function == "%"])
         if atom.function == "%" and atom.arguments[1].is_constant and int(atom.arguments[1]).bit_count() > 1:
             # IREE folds some remainders wrongly, as vectors.py explains. This form serves on the host too.
             whole, divisor = map(self.integer, atom.arguments)
@@ -120,6 +122,15 @@ class Builder:
             atom.text,
             lambda: mlir.create(_INSTRUCTIONS[atom.function], mlir.integer(32), *map(self.integer, atom.arguments)),
         )
+
+    def _divided(self, whole: Index, size: Index) -> tuple[Value, Value]:
+        """By a reciprocal. LLVM would never move a division out of a loop, as it may trap."""
+        x, divisor, one = self.integer(whole), self.integer(size), self.integer(1)
+        estimate = _high_product(x, self.once(("reciprocal", size), lambda: _reciprocal(arith.maxui(divisor, one))))
+        rest = arith.subi(x, arith.muli(estimate, divisor))
+        is_short = arith.cmpi(arith.CmpIPredicate.uge, rest, divisor)
+        quotient = arith.select(is_short, arith.addi(estimate, one), estimate)
+        return quotient, arith.select(is_short, arith.subi(rest, divisor), rest)
 
     def test(self, mask: Mask) -> Value:
         def below(position: Index, extent: Index) -> Value:
@@ -170,15 +181,8 @@ class Builder:
 
     def unless(self, mask: Mask, values: Sequence[Value], otherwise: Callable[[], Sequence[Value]]) -> list[Value]:
         """`values` where the mask holds. Where it fails, those that `otherwise` builds."""
-        return self._either(mask, values, lambda: values, otherwise)
-
-    def only_if(self, mask: Mask, values: Sequence[Value], then: Callable[[], Sequence[Value]]) -> list[Value]:
-        """Those that `then` builds where the mask holds. Where it fails, `values`."""
-        return self._either(mask, values, then, lambda: values)
-
-    def _either(self, mask: Mask, like: Sequence[Value], *builds: Callable[[], Sequence[Value]]) -> list[Value]:
-        op = scf.IfOp(self.test(mask), [x.type for x in like], has_else=True)
-        for block, build in zip((op.then_block, op.else_block), builds, strict=True):
+        op = scf.IfOp(self.test(mask), [x.type for x in values], has_else=True)
+        for block, build in ((op.then_block, lambda: values), (op.else_block, otherwise)):
             with self._inside(block):
                 mlir.effect("scf.yield", *build())
         return list(op.results)
@@ -189,3 +193,25 @@ class Builder:
             with self._inside(block):
                 build()
                 mlir.effect("scf.yield")
+
+
+def _is_by_size(whole: Index, divisor: Index) -> bool:
+    """Whether each thread divides something of its own by what is known only at run time."""
+    is_fixed = not divisor.is_constant and divisor.varies == Varies.NEVER
+    return is_fixed and whole.low >= 0 and Varies.THREAD in whole.varies
+
+
+def _reciprocal(divisor: Value) -> Value:
+    """2^32 / divisor, less under 1.6. A quotient of up to 2^31 by it is then at most one short."""
+    real = ir.F32Type.get()
+    rough = arith.divf(
+        mlir.constant(2**32 - 2**12, real), arith.uitofp(real, divisor), fastmath=arith.FastMathFlags.fast
+    )
+    low = arith.fptoui(divisor.type, rough)
+    missing = arith.subi(mlir.constant(0, divisor.type), arith.muli(low, divisor))
+    return arith.addi(low, _high_product(low, missing))  # a step of Newton's method
+
+
+def _high_product(x: Value, y: Value) -> Value:
+    wide = arith.muli(*(arith.extui(mlir.integer(64), value) for value in (x, y)))
+    return arith.trunci(x.type, arith.shrui(wide, mlir.constant(32, wide.type)))

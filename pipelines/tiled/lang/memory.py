@@ -84,6 +84,13 @@ class GlobalMemory:
             pointer = arith.select(self._builder.test(mask), pointer, self.pointer(name, index(0)))
         return llvm.load(vectors.words(size), pointer, alignment=size)
 
+    def load_or_zeros(self, name: str, offset: Index, mask: Mask, count: int) -> Value:
+        """From a tensor that this kernel does not write."""
+        word = self.load(name, offset, mask, count)
+        if mask.is_always or self.fills_with_zeros(name):
+            return word
+        return arith.select(self._builder.test(mask), word, mlir.constant(0, word.type))
+
     def store(self, name: str, offset: Index, mask: Mask, value: Value) -> None:
         size = vectors.length(value) * self.regions[name].dtype.size
         with self._builder.when(mask):

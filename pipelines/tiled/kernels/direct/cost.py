@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,18 @@ from typing import NamedTuple
 
 from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
-from ck_mlir.pipelines.tiled.kernels.direct.geometry import CHANNEL, POSITION, Geometry, is_channels_last
+from ck_mlir.pipelines.tiled.kernels.direct.geometry import CHANNEL, POSITION, Geometry
 from ck_mlir.pipelines.tiled.kernels.plan import Bound
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.symbolic import Index, Mask
 from ck_mlir.targets import CACHE_LINE, SIMDS
 
 _SECTOR = 32  # bytes, the least that comes from memory
-_BESIDE_PATCHES = 24  # registers
+# What ptxas was seen to take: so many registers, and so many for each sum, element of a patch, and element of a filter.
+_REGISTERS = {"gradient": (15, 1.75, 0.25, 0), "one step": (8, 0.6, 0.85, 0.45), "steps": (17, 0.86, 0.45, 0.19)}
+_MOST_REGISTERS = 210
+# For each product. AMD's chips have not been timed, so more are a last resort there, even where the chip has room.
+_MOST_INSTRUCTIONS = {"cdna": 5, "rdna": 5}
 _MOST_CODE = 4000  # instructions in the steps of all launches, beyond which compiling takes long
 
 
@@ -29,17 +34,19 @@ class Model:
 
     memory_rate: float  # bytes
     cache_rate: float  # bytes from L2
+    reread_cost: float  # of a byte that a further row of the filter loads again, in bytes from L2
     issue_cycles: float  # of a wave's instruction on its SIMD
-    product_instructions: float
+    conversion_instructions: float
     load_instructions: float  # with its address and mask
     line_cycles: float  # of the nearest cache, for each line that an access touches
     thread_instructions: float
     step_instructions: float
+    alone_cycles: float  # of an instruction, if no other wave fills its gaps
     load_latency: float
+    access_latency: float  # each further one's
+    start_latency: float  # of a workgroup
     launch_latency: float
     sharpness: float  # the larger, the better the activities hide each other
-    most_registers: float
-    most_instructions: float  # for each product; more are a last resort, even where the chip has room for them
 
 
 class Demand(NamedTuple):
@@ -54,6 +61,7 @@ class Demand(NamedTuple):
     other_instructions: float  # of a thread, outside its steps
     lines: float  # of a wave
     cached_bytes: float
+    reread_bytes: float
     memory_bytes: float
     registers: float
     lanes: float  # of the whole launch
@@ -67,32 +75,41 @@ def model_of(family: str) -> Model:
 
 
 def _instructions(demand: Demand, model: Model) -> float:
-    step = demand.products * model.product_instructions + demand.accesses * model.load_instructions
-    step += demand.conversions + model.step_instructions
+    step = demand.products + demand.accesses * model.load_instructions
+    step += demand.conversions * model.conversion_instructions + model.step_instructions
     return demand.steps * step + demand.other_instructions + model.thread_instructions
 
 
-def activities(demand: Demand, model: Model) -> dict[Bound, float]:
+def _activities(demand: Demand, model: Model) -> dict[Bound, float]:
     instructions = _instructions(demand, model)
+    cached = demand.cached_bytes + demand.reread_bytes * model.reread_cost
+    waiting = demand.steps * (model.load_latency + demand.accesses * model.access_latency) + model.start_latency
     return {
         Bound.INSTRUCTIONS: max(demand.waves / SIMDS, demand.rounds) * instructions * model.issue_cycles,
         Bound.LDS: demand.waves * demand.lines * model.line_cycles,
-        Bound.MEMORY: max(demand.memory_bytes / model.memory_rate, demand.cached_bytes / model.cache_rate),
-        Bound.LATENCY: demand.rounds * ((demand.steps + 1) * model.load_latency + instructions * model.issue_cycles),
+        Bound.MEMORY: max(demand.memory_bytes / model.memory_rate, cached / model.cache_rate),
+        Bound.LATENCY: demand.rounds * (waiting + instructions * model.alone_cycles),
     }
 
 
-def cycles(demand: Demand, model: Model) -> float:
-    total = sum(x**model.sharpness for x in activities(demand, model).values())
-    return float(total ** (1 / model.sharpness) + model.launch_latency)
+class Estimate(NamedTuple):
+    cycles: float
+    bound: Bound
 
 
-def ranking(demands: Sequence[Demand], model: Model) -> tuple[float, ...]:
+def estimate(demands: Sequence[Demand], model: Model) -> Estimate:
+    launches = [_activities(demand, model) for demand in demands]
+    times = [sum(x**model.sharpness for x in each.values()) ** (1 / model.sharpness) for each in launches]
+    longest = launches[times.index(max(times))]
+    return Estimate(sum(times) + len(times) * model.launch_latency, max(longest, key=longest.__getitem__))
+
+
+def ranking(demands: Sequence[Demand], family: str) -> tuple[float, ...]:
     """A plan's cost, from those of its launches."""
-    code = sum(x.products + 10 * x.accesses for x in demands)
-    is_cramped = code > _MOST_CODE or any(x.registers > model.most_registers for x in demands)
+    model, code = model_of(family), sum(x.products + 10 * x.accesses for x in demands)
+    excess = max(code / _MOST_CODE, *(x.registers / _MOST_REGISTERS for x in demands), 1)
     each = sum(x.lanes * _instructions(x, model) for x in demands) / max(sum(x.useful_products for x in demands), 1)
-    return is_cramped, max(math.ceil(each), model.most_instructions), sum(cycles(x, model) for x in demands)
+    return excess, max(math.ceil(each), _MOST_INSTRUCTIONS.get(family, math.inf)), estimate(demands, model).cycles
 
 
 class _Traffic(NamedTuple):
@@ -142,8 +159,8 @@ def _traffic(geometry: Geometry, load: Load, sizes: Mapping[str, int]) -> _Traff
 
     def box(threads: int) -> dict[str, int]:
         """What so many consecutive threads hold between them."""
-        grown, lists = dict(held), [(geometry.channel_loops, CHANNEL), (problem.positions, POSITION)]
-        for loops, axis in lists if is_channels_last(problem) else lists[::-1]:
+        grown, lists = dict(held), [(problem.channel_loops, CHANNEL), (problem.positions, POSITION)]
+        for loops, axis in lists if problem.is_channels_last else lists[::-1]:
             left = min(threads, geometry.across[axis])
             threads = max(threads // left, 1)
             for loop in loops:
@@ -174,22 +191,26 @@ def demand(geometry: Geometry, sizes: Mapping[str, int]) -> Demand:
     read = [_traffic(geometry, load, sizes) for load in sources]
     result = Load(store.value.type, store.tensor, store.coordinates, store.offset, Mask())
     written, sums = _traffic(geometry, result, sizes), geometry.volume(problem.kept)
-    steps, other = geometry.count(geometry.stepped).evaluate(sizes), 3.0 * written.accesses + sums
+    steps, other = geometry.count(problem.stepped).evaluate(sizes), 3.0 * written.accesses + sums
     filter_reads = geometry.filter_bytes / WIDEST if problem.has_filter else 0
     if problem.has_filter:
         other += 20 * math.ceil(geometry.lds_bytes / geometry.sum_size / geometry.threads)
     elif problem.sums_positions:
         steps = -(-steps // (geometry.parts * geometry.across[POSITION]))
         other += 3 * sums * math.log2(geometry.across[POSITION])
-    words = sum(max(x.elements * load.type.width / 32, x.accesses) for x, load in zip(read, sources, strict=True))
-    registers = sums * geometry.sum_size / 4 + words + _BESIDE_PATCHES
+    fixed, *each = _REGISTERS["gradient" if problem.sums_positions else "one step" if steps == 1 else "steps"]
+    held = sums, sum(x.elements for x in read), filter_reads * WIDEST / geometry.sum_size
+    registers = fixed + sum(map(operator.mul, each, held)) * geometry.sum_size / 4
     waves, simd = geometry.threads // target.wave_size, target.simd
-    by_registers = min(int(simd.registers // registers), simd.wave_slots) * SIMDS // waves
+    by_registers = (
+        min(simd.registers // (math.ceil(registers / simd.granule) * simd.granule), simd.wave_slots) * SIMDS // waves
+    )
     resident = max(min(by_registers, target.workgroups_by_lds(geometry.lds_bytes)), 1)
     grid = max(geometry.grid.evaluate(sizes), 1)
     busiest = -(-grid // target.compute_units)
-    # The steps of a filter's rows find most of their image in the nearest cache.
-    cached = sum(x.bytes for x in read) * (steps if problem.sums_positions else math.sqrt(steps)) + written.bytes
+    image = sum(x.bytes for x in read)
+    first_reads = steps if problem.sums_positions else 1
+    cached = image * first_reads + written.bytes + geometry.lds_bytes / 2 * problem.has_filter
     whole = {loop: extent.evaluate(sizes) for loop, extent in problem.extents.items()}
     walks = [
         _walk(x.offset, x.coordinates, max(x.type.width // 8, 1), tuple(geometry.held)) for x in (*sources, result)
@@ -204,7 +225,8 @@ def demand(geometry: Geometry, sizes: Mapping[str, int]) -> Demand:
         accesses=sum(x.accesses for x in read),
         other_instructions=other,
         lines=steps * (sum(x.lines for x in read) + 2 * filter_reads) + written.lines,
-        cached_bytes=busiest * (cached + geometry.lds_bytes / 2 * problem.has_filter),
+        cached_bytes=busiest * cached,
+        reread_bytes=busiest * image * (steps - first_reads),
         memory_bytes=memory / min(grid, target.compute_units),
         registers=registers,
         lanes=grid * geometry.threads,

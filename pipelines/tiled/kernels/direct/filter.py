@@ -43,7 +43,7 @@ class StagedFilter:
         kernel, geometry, held, over = self._kernel, self._geometry, self._geometry.held, self._geometry.problem.over
         offset, view = loads(node)[0].offset, View(kernel, [node], CHANNEL, 1)
         digits = {loop: geometry.patches(loop) * held[loop] for loop in over}
-        digits |= {loop: index(held[loop]) for loop in geometry.channel_loops}
+        digits |= {loop: index(held[loop]) for loop in geometry.problem.channel_loops}
         slowest_first = [CHANNEL, *sorted(digits, key=lambda loop: -abs(nominal_stride(offset, loop)))]
         sizes = [digits.get(loop, index(geometry.across[CHANNEL])) for loop in slowest_first]
         count = int(product(sizes))
@@ -51,7 +51,7 @@ class StagedFilter:
         def fetch(number: Index) -> tuple[Index, Index, Point, list[Value]]:
             own = kernel.builder.settle(minimum(number, count - 1))
             digit = dict(zip(slowest_first, delinearize(own, sizes), strict=True))
-            origin, stepped = origin_of(digit[CHANNEL]), geometry.stepped[::-1]
+            origin, stepped = origin_of(digit[CHANNEL]), geometry.problem.stepped[::-1]
             at = {loop: x + origin.get(loop, 0) for loop, x in digit.items()}
             step = linearize((digit[loop] // held[loop] for loop in stepped), map(geometry.patches, stepped))
             place = self._number({loop: digit[loop] % held[loop] for loop in digits})

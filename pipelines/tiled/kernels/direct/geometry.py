@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
-from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
 from ck_mlir.pipelines.tiled.kernels.direct.match import Convolution
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
@@ -68,24 +67,14 @@ class Geometry:
         return math.prod(self.held[loop] for loop in loops)
 
     def patches(self, loop: str) -> Index:
-        return ceil_div(self.problem.extents[loop], self.held[loop])
+        return _patches(self.problem.extents[loop], self.held[loop], self.problem)
 
     def count(self, loops: Iterable[str]) -> Index:
         return product(map(self.patches, loops))
 
-    @cached_property
-    def channel_loops(self) -> list[str]:
-        return channel_loops(self.problem)
-
-    @cached_property
-    def stepped(self) -> list[str]:
-        """The loops that a thread steps through. They and all other lists of loops start with the fastest."""
-        problem = self.problem
-        return [x for x in (*problem.inputs, *problem.taps, *problem.positions) if x in problem.over]
-
     @property
     def channel_blocks(self) -> int:
-        return -(-int(self.count(self.channel_loops)) // self.across[CHANNEL])
+        return -(-int(self.count(self.problem.channel_loops)) // self.across[CHANNEL])
 
     @property
     def position_blocks(self) -> Index:
@@ -100,19 +89,13 @@ class Geometry:
     @cached_property
     def thread_layout(self) -> Layout:
         """Of patches. Threads beyond it have none."""
-        first, second = (CHANNEL, POSITION) if is_channels_last(self.problem) else (POSITION, CHANNEL)
+        first, second = (CHANNEL, POSITION) if self.problem.is_channels_last else (POSITION, CHANNEL)
         return Layout().across_threads(first, self.across[first]).across_threads(second, self.across[second])
-
-    @cached_property
-    def sum_loops(self) -> list[str]:
-        """The kept loops, in the order of a thread's registers, which is that of the result's memory."""
-        offset = self.problem.store.offset
-        return sorted(self.problem.kept, key=lambda loop: abs(nominal_stride(offset, loop)) or math.inf)
 
     @cached_property
     def sum_layout(self) -> Layout:
         layout = Layout()
-        for loop in self.sum_loops:
+        for loop in self.problem.sum_loops:
             layout = layout.in_registers(loop, self.held[loop])
         return layout
 
@@ -129,7 +112,7 @@ class Geometry:
     def filter_loops(self) -> list[str]:
         """Those of a step's part of the filter, in the order in which it is used."""
         problem = self.problem
-        loops = (*self.sum_loops, *(x for x in (*problem.taps, *problem.inputs) if x in problem.over))
+        loops = (*problem.sum_loops, *(x for x in (*problem.taps, *problem.inputs) if x in problem.over))
         return [loop for loop in loops if loop in problem.factors[1].variables]
 
     @property
@@ -140,23 +123,16 @@ class Geometry:
     @cached_property
     def lds_bytes(self) -> int:
         if self.problem.has_filter:
-            return self.filter_bytes * self.across[CHANNEL] * int(self.count(self.stepped))
+            return self.filter_bytes * self.across[CHANNEL] * int(self.count(self.problem.stepped))
         if self.problem.sums_positions:
             return Mailbox.bytes(self.shared_layout, POSITION, self.sum_size, self.target.wave_size)
         return 0
 
 
-def channel_loops(problem: Convolution) -> list[str]:
-    """The kept loops other than positions."""
-    loops = [x for x in (*problem.outputs, *problem.inputs, *problem.taps) if x in problem.kept]
-    return sorted(loops, key=lambda loop: abs(nominal_stride(problem.walked, loop)) or math.inf)
-
-
-def is_channels_last(problem: Convolution) -> bool:
-    def least_stride(loops: Sequence[str]) -> float:
-        return min((abs(nominal_stride(problem.walked, loop)) or math.inf for loop in loops), default=math.inf)
-
-    return least_stride(problem.outputs) < least_stride(problem.positions)
+@lru_cache(1024)
+def _patches(extent: Index, held: int, problem: Convolution) -> Index:
+    """Every candidate schedule asks again. `problem` tells equal extents apart whose sizes have other bounds."""
+    return ceil_div(extent, held)
 
 
 def patch_of(problem: Convolution, per_thread: tuple[int, int, int], filter_rows: int) -> dict[str, int]:

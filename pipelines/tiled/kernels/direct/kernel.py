@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
@@ -40,9 +40,9 @@ class DirectKernel:
         }
         self._factors = list(map(self._within_tensors, self._problem.factors))
         self._place = geometry.thread_layout.at(kernel.thread)
-        self._sums = self._steps(geometry.sum_loops)
+        self._sums = self._steps(self._problem.sum_loops)
         # CDNA multiplies and adds two f32 in one instruction.
-        self._width = 2 if geometry.sum_loops and self._held[geometry.sum_loops[0]] % 2 == 0 else 1
+        self._width = 2 if self._problem.sum_loops and self._held[self._problem.sum_loops[0]] % 2 == 0 else 1
 
     def _within_tensors(self, factor: Node) -> Node:
         """Safe where a patch overhangs. Testing coordinates, and not loops, keeps overlapping windows' masks alike."""
@@ -74,7 +74,7 @@ class DirectKernel:
         block, self._channel_block = delinearize(kernel.workgroup, [index(0), index(geometry.channel_blocks)])
         origin = self._channel_origin(self._place[CHANNEL])
         is_busy = within(kernel.thread, geometry.thread_layout.thread_count)
-        is_busy &= within(self._channel_number(self._place[CHANNEL]), geometry.count(geometry.channel_loops))
+        is_busy &= within(self._channel_number(self._place[CHANNEL]), geometry.count(problem.channel_loops))
         if problem.sums_positions:
             sums = self._sum_positions(origin, block)
             self._store({**origin, PART: block}, sums, is_busy & within(self._place[POSITION], 1))
@@ -88,7 +88,7 @@ class DirectKernel:
         return self._channel_block * self._geometry.across[CHANNEL] + place
 
     def _channel_origin(self, place: Index) -> dict[str, Index]:
-        return self._origin(self._geometry.channel_loops, self._channel_number(place))
+        return self._origin(self._problem.channel_loops, self._channel_number(place))
 
     def _zeros(self) -> Tile:
         return Tile.full(self._kernel, self._geometry.sum_layout, 0, self._problem.total.type, self._width)
@@ -97,7 +97,7 @@ class DirectKernel:
         geometry, staged, sums = self._geometry, StagedFilter(self._kernel, self._geometry), self._zeros()
 
         def image(step: Index) -> tuple[Point, Patch]:
-            at = {**origin, **self._origin(geometry.stepped, step)}
+            at = {**origin, **self._origin(self._problem.stepped, step)}
             return at, self._patch(self._factors[0], at)
 
         def multiply(step: Index, at: Point, patch: Patch, runs: Sequence[Value]) -> list[Value]:
@@ -106,23 +106,23 @@ class DirectKernel:
             )
 
         # With one step, the image's loads are in flight while the filter's are.
-        only = image(index(0)) if geometry.count(geometry.stepped) == 1 else None
+        only = image(index(0)) if geometry.count(self._problem.stepped) == 1 else None
         staged.fill(self._factors[1], self._channel_origin)
         self._kernel.barrier()
         if only:
             return sums.holding(multiply(index(0), *only, sums.runs))
-        with self._builder.loop(0, geometry.count(geometry.stepped), carry=sums.runs) as loop:
+        with self._builder.loop(0, geometry.count(self._problem.stepped), carry=sums.runs) as loop:
             loop.values = multiply(loop.index, *image(loop.index), loop.values)
         return sums.holding(loop.values)
 
     def _sum_positions(self, origin: Point, part: Index) -> Tile:
         """A workgroup takes a stretch of the patches, so that those which overlap meet in its nearest cache."""
         geometry, sums = self._geometry, self._zeros()
-        count, sharers = geometry.count(geometry.stepped), geometry.across[POSITION]
+        count, sharers = geometry.count(self._problem.stepped), geometry.across[POSITION]
         share = ceil_div(count, geometry.parts * sharers) * sharers
         first, stop = part * share + self._place[POSITION], minimum((part + 1) * share, count)
         with self._builder.loop(first, stop, sharers, sums.runs, Varies.STEP | Varies.THREAD) as loop:
-            at = {**origin, **self._origin(geometry.stepped, loop.index)}
+            at = {**origin, **self._origin(self._problem.stepped, loop.index)}
             loop.values = self._multiply(at, [self._patch(x, at).__getitem__ for x in self._factors], loop.values)
         mailbox = Mailbox(Lds(self._builder, geometry.lds_bytes), index(0)) if geometry.lds_bytes else None
         combiner = "arith.addf" if isinstance(sums.element_type, ir.FloatType) else "arith.addi"
@@ -138,23 +138,17 @@ class DirectKernel:
         problem, width = self._problem, self._width
         loops = [x for x in (*problem.taps, *problem.positions, *problem.inputs) if x in problem.over]
 
-        def operands(term: Step) -> list[list[Value]]:
+        for term in self._steps(loops):
+            inside = self._inside({loop: at[loop] + term[loop] for loop in loops if term[loop]})
             elements = [[factor({**term, **own}) for own in self._sums] for factor in factors]
-            return [[vectors.pack(x[i : i + width]) for x in elements] for i in range(0, len(self._sums), width)]
-
-        def added(runs: Sequence[Value], terms: Iterable[list[list[Value]]]) -> Sequence[Value]:
-            for term in terms:
-                runs = [_multiply_add(total, *own) for total, own in zip(runs, term, strict=True)]
-            return runs
-
-        def inside(term: Step) -> Mask:
-            return self._inside({loop: at[loop] + term[loop] for loop in loops if term[loop]})
-
-        for mask, terms in itertools.groupby(self._steps(loops), inside):
-            if mask.is_always:
-                runs = added(runs, map(operands, terms))
-            else:
-                runs = self._builder.only_if(mask, runs, functools.partial(added, runs, list(map(operands, terms))))
+            operands = ([vectors.pack(x[i : i + width]) for x in elements] for i in range(0, len(self._sums), width))
+            new = [_multiply_add(total, *own) for total, own in zip(runs, operands, strict=True)]
+            # LLVM would sink loads into a branch, and wait for them one by one.
+            runs = (
+                new
+                if inside.is_always
+                else list(map(functools.partial(arith.select, self._builder.test(inside)), new, runs))
+            )
         return list(runs)
 
     def _inside(self, at: Mapping[str, Index]) -> Mask:
@@ -162,8 +156,8 @@ class DirectKernel:
         return functools.reduce(Mask.__and__, masks, ALWAYS)
 
     def _store(self, origin: Point, sums: Tile, is_writer: Mask) -> None:
-        store, geometry = self._problem.store, self._geometry
-        axis = geometry.sum_loops[0] if geometry.sum_loops else CHANNEL
+        store = self._problem.store
+        axis = self._problem.sum_loops[0] if self._problem.sum_loops else CHANNEL
         width = min(self._held.get(axis, 1) & -self._held.get(axis, 1), WIDEST)
         edges = {loop: mask for loop, mask in self._edges.items() if loop in store.loops}
         known: dict[Node, Tile] = {self._problem.total: sums.broadcast(sums.layout, width)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store
 from ck_mlir.pipelines.tiled.graph.gemm import matrix_operands
@@ -28,12 +29,12 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
 from ck_mlir.symbolic import Index
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Convolution:
     """`store` of `total`, which is the sum of the factors' product over the loops `over`.
 
     The gradient of a filter is one too: it sums over the positions, and keeps the taps.
-    Every loop is in one of the four lists, each of which starts with the fastest in memory.
+    Every loop is in one of the four tuples. They and all other lists of loops start with the fastest in memory.
     """
 
     over: Loops
@@ -50,11 +51,11 @@ class Convolution:
     def kept(self) -> Loops:
         return self.store.loops
 
-    @property
+    @cached_property
     def extents(self) -> Loops:
         return {**self.kept, **self.over}
 
-    @property
+    @cached_property
     def sums_positions(self) -> bool:
         return any(loop in self.over for loop in self.positions)
 
@@ -63,12 +64,31 @@ class Convolution:
         """Whether the second factor is the same at all positions."""
         return len(self.factors) == 2 and not self.sums_positions
 
-    @property
+    @cached_property
     def walked(self) -> Index:
         """The offset in the tensor that has all positions and outputs. Lanes follow its order."""
         return loads(self.factors[-1])[0].offset if self.sums_positions else self.store.offset
 
-    @property
+    @cached_property
+    def channel_loops(self) -> list[str]:
+        """The kept loops other than positions."""
+        return _fastest_first((x for x in self.kept if x not in self.positions), self.walked)
+
+    @cached_property
+    def sum_loops(self) -> list[str]:
+        """The kept loops, in the order of the result's memory, which is that of a thread's registers."""
+        return _fastest_first(self.kept, self.store.offset)
+
+    @cached_property
+    def stepped(self) -> list[str]:
+        """The summed loops, in the order in which a thread steps through them."""
+        return [x for x in (*self.inputs, *self.taps, *self.positions) if x in self.over]
+
+    @cached_property
+    def is_channels_last(self) -> bool:
+        return any(x in self.outputs for x in _fastest_first((*self.outputs, *self.positions), self.walked)[:1])
+
+    @cached_property
     def group_size(self) -> int:
         """A group's input channels times its output channels."""
         own = [loop for loop in self.outputs if self.factors and loop not in self.factors[0].variables]
@@ -84,7 +104,18 @@ def match(graph: Graph) -> list[Convolution] | None:
     matched = [x for x in found if x]
     sums = [x for x in matched if x.factors]
     fits = len(matched) == len(found) and len(sums) == len(reductions) and len({x.total.type for x in sums}) == 1
-    return matched if fits and any(x.taps or _is_interleaved(x) for x in sums) else None
+    if not fits:
+        return None
+    is_convolution = any(x.taps or _is_interleaved(x) for x in sums) or _is_grouped_image(reductions[0], sums[0])
+    return matched if is_convolution else None
+
+
+def _is_grouped_image(reduction: Reduction, found: Convolution) -> bool:
+    """With one tap or one position nothing slides. Unlike a batch of GEMMs, the groups then lie inside the batch."""
+    image, units = loads(found.factors[0])[0].offset, [*reduction.kept.values(), *reduction.over.values()].count(1)
+    slowest = _fastest_first(_loops_of(found), image)[-1:]
+    groups = {loop for loop in found.outputs if loop in image.variables}
+    return units >= 2 and bool(groups) and groups.isdisjoint(slowest)
 
 
 def _is_interleaved(found: Convolution) -> bool:
@@ -124,11 +155,13 @@ def _of_store(graph: Graph, store: Store) -> Convolution | None:
     moved = replace(store, value=replaced(store.value, {uses[0]: hole})).over(kept, values)
     shapes = {load.tensor: graph.shape_of(load.tensor) for load in loads(*factors)}
     found = Convolution(over, factors, total, replace(moved, value=replaced(moved.value, {hole: result})), shapes)
-    return _sorted(found if _windows(found) or not _windows(_swapped(found)) else _swapped(found))
+    swapped = replace(found, factors=factors[::-1])
+    return _sorted(max(found, swapped, key=lambda x: (bool(_windows(x)), _volume(x.extents, _loops_of(x)))))
 
 
-def _swapped(found: Convolution) -> Convolution:
-    return replace(found, factors=found.factors[::-1])
+def _loops_of(found: Convolution) -> list[str]:
+    """The image's."""
+    return [loop for loop in found.extents if loop in found.factors[0].variables]
 
 
 def _windows(found: Convolution) -> list[tuple[str, str]]:
@@ -156,19 +189,10 @@ def _sorted(found: Convolution) -> Convolution | None:
 
 
 def _keeps_positions(found: Convolution, own: Sequence[str], windows: Sequence[tuple[str, str]]) -> bool:
-    """A convolution keeps the batch and sums the channels, and its filter's gradient does the reverse.
-
-    The image's strides tell those two apart. If they do not, the window's longer loop is taken for the position.
-    """
-    image, sliding = loads(found.factors[0])[0].offset, {loop for pair in windows for loop in pair}
-    kept, summed, window = (
-        min((abs(nominal_stride(image, loop)) for loop in loops), default=0)
-        for loops in (set(own) - sliding, found.over.keys() - sliding, sliding)
-    )
-    if (kept and summed) or 0 < kept + summed < window:
-        return (kept or math.inf) > (summed or math.inf)
+    """A convolution and its filter's gradient are the same sum. Only the sizes tell positions from taps."""
     lengths = [_volume(found.extents, {pair[side] for pair in windows}) for side in (0, 1)]
-    return lengths[0] >= lengths[1] or _volume(found.extents, own) >= _volume(found.extents, found.over)
+    is_longer = lengths[0] > lengths[1] or _volume(found.extents, own) >= _volume(found.extents, found.over)
+    return is_longer and all(extent.is_constant for extent in found.over.values())
 
 
 def _running(loops: Loops) -> dict[str, Index]:

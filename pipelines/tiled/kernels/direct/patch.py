@@ -7,8 +7,6 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from iree.compiler.dialects import arith
-
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Load, Node, loads, walk
@@ -95,10 +93,7 @@ class Patch:
         memory, run = self._kernel.memory, vectors.of(count, load.type)
         if any(position.high < 0 or (position - extent).low >= 0 for position, extent in mask.tests):
             return mlir.constant(0, run)
-        word = memory.load(load.tensor, offset, mask, count)
-        if not (mask.is_always or memory.fills_with_zeros(load.tensor)):
-            word = arith.select(self._kernel.builder.test(mask), word, mlir.constant(0, word.type))
-        return vectors.bitcast(word, run)
+        return vectors.bitcast(memory.load_or_zeros(load.tensor, offset, mask, count), run)
 
 
 def _aligned_runs(places: Sequence[int], most: int) -> Iterator[tuple[int, int]]:
