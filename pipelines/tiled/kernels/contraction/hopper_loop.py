@@ -40,6 +40,7 @@ from ck_mlir.targets import Mma, Target
 
 _BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
 _FOR_SCALES, _FOR_ADDRESSES = 24, 16  # and further ones for block scales, and for the TMA epilogue
+_FOR_SHORT_SUMS = 8  # with fewer to spare, ptxas spills as it overlaps one with the next
 _FOR_MAPS = 6 * MAP_BYTES  # bytes of shared memory, at most
 _MOST_SHUFFLED = 160  # accumulators that leave CShuffle enough registers
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
@@ -127,7 +128,8 @@ class HopperLoop(MainLoop):
             self._shares = kept, (3 * self._registers - kept) // 2
         self._spare = (self._shares[1] if self._shares else self._registers) - self.shape.registers - _BESIDE_LOADS
         self._spare -= _FOR_SCALES * bool(self._tiling.problem.scales)
-        self.is_cramped = self._spare < 0 or (self.shape.accumulators > _MOST_SHUFFLED and not self.may_store_by_tma)
+        is_too_large_to_shuffle = self.shape.accumulators > _MOST_SHUFFLED and not self.may_store_by_tma
+        self.is_cramped = self._spare < _FOR_SHORT_SUMS * bool(self.shape.short_sum) or is_too_large_to_shuffle
 
     @property
     def run(self) -> int:
