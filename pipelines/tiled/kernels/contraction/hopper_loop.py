@@ -40,7 +40,7 @@ from ck_mlir.targets import Mma, Target
 
 _BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
 _FOR_SCALES, _FOR_ADDRESSES = 24, 16  # and further ones for block scales, and for the TMA epilogue
-_FOR_SHORT_SUMS = 8  # with fewer to spare, ptxas spills as it overlaps one with the next
+_FOR_SHORT_SUMS = 16  # with fewer to spare, ptxas spills as it overlaps one with the next
 _FOR_MAPS = 6 * MAP_BYTES  # bytes of shared memory, at most
 _MOST_SHUFFLED = 160  # accumulators that leave CShuffle enough registers
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
