@@ -8,6 +8,7 @@ from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.quantized import dequantized
 from ck_mlir.dialects.tensors import Indexed
+from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.ops.base import Product
 from ck_mlir.ops.gemm import Labels, broadcast_labels
@@ -22,19 +23,13 @@ class Body:
     def __init__(self, op: Product, arguments: Sequence[Value]) -> None:
         self.op = op
         remaining = iter(arguments)
-        self.a, self.b = (_prologue(x, [next(remaining) for _ in x.inputs]) for x in (op._a, op._b))
+        self.factors = [prologue(x, [next(remaining) for _ in x.inputs]) for x in op._factors]
+        self.a, self.b = self.factors[:2]
         self.extras = [next(remaining) for _ in op._extras]
         self.out, *self.more_outputs = remaining
 
     def multiply(self, a: Indexed, b: Indexed, shape: Sequence[int | Value], loops: Sequence[str]) -> Value:
-        accumulator = self.op._accumulator
-
-        def multiply_add(x: Value, y: Value, total: Value) -> Value:
-            product = scalar.apply("multiply", *(scalar.widen(value, accumulator) for value in (x, y)))
-            return scalar.apply("add", total, product)
-
-        zeros = tensors.filled(tensors.empty(shape, accumulator), 0)
-        return tensors.generic([a, b], Indexed(zeros, loops), multiply_add)
+        return multiply(a, b, shape, loops, self.op._accumulator)
 
     def epilogue(self, product: Value, extras: Sequence[Indexed], loops: Labels, into: Value) -> Value:
         """The epilogue's value, rounded once to the type of `into`."""
@@ -49,12 +44,21 @@ class Body:
         return _broadcast(self.extras, self.op._extras, self.op._out, loops)
 
 
+def multiply(a: Indexed, b: Indexed, shape: Sequence[int | Value], loops: Sequence[str], accumulator: DType) -> Value:
+    def multiply_add(x: Value, y: Value, total: Value) -> Value:
+        product = scalar.apply("multiply", *(scalar.widen(value, accumulator) for value in (x, y)))
+        return scalar.apply("add", total, product)
+
+    zeros = tensors.filled(tensors.empty(shape, accumulator), 0)
+    return tensors.generic([a, b], Indexed(zeros, loops), multiply_add)
+
+
 def _broadcast(values: Sequence[Value], types: Sequence[object], full: TensorType, loops: Labels) -> list[Indexed]:
     shapes = [x.shape if isinstance(x, TensorType) else () for x in types]
     return [Indexed(x, broadcast_labels(shape, full.shape, loops)) for x, shape in zip(values, shapes, strict=True)]
 
 
-def _prologue(operand: Operand, values: Sequence[Value]) -> Value:
+def prologue(operand: Operand, values: Sequence[Value]) -> Value:
     if isinstance(operand, Quantized):
         return dequantized(operand, values)
     if (function := operand.function) is None:

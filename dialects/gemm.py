@@ -38,8 +38,9 @@ def gemm_reduce(op: GemmReduce, body: Body) -> list[Value]:
 
 def _fused_product(op: Contraction, body: Body, into: Value) -> Value:
     a_loops, b_loops, loops = op._labels
-    product = body.multiply(Indexed(body.a, a_loops), Indexed(body.b, b_loops), tensors.sizes(body.out), loops)
-    return body.epilogue(product, body.broadcast_extras(loops), loops, into)
+    a, shape = Indexed(body.a, a_loops), tensors.sizes(body.out)
+    product, *more = (body.multiply(a, Indexed(b, b_loops), shape, loops) for b in body.factors[1:])
+    return body.epilogue(product, [*(Indexed(x, loops) for x in more), *body.broadcast_extras(loops)], loops, into)
 
 
 def _reduce_rows(reduction: TracedReduction, c: Value, loops: Labels, out: Value) -> Value:

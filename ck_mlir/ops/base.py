@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -69,18 +70,22 @@ class Product(Op):
     _out: TensorType
     _accumulate: bool
 
-    _NAMES = ("a", "b")
+    _NAMES: ClassVar[tuple[str, ...]] = ("a", "b")
 
     @property
     def _accumulator(self) -> DType:
         return accumulator_for(self._a.dtype, self._b.dtype)
 
     @property
+    def _factors(self) -> tuple[Operand, ...]:
+        """A, and each B that it is multiplied by. The epilogue takes the sums of each product."""
+        return self._a, self._b
+
+    @property
     def _signature(self) -> Signature:
-        operands = zip(self._NAMES, (self._a, self._b), strict=True)
         return Signature(
             (
-                *(Parameter(f"{name}{i or ''}", x) for name, o in operands for i, x in enumerate(o.inputs)),
+                *parameters_of(self._NAMES, self._factors),
                 *(Parameter(f"d{i}", extra) for i, extra in enumerate(self._extras)),
                 Parameter("out", self._out, Role.ACCUMULATE if self._accumulate else Role.OUTPUT),
             )
@@ -88,22 +93,21 @@ class Product(Op):
 
     @property
     def _typed_tensors(self) -> list[Parameter]:
-        a, b, _ = self._split(self._signature.parameters)
-        exempt = [p for x, own in ((self._a, a), (self._b, b)) if isinstance(x, Quantized) for p in own]
+        owners = zip(self._factors, self._split(self._signature.parameters), strict=False)
+        exempt = [p for x, own in owners if isinstance(x, Quantized) for p in own]
         return [p for p in self._signature.tensors if p not in exempt]
 
     @property
     def _in_place(self) -> frozenset[str]:
-        return frozenset(p.name for p in self._signature.inputs[len(self._a.inputs) + len(self._b.inputs) :])
+        return frozenset(p.name for p in self._split(self._signature.inputs)[-1])
 
     def _trace_epilogue(self, epilogue: Epilogue) -> Function:
         """What `_epilogue` would be, had this op been given that one."""
-        return _traced(epilogue, self._accumulator, self._extras)
+        return _traced(epilogue, self._accumulator, self._extras, len(self._factors) - 1)
 
-    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        """A kernel's inputs as those of A, those of B and the extras."""
-        a_end, b_end = len(self._a.inputs), len(self._a.inputs) + len(self._b.inputs)
-        return inputs[:a_end], inputs[a_end:b_end], inputs[b_end:]
+    def _split(self, inputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """A kernel's inputs as those of each factor, and the extras."""
+        return by_operand(self._factors, inputs)
 
     @property
     def _axes(self) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
@@ -128,8 +132,19 @@ class Product(Op):
         return extra
 
 
-def _traced(epilogue: Epilogue, accumulator: DType, extras: Sequence[TensorType | DType]) -> Function:
-    return trace(epilogue, [accumulator, *map(element_type, extras)], accumulator, "epilogue")
+def parameters_of(names: Sequence[str], operands: Sequence[Operand]) -> list[Parameter]:
+    named = zip(names, operands, strict=True)
+    return [Parameter(f"{name}{i or ''}", x) for name, operand in named for i, x in enumerate(operand.inputs)]
+
+
+def by_operand(operands: Sequence[Operand], inputs: Sequence[Any]) -> list[Sequence[Any]]:
+    """The inputs of each operand, and then the rest."""
+    ends = list(itertools.accumulate((len(x.inputs) for x in operands), initial=0))
+    return [*(inputs[start:end] for start, end in itertools.pairwise(ends)), inputs[ends[-1] :]]
+
+
+def _traced(epilogue: Epilogue, accumulator: DType, extras: Sequence[TensorType | DType], products: int) -> Function:
+    return trace(epilogue, [*[accumulator] * products, *map(element_type, extras)], accumulator, "epilogue")
 
 
 def common_fields(
@@ -142,11 +157,12 @@ def common_fields(
     out_dtype: Any,
     accumulate: bool,
     order: Sequence[int] | None = None,
+    products: int = 1,
 ) -> tuple[Operand, Operand, tuple[TensorType | DType, ...], Function, TensorType, bool]:
     """The fields of `Product`, for a result of `shape` whose axes lie in memory in `order`."""
     accumulate, accumulator = as_flag(accumulate, "accumulate"), accumulator_for(a.dtype, b.dtype)
     extra_types = tuple(argument_type(x, f"d{i}", accumulator) for i, x in enumerate(extras))
-    function = _traced(epilogue, accumulator, extra_types)
+    function = _traced(epilogue, accumulator, extra_types, products)
     wider = a.dtype if a.dtype.holds(b.dtype) else b.dtype if b.dtype.holds(a.dtype) else f32
     result = output_type(out, out_dtype, result_type(a, b) or wider, shape, order)
     if accumulate and out is None:

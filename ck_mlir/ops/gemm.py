@@ -21,7 +21,7 @@ from ck_mlir.tracing import Function, trace
 
 Labels = tuple[str, ...]
 BROADCAST = ""  # the label of an axis of size 1 that is repeated
-_FIXED = "_"  # and of one that is never left to run time
+FIXED = "_"  # and of one that is never left to run time
 _PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
 
 
@@ -47,7 +47,7 @@ class Contraction(Product):
         """The op that `ck.contract` runs for these arguments. `dynamic` lists run-time subscripts."""
         a, b = describe_factors(a, b)
         labels = _parse_subscripts(subscripts, a, b)
-        return _describe(cls, a, b, labels, extras, epilogue, out, out_dtype, accumulate, dynamic)
+        return describe_product(cls, a, b, labels, extras, epilogue, out, out_dtype, accumulate, dynamic)
 
     @property
     def _axes(self) -> tuple[Labels, Labels, Labels]:
@@ -70,13 +70,13 @@ class Contraction(Product):
         return {label: size for label, size in axes if label}
 
     def _generalizations(self) -> Iterator[tuple[Self, int]]:
-        for letters, patience in _PATIENCE.items() if isinstance(self, Gemm | GemmReduce) else ():
+        for letters, patience in _PATIENCE.items() if type(self) not in (Contraction, GroupedGemm) else ():
             if (general := self._left_to_run_time(letters)) != self:
                 yield general, patience
 
     @property
     def _fixed_labels(self) -> set[str]:
-        operands = zip((self._a, self._b), self._labels, strict=False)
+        operands = zip(self._factors, (self._labels[0], *[self._labels[1]] * 2), strict=False)
         quantized = [(x, axes) for x, axes in operands if isinstance(x, Quantized)]
         return {label for x, axes in quantized for label in x.fixed_labels(axes) if label}
 
@@ -84,14 +84,8 @@ class Contraction(Product):
     def _signature(self) -> Signature:
         """Scales are too few to be worth wide loads, so no variant waits for them to be aligned."""
         signature = super()._signature
-        a, b, _ = self._split(signature.parameters)
-        scales = [p for x, own in ((self._a, a), (self._b, b)) if isinstance(x, Quantized) for p in own[1:]]
-        if not scales:
-            return signature
-        others = [p.tensor for p in signature.tensors if p not in scales]
-        aligned = {x for tensor in others for x in (*tensor.strides, tensor.offset)}
-        aligned |= {n for x in others for n, stride in zip(x.shape, x.strides, strict=True) if stride == 1}
-        return replace(signature, promises=tuple(SizePromise(x, 1) for x in sorted(set(signature.symbols) - aligned)))
+        owners = zip(self._factors, self._split(signature.parameters), strict=False)
+        return with_any_alignment(signature, [p for x, own in owners if isinstance(x, Quantized) for p in own[1:]])
 
     def _as_dynamic(self, letters: str) -> Self:
         """For the `dynamic=` of `like`."""
@@ -109,28 +103,18 @@ class Contraction(Product):
         if not isinstance(letters, str) or not set(letters) <= set(known):
             raise OperandError(f"dynamic={letters!r} must be a string of the letters {', '.join(known)}.")
 
-        fixed = self._fixed_labels
-        a_axes, b_axes, out_axes = (tuple(_FIXED if x in fixed else x for x in axes) for axes in self._labels)
-
-        def loosened(x: Any, name: str, full: TensorType, axes: Labels) -> Any:
-            is_tensor = isinstance(x, TensorType)
-            return _with_symbols(x, broadcast_labels(x.shape, full.shape, axes), letters, name) if is_tensor else x
-
-        def operand(x: Operand, name: str, axes: Labels) -> Operand:
-            def own(number: int, y: Any) -> Any:
-                if isinstance(x, Quantized) and isinstance(y, TensorType):
-                    return _with_symbols(y, x.labels_of(number, axes, _FIXED), letters, f"{name}{number or ''}")
-                return loosened(y, f"{name}{number or ''}", x.tensor, axes)
-
-            return replace(x, inputs=tuple(own(i, y) for i, y in enumerate(x.inputs)))
-
+        a_axes, b_axes, out_axes = self._free_labels
         return replace(
             self,
-            _a=operand(self._a, "a", a_axes),
-            _b=operand(self._b, "b", b_axes),
-            _extras=tuple(loosened(x, f"d{i}", self._out, out_axes) for i, x in enumerate(self._extras)),
-            _out=_with_symbols(self._out, out_axes, letters, "out"),
+            _a=loosened_operand(self._a, self._NAMES[0], a_axes, letters),
+            _b=loosened_operand(self._b, self._NAMES[1], b_axes, letters),
+            _extras=tuple(_loosened(x, f"d{i}", self._out, out_axes, letters) for i, x in enumerate(self._extras)),
+            _out=with_symbols(self._out, out_axes, letters, "out"),
         )
+
+    @property
+    def _free_labels(self) -> list[Labels]:
+        return [tuple(FIXED if x in self._fixed_labels else x for x in axes) for axes in self._labels]
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,7 +139,7 @@ class Gemm(Contraction):
         The strides of the tensors that have such a size are then run-time values too.
         """
         a, b = describe_factors(a, b)
-        return _describe(cls, a, b, _matmul_labels(a, b), extras, epilogue, out, out_dtype, accumulate, dynamic)
+        return describe_product(cls, a, b, matmul_labels(a, b), extras, epilogue, out, out_dtype, accumulate, dynamic)
 
 
 @dataclass(frozen=True)
@@ -226,8 +210,8 @@ class GemmReduce(Contraction):
 
     def _left_to_run_time(self, letters: str) -> Self:
         op = super()._left_to_run_time(letters)
-        axes = tuple(_FIXED if label in self._fixed_labels else label for label in self._labels[2][:-1])
-        rows = (replace(x, out=_with_symbols(x.out, axes, letters, f"row{i}")) for i, x in enumerate(op._reductions))
+        axes = self._free_labels[2][:-1]
+        rows = (replace(x, out=with_symbols(x.out, axes, letters, f"row{i}")) for i, x in enumerate(op._reductions))
         return replace(op, _reductions=tuple(rows))
 
     @property
@@ -297,7 +281,7 @@ def broadcast_labels(shape: Sequence[Extent], full: Sequence[Extent], labels: La
     return tuple(label if size == whole else BROADCAST for size, whole, label in axes)
 
 
-def _matmul_labels(a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
+def matmul_labels(a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
     if not a.shape or not b.shape:
         raise OperandError(f"a has shape {a.shape} and b has shape {b.shape}; each needs at least one axis.")
     a_own, b_own = ("m", "k")[-len(a.shape) :], ("k", "n")[: len(b.shape)]
@@ -337,7 +321,7 @@ def _parse_subscripts(subscripts: str, a: Operand, b: Operand) -> tuple[Labels, 
     return tuple(match[1]), tuple(match[2]), tuple(match[3])
 
 
-def _describe(
+def describe_product(
     cls: type[Any],
     a: Operand,
     b: Operand,
@@ -348,19 +332,46 @@ def _describe(
     out_dtype: Any,
     accumulate: bool,
     dynamic: str,
+    *more: Any,
 ) -> Any:
+    """`more` are the fields of `cls` that a `Contraction` lacks."""
     sizes = dict(zip(labels[0], a.shape, strict=True))
     for label, size in zip(labels[1], b.shape, strict=True):
         if sizes.setdefault(label, size) != size:
             raise OperandError(f"axis {label!r} has size {sizes[label]} in a but {size} in b; they must match.")
     shape = [sizes[label] for label in labels[2]]
-    op = cls(*common_fields(a, b, extras, epilogue, shape, out, out_dtype, accumulate), labels)
+    fields = common_fields(a, b, extras, epilogue, shape, out, out_dtype, accumulate, products=len(cls._NAMES) - 1)
+    op = cls(*fields, labels, *more)
     for i, extra in enumerate(op._extras):
         check_broadcast(extra, shape, f"d{i}", "the result's")
     return op._as_dynamic(dynamic)
 
 
-def _with_symbols(tensor: TensorType, axes: Labels, letters: str, name: str) -> TensorType:
+def with_any_alignment(signature: Signature, narrow: Sequence[Parameter]) -> Signature:
+    """With the promise that no variant needs to align the sizes which only the `narrow` tensors would ask for."""
+    if not narrow:
+        return signature
+    others = [p.tensor for p in signature.tensors if p not in narrow]
+    aligned = {x for tensor in others for x in (*tensor.strides, tensor.offset)}
+    aligned |= {n for x in others for n, stride in zip(x.shape, x.strides, strict=True) if stride == 1}
+    return replace(signature, promises=tuple(SizePromise(x, 1) for x in sorted(set(signature.symbols) - aligned)))
+
+
+def loosened_operand(operand: Operand, name: str, axes: Labels, letters: str) -> Operand:
+    def own(number: int, x: Any) -> Any:
+        if isinstance(operand, Quantized) and isinstance(x, TensorType):
+            return with_symbols(x, operand.labels_of(number, axes, FIXED), letters, f"{name}{number or ''}")
+        return _loosened(x, f"{name}{number or ''}", operand.tensor, axes, letters)
+
+    return replace(operand, inputs=tuple(own(i, x) for i, x in enumerate(operand.inputs)))
+
+
+def _loosened(x: Any, name: str, full: TensorType, axes: Labels, letters: str) -> Any:
+    is_tensor = isinstance(x, TensorType)
+    return with_symbols(x, broadcast_labels(x.shape, full.shape, axes), letters, name) if is_tensor else x
+
+
+def with_symbols(tensor: TensorType, axes: Labels, letters: str, name: str) -> TensorType:
     """Leave axes to run time, and with them the offset and all strides but the contiguous one."""
     dynamic = {label for label in axes if label and label[0] in letters}
     if not dynamic:

@@ -21,42 +21,43 @@ from ck_mlir.verification.sums import Factor, SumOfProducts, fits, quantum
 
 class ProductOracle(Oracle[Product]):
     @property
-    def _is_quantized(self) -> bool:
-        return isinstance(self.op._a, Quantized) or isinstance(self.op._b, Quantized)
+    def _is_plain(self) -> bool:
+        return len(self.op._factors) == 2 and not any(isinstance(x, Quantized) for x in self.op._factors)
 
     def valid(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
-        return QuantizedData(self.op).valid(inputs, random) if self._is_quantized else inputs
+        terms = self.op._terms(shape_of(self.op._a, inputs))
+        return inputs if self._is_plain else QuantizedData(self.op._factors).valid(inputs, random, terms)
 
     def recipes(self, inputs: Inputs) -> Iterator[Recipe]:
-        return QuantizedData(self.op).recipes() if self._is_quantized else ProductData(self.op).recipes(inputs)
+        return ProductData(self.op).recipes(inputs) if self._is_plain else QuantizedData(self.op._factors).recipes()
 
     def bounds(self, run: Run) -> Iterator[Piece]:
-        op, (a, b, extras) = self.op, self.op._split(run.inputs)
+        op, (a, *bs, extras) = self.op, self.op._split(run.inputs)
         a_axes, b_axes, out_axes = op._axes
         a_shape = shape_of(op._a, a)
-        tensors = list(zip(op._axes, (a_shape, shape_of(op._b, b), run.shapes[0]), strict=True))
+        tensors = list(zip(op._axes, (a_shape, shape_of(op._b, bs[0]), run.shapes[0]), strict=True))
         whole_rows = out_axes[-1:] if row_reductions(op) else ()
         cuts = pieces.cuts(tensors, {*a_axes, *b_axes} - {"", *whole_rows})
+        settings = op._product, op._terms(a_shape), op._accumulator, run.data, run.target, run.sums_shortly
         for kept in pieces.spans({label: x for label, x in cuts.items() if label in out_axes}):
-            sums = SumOfProducts(
-                op._product, op._terms(a_shape), op._accumulator, run.data, run.target, run.sums_shortly
-            )
+            products = [SumOfProducts(*settings) for _ in bs]
             for summed in pieces.spans({label: x for label, x in cuts.items() if label not in out_axes}):
                 a_part, b_part = (pieces.region(axes, kept | summed) for axes in (a_axes, b_axes))
-                sums.add(_factor(op._a, a, a_part, run), _factor(op._b, b, b_part, run))
-            yield from self._results(sums.bounds(), extras, pieces.region(out_axes, kept), run)
+                for sums, operand, b in zip(products, op._factors[1:], bs, strict=True):
+                    sums.add(factor_of(op._a, a, a_part, run), factor_of(operand, b, b_part, run))
+            yield from self._results([x.bounds() for x in products], extras, pieces.region(out_axes, kept), run)
 
-    def _results(self, sums: Interval, extras: Inputs, where: pieces.Region, run: Run) -> Iterator[Piece]:
+    def _results(self, sums: Sequence[Interval], extras: Inputs, where: pieces.Region, run: Run) -> Iterator[Piece]:
         op = self.op
         extras = [op._against_output(np.asarray(x)) for x in extras]
-        value = evaluate(op._epilogue, [sums, *_parts(extras, op._extras, where)])
+        value = evaluate(op._epilogue, [*sums, *_parts(extras, op._extras, where)])
         result = convert(value, op._epilogue.dtype, op._out.dtype)
-        if run.old is not None:
+        if op._accumulate and run.old is not None:
             old = run.old[where].astype(np.float64)
             result = convert(Interval(result.low + old, result.high + old), op._out.dtype, op._out.dtype)
         yield Piece(0, where, result)
         for number, reduction in enumerate(row_reductions(op), 1):
-            yield Piece(number, where[:-1], _reduced(reduction, value, np.shape(sums.low), run.data))
+            yield Piece(number, where[:-1], _reduced(reduction, value, np.shape(sums[0].low), run.data))
 
 
 def _parts(values: Inputs, kinds: Sequence[Any], where: pieces.Region) -> list[Interval]:
@@ -65,7 +66,7 @@ def _parts(values: Inputs, kinds: Sequence[Any], where: pieces.Region) -> list[I
     return [Interval.exactly(pieces.part(x, where).astype(element_type(kind).numpy)) for x, kind in pairs]
 
 
-def _factor(operand: Operand, inputs: Inputs, where: pieces.Region, run: Run) -> Factor:
+def factor_of(operand: Operand, inputs: Inputs, where: pieces.Region, run: Run) -> Factor:
     if isinstance(operand, Quantized):
         data, scales = dequantized(operand, inputs, where)
         unscaled = Factor.of(data, stored_type(operand), run.target)

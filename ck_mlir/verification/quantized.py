@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,19 +11,20 @@ import ml_dtypes
 import numpy as np
 
 from ck_mlir.dtypes import DType, e8m0, f32
-from ck_mlir.ops.base import Product
+from ck_mlir.ops.base import by_operand
 from ck_mlir.ops.operands import Operand, element_type, is_scalar
 from ck_mlir.ops.quantized import Quantized, Spread
 from ck_mlir.verification.intervals import Interval, roundoff
 from ck_mlir.verification.oracle import Data, Inputs, Recipe
 from ck_mlir.verification.pieces import Region
 from ck_mlir.verification.samples import refilled, small_integers
+from ck_mlir.verification.scales import Scale
 
 _CODES = np.arange(16, dtype=np.uint8)
 _NIBBLES = {"uint4": _CODES, "int4": _CODES.view(ml_dtypes.int4), "fp4": _CODES.view(ml_dtypes.float4_e2m1fn)}
 _TYPICAL_NIBBLE, _TYPICAL_BYTE = 4, 64
 
-_Change = Callable[[Quantized, list[Any], np.random.Generator], list[Any]]
+_Change = Callable[[Any, list[Any], np.random.Generator], list[Any]]
 
 
 def shape_of(operand: Operand, inputs: Inputs) -> tuple[int, ...]:
@@ -65,33 +67,46 @@ def _numbers(stored: Any, spread: Spread, at: Sequence[np.ndarray]) -> np.ndarra
 
 
 class QuantizedData:
-    """Changes the inputs of an op's quantised operands."""
+    """For inputs that begin with those of these factors. It also serves plain ones whose sums are activated."""
 
-    def __init__(self, op: Product) -> None:
-        self._op = op
+    def __init__(self, factors: Sequence[Operand]) -> None:
+        self._factors = factors
 
-    def valid(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
-        """All bits of a word are random, and the scales keep the sums near 1."""
-        terms = self._op._terms(shape_of(self._op._a, inputs))
-        return self._changed(functools.partial(_in_range, max(terms, 1) ** -0.25), inputs, random)
+    def valid(self, inputs: Inputs, random: np.random.Generator, terms: int) -> Inputs:
+        """All bits of a word are random, and sums of so many terms are near 1."""
+        size = max(terms, 1) ** -0.25
+
+        def smaller(operand: Operand, own: list[Any], _: object) -> list[Any]:
+            is_wide = operand.tensor.dtype.is_float and operand.tensor.dtype.bits > 8
+            return [Scale(round(math.log2(size))).applied(own[0]), *own[1:]] if is_wide else own
+
+        return self._changed(functools.partial(_in_range, size), inputs, random, smaller)
 
     def recipes(self) -> Iterator[Recipe]:
-        yield Recipe("small integers, scaled by powers of two", Data.WHOLE, self._whole)
-        yield Recipe("scales that are zero or NaN", Data.RANDOM, functools.partial(self._changed, _special))
+        whole = functools.partial(self._changed, _exact, for_plain=_small)
+        yield Recipe("small integers, scaled by powers of two", Data.WHOLE, whole)
+        yield from self.special_scales()
 
-    def _whole(self, inputs: Inputs, random: np.random.Generator) -> Inputs:
-        a, b, extras = self._op._split(self._changed(_exact, inputs, random))
-        for operand, own in ((self._op._a, a), (self._op._b, b)):
-            if operand.tensor.dtype.is_float:
-                own[0] = small_integers(own[0])  # type: ignore[index]
-        return [*a, *b, *extras]
+    def special_scales(self) -> Iterator[Recipe]:
+        if any(isinstance(x, Quantized) for x in self._factors):
+            yield Recipe("scales that are zero or NaN", Data.RANDOM, functools.partial(self._changed, _special))
 
-    def _changed(self, change: _Change, inputs: Inputs, random: np.random.Generator) -> list[Any]:
-        a, b, extras = map(list, self._op._split(inputs))
-        operands = (self._op._a, a), (self._op._b, b)
-        return [
-            y for x, own in operands for y in (change(x, own, random) if isinstance(x, Quantized) else own)
-        ] + extras
+    def _changed(
+        self, change: _Change, inputs: Inputs, random: np.random.Generator, for_plain: _Change | None = None
+    ) -> list[Any]:
+        *parts, rest = map(list, by_operand(self._factors, inputs))
+        changed = []
+        for operand, own in zip(self._factors, parts, strict=True):
+            function = change if isinstance(operand, Quantized) else for_plain
+            changed += function(operand, own, random) if function else own
+        return changed + rest
+
+
+def _small(operand: Operand, inputs: list[Any], random: np.random.Generator) -> list[Any]:
+    if not operand.tensor.dtype.is_float:
+        return inputs
+    values = random.choice(np.array([-3, -2, -1, 1, 2, 3], np.float32), inputs[0].shape)
+    return [refilled(inputs[0], values if operand.tensor.dtype.bits == 8 else values / 16), *inputs[1:]]
 
 
 def _in_range(size: float, operand: Quantized, inputs: list[Any], random: np.random.Generator) -> list[Any]:
@@ -112,7 +127,7 @@ def _exact(operand: Quantized, inputs: list[Any], random: np.random.Generator) -
         inputs[1] = refilled(inputs[1], 2 ** np.rint(np.log2(np.asarray(inputs[1]).astype(np.float64))))
     if len(inputs) > 2 and element_type(operand.inputs[2]).is_float:
         inputs[2] = small_integers(inputs[2])
-    return inputs
+    return _small(operand, inputs, random)
 
 
 def _special(operand: Quantized, inputs: list[Any], random: np.random.Generator) -> list[Any]:

@@ -13,6 +13,7 @@ from ck_mlir.pipelines.tiled.graph.nodes import Node, Reduction, Supplied
 from ck_mlir.symbolic import Index
 
 BATCH, M, N, K = "_batch", "_m", "_n", "_k"  # the variables of every offset and mask
+EXPERT = "_expert"  # and in a routed product, the one whose B a tile takes
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,15 @@ class BlockScales:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Which expert each row has. Only the device knows, so both forms have lookups."""
+
+    experts: int
+    key: Index | None = None  # a row's expert, as a function of M
+    run: tuple[Index, Index] | None = None  # or else an expert's first row and its end, as functions of EXPERT
+
+
+@dataclass(frozen=True)
 class GemmView:
     """Loads and stores are masked against their own tensors, but not yet against a tile's overhang."""
 
@@ -50,6 +60,16 @@ class GemmView:
     row_stores: tuple[Store, ...] = ()  # of functions of the reductions
     scales: BlockScales | None = None
     notes: tuple[str, ...] = ()  # for the user, on what is slow about its operands
+    twin: GemmView | None = None  # a second product of the same A, whose sums the stores use too; it has none itself
+    routing: Routing | None = None
+
+    @property
+    def products(self) -> list[GemmView]:
+        return [self, self.twin] if self.twin else [self]
+
+    @property
+    def sums(self) -> list[Supplied]:
+        return [product.sum for product in self.products]
 
     @property
     def accumulator(self) -> DType:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from iree.compiler.dialects import arith, gpu, llvm
@@ -38,6 +38,11 @@ class KernelBuilder(ABC):
         if mask.is_always or self.memory.fills_with_zeros(lookup.tensor):
             return word
         return arith.select(self.builder.test(mask), word, self.builder.integer(0))
+
+    def look_up(self, indices: Iterable[Index], at: Mapping[str, Index]) -> None:
+        """Start the loads that these indices need at a point. Later uses in this scope then find them done."""
+        for found in (found for x in indices for found in x.lookups):
+            self.builder.integer(found.alone.substitute(at))
 
     def uniform(self, x: Index) -> Index:
         """`Builder.settle` for what is the same in all lanes. It is then in a scalar register, however it was made."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,6 +40,8 @@ class TileOperand:
 
 
 class Tiling:
+    regular_axes: tuple[str, ...] = (M, N, K)  # along which tiles begin at multiples of their extent
+
     def __init__(self, problem: GemmView, block: tuple[int, int, int], grouped: bool) -> None:
         self.problem, self.is_grouped = problem, grouped
         self.block = dict(zip((M, N, K), block, strict=True))
@@ -51,6 +54,14 @@ class Tiling:
             for axis, size in self.block.items()
             if not problem.extents[axis].is_multiple_of(size)
         }
+
+    @property
+    def products(self) -> list[Tiling]:
+        """The same tiles for each of the problem's products."""
+        found = [copy.copy(self) for _ in self.problem.products]
+        for tiling, product in zip(found, self.problem.products, strict=True):
+            tiling.problem = product
+        return found
 
     def inside(self, *axes: str) -> Mask:
         mask = ALWAYS

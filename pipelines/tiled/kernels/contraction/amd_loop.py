@@ -46,13 +46,15 @@ class AmdLoop(MainLoop):
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]
         self._tiling, self._target, self._accumulator = tiling, target, tiling.problem.accumulator
+        self._products = len(tiling.problem.products)
         self.mma = mma = self._choose_mma(schedule, mmas)
         self.waves = waves = schedule.waves or self._choose_waves()
         self.schedule = replace(schedule, waves=waves, mma=mma.shape, scheduler=schedule.scheduler or "intrawave")
         self.threads = waves[0] * waves[1] * target.wave_size
         self._check_shape()
-        self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n)
-        operands, packing = zip(*(stored_operand(tiling, i, x) for i, x in enumerate((mma.a, mma.b))), strict=True)
+        self.repeats = block[0] // (waves[0] * mma.m), block[1] // (waves[1] * mma.n) * self._products
+        stored = [stored_operand(tiling, 0, mma.a), *(stored_operand(x, 1, mma.b) for x in tiling.products)]
+        operands, packing = zip(*stored, strict=True)
         self._slices = Slices(matrix_instruction(target, mma), block[2], tiling.problem.scales, packing)
         stages = self._choose_stages(schedule, operands)
         self.schedule = replace(self.schedule, stages=stages)
@@ -67,7 +69,7 @@ class AmdLoop(MainLoop):
         self._is_lean = is_short and self.repeats[0] > _LEAN_EXTRA
         by_registers = self._waves_per_simd() * SIMDS * target.wave_size // self.threads
         self.resident = max(min(by_registers, target.workgroups_by_lds(tile_bytes)), 1)
-        self.load_effort = max(sum(map(_accesses, self._copies)) / 4, 1)
+        self.load_effort = max(sum(map(_accesses, self._copies)) / (2 * len(self._copies)), 1)
         if target.split_registers and self.registers - self._accumulator_registers() <= target.simd.registers // 5:
             # Without this, LLVM copies all accumulators to VGPRs at once, and only one wave fits.
             self.attributes = {"amdgpu-waves-per-eu": 2}
@@ -102,7 +104,7 @@ class AmdLoop(MainLoop):
             size = 2 * sum(copy.bytes for copy in self._copies_of(DirectCopy, operands))
             return 2 if is_direct and size <= target.lds_bytes else 1
         if schedule.stages > 2 or (schedule.stages == 2 and not is_direct):
-            obstacles = ((name, DirectCopy.obstacle(x, target)) for name, x in zip("AB", operands, strict=True))
+            obstacles = ((name, DirectCopy.obstacle(x, target)) for name, x in zip("ABB", operands, strict=False))
             reason = next((f"{name} {why}" for name, why in obstacles if why), "the limit is 2")
             raise ScheduleError(f"stages={schedule.stages} needs loads straight into LDS, but {reason}. Use stages=1.")
         return schedule.stages
@@ -153,7 +155,7 @@ class AmdLoop(MainLoop):
         return min(simd.registers // waves, simd.registers_per_wave)
 
     def _accumulator_registers(self) -> int:
-        return self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
+        return self._products * self._block[0] * self._block[1] * self._accumulator.size // (4 * self.threads)
 
     @property
     def _is_one_long_slice(self) -> bool:
@@ -209,9 +211,9 @@ class AmdLoop(MainLoop):
         size, per_workgroup = self.mma.m, self._target.lds_for_each_of(self.resident)
         room = per_workgroup * self._target.wave_size // self.threads
         shapes = [
-            PatchShape(axis, run, size, self._accumulator)
+            PatchShape(axis, run, size, self._accumulator, self._products)
             for run in (_LONGEST_RUN, _LONGEST_RUN // 2, _LONGEST_RUN // 4)
-            if run >= size and self.repeats[axis == N] * size % run == 0
+            if run >= size and self._block[axis == N] // self.waves[axis == N] % run == 0
         ]
         return next((shape for shape in shapes if shape.bytes <= room), shapes[-1])
 
@@ -233,9 +235,9 @@ class AmdLoop(MainLoop):
         parts = self._tiling, self._copies, self._slices, self.waves, self.patch.axis, self._timeline()
         pipeline = AmdPipeline(kernel, lds, *parts)
         with partition.work(kernel) as work:
-            accumulator = pipeline.multiply(work, self.schedule.scheduler == "interwave")
+            accumulators = pipeline.multiply(work, self.schedule.scheduler == "interwave")
             pipeline.barrier()  # the patches reuse the tiles' LDS
-            finish(work, CShuffle(kernel, lds, 0, self.patch, pipeline.layout, _SPARE_REGISTERS), lambda: accumulator)
+            finish(work, CShuffle(kernel, lds, 0, self.patch, pipeline.layout, _SPARE_REGISTERS), lambda: accumulators)
             if partition.repeats:
                 kernel.barrier()
 

@@ -44,11 +44,13 @@ from ck_mlir.symbolic import Index, minimum
 
 # What the loop carries: each instruction's accumulator by its repeats, fragments, and the blocks that are in flight.
 _State = dict[Any, list[Value]]
-_SCALES = "scales"
 
 
 class AmdPipeline:
-    """Each wave repeats the instruction over its part of the tile. Its accumulator registers run along `along`."""
+    """Each wave repeats the instruction over its part of the tile. Its accumulator registers run along `along`.
+
+    `copies` has A's, and each product's B's. The timeline's repeats along N are those of one product after another.
+    """
 
     def __init__(
         self,
@@ -62,7 +64,9 @@ class AmdPipeline:
         timeline: Timeline,
     ) -> None:
         self._kernel, self._copies, self._slices, self._along, self._timeline = kernel, copies, slices, along, timeline
-        self._instruction, self._sum_type, repeats = slices.instruction, tiling.problem.sum.type, timeline.repeats
+        self._instruction, self._sum_type, products = slices.instruction, tiling.problem.sum.type, tiling.products
+        repeats = timeline.repeats[0], timeline.repeats[1] // len(products)
+        self._columns = repeats[1]
         one = slices.instruction.accumulator(along, M if along == N else N)
         wave = one.in_registers(N, repeats[1]).in_registers(M, repeats[0])
         self.layout, self._width = wave.across_threads(N, waves[1]).across_threads(M, waves[0]), one.register_count
@@ -72,25 +76,26 @@ class AmdPipeline:
             return Layout(layout.registers, layout.threads + wave_digits.threads)
 
         self._fragments = [in_each_wave(slices.fragment(i), i) for i in (0, 1)]
-        self._buffers = [x.buffer(kernel, lds, i * copies[0].bytes, self._fragments[i]) for i, x in enumerate(copies)]
-        self._scales: SumScales | Exponents | None = None
+        starts = itertools.accumulate((copy.bytes for copy in copies), initial=0)
+        self._buffers = [x.buffer(kernel, lds, next(starts), self._fragments[min(i, 1)]) for i, x in enumerate(copies)]
+        self._scales: list[SumScales | Exponents] = []  # of each product
         if slices.are_scaled:
-            self._scales = SumScales(kernel, tiling, slices, self.layout, self._width)
+            self._scales = [SumScales(kernel, x, slices, self.layout, self._width) for x in products]
         elif slices.scales:
             layouts = [in_each_wave(slices.exponents(i).in_registers(x, repeats[i]), i) for i, x in enumerate((M, N))]
-            self._scales = Exponents(kernel, tiling, slices, layouts)
+            self._scales = [Exponents(kernel, x, slices, layouts) for x in products]
 
-    def multiply(self, work: Work, interwave: bool) -> Tile:
+    def multiply(self, work: Work, interwave: bool) -> list[Tile]:
         builder, timeline = self._kernel.builder, self._timeline
 
         def clamped(step: Index) -> Index:
             # Prefetching past the end reads the last tile again, which keeps branches out of the loop.
             return builder.settle(minimum(step, work.stop - 1))
 
-        def fetch_scales(step: Index) -> list[Value]:
-            return self._scales.fetch(work.origin, step) if self._scales else []
+        def fetch_scales(step: Index) -> _State:
+            return {scales: scales.fetch(work.origin, step) for scales in self._scales}
 
-        state: _State = {_SCALES: fetch_scales(work.first)}
+        state = fetch_scales(work.first)
         state |= {block: self._fetch(block, work.origin, work.first, work.first) for block in timeline.blocks}
         first_reads = [Read(fragment, is_ahead=True) for fragment in timeline.first_fragments()]
         prologue = [*map(Refill, timeline.blocks), BARRIER, *first_reads]
@@ -98,7 +103,7 @@ class AmdPipeline:
         self._advance(state)
         accumulator = Tile.full(self._kernel, self.layout, 0, self._sum_type, self._width)
         repeats = list(itertools.product(*map(range, timeline.repeats)))
-        state |= {repeat: [run] for repeat, run in zip(repeats, accumulator.runs, strict=True)}
+        state |= {repeat: [accumulator.runs[0]] for repeat in repeats}
 
         sizes = {key: len(values) for key, values in state.items()}
         with builder.loop(work.first + 1, work.stop, carry=_flattened(state, sizes)) as loop:
@@ -106,24 +111,26 @@ class AmdPipeline:
             events = timeline.interwave() if interwave else timeline.intrawave()
             self._run(events, state, work.origin, loop.index, clamped(loop.index + 1))
             self._advance(state)
-            loop.values = _flattened(state | {_SCALES: next_scales}, sizes)
+            loop.values = _flattened(state | next_scales, sizes)
         state = _regrouped(loop.values, sizes)
         self._run(timeline.last_step(), state, work.origin, work.stop, work.stop)
-        return accumulator.holding([state[repeat][0] for repeat in repeats])
+        products = range(len(self._copies) - 1)
+        return [accumulator.holding([state[x][0] for x in repeats if x[1] // self._columns == i]) for i in products]
 
     def _run(self, events: Sequence[Any], state: _State, origin: Point, staged: Index, fetched: Index) -> None:
         """Emit events in this very order. `Refill` writes step `staged` to LDS and loads step `fetched`."""
 
         @functools.cache
-        def scales() -> Any:
-            return self._scales and self._scales.unpack(origin, staged - 1, state[_SCALES])
+        def scales(product: int) -> Any:
+            return self._scales[product].unpack(origin, staged - 1, state[self._scales[product]])
 
         for event, following in itertools.zip_longest(events, events[1:]):
             if isinstance(event, Multiply):
-                self._multiply(event, state, scales() if isinstance(self._scales, Exponents) else None)
+                has_exponents = self._scales and not self._slices.are_scaled
+                self._multiply(event, state, scales(event.b.repeat // self._columns) if has_exponents else None)
             elif isinstance(event, Scale):
-                repeat = event.a.repeat, event.b.repeat
-                runs = [x.runs[repeat[0] * self._timeline.repeats[1] + repeat[1]] for x in scales()[event.a.k_slice]]
+                repeat, (product, column) = (event.a.repeat, event.b.repeat), divmod(event.b.repeat, self._columns)
+                runs = [x.runs[event.a.repeat * self._columns + column] for x in scales(product)[event.a.k_slice]]
                 state[repeat] = [add_scaled(state[repeat][0], state.pop(event)[0], *runs)]
             elif isinstance(event, Read):
                 fragment = self._read(event.fragment, staged + (not event.is_ahead))
@@ -161,8 +168,9 @@ class AmdPipeline:
 
     def _read(self, fragment: Fragment, turn: Index) -> Value:
         operand, repeat, k_slice = fragment
+        product, repeat = divmod(repeat, self._columns) if operand else (0, repeat)
         corner = {(M, N)[operand]: repeat * self._instruction.mma.m, K: self._slices.start(operand, k_slice)}
-        return self._buffer(operand, turn).read_fragment(self._fragments[operand], corner)
+        return self._buffer(operand + product, turn).read_fragment(self._fragments[operand], corner)
 
     def _multiply(self, event: Multiply, state: _State, exponents: Mapping[Any, Exponent] | None) -> None:
         instruction, mma = self._instruction, self._instruction.mma
@@ -173,7 +181,8 @@ class AmdPipeline:
         words, types = [state[x][0] for x in fragments], [(mma.a, mma.b)[x.operand] for x in fragments]
         if mma.takes_scales:
             assert isinstance(instruction, Mfma)
-            scales = [exponents[x] for x in fragments] if exponents else None
+            own = (x._replace(repeat=x.repeat % self._columns) if x.operand else x for x in fragments)
+            scales = [exponents[x] for x in own] if exponents else None
             state[sums] = [instruction.issue_f8f6f4(words, types, state[sums][0], scales)]
         else:
             along, across = (self._part(x, dtype, event.part) for x, dtype in zip(words, types, strict=True))

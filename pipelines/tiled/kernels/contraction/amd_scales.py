@@ -51,10 +51,10 @@ class Exponents:
 
     def __init__(self, kernel: KernelBuilder, tiling: Tiling, slices: Slices, layouts: Sequence[Layout]) -> None:
         """`layouts` are those of A's and B's scales, for all of a wave's fragments."""
-        assert slices.scales
+        assert tiling.problem.scales
         self._kernel, self._slices, self._layouts = kernel, slices, layouts
         in_blocks = {K: variable(K) * MX_BLOCK}
-        nodes = slices.scales.a, slices.scales.b
+        nodes = tiling.problem.scales.a, tiling.problem.scales.b
         self._nodes = [x and substituted(guarded_by_blocks(x, tiling), in_blocks) for x in nodes]
         is_missing = None in nodes  # a constant there would be read as a float
         self._one = kernel.opaque(kernel.builder.integer(_E8M0_OF_ONE)) if is_missing else None

@@ -16,7 +16,7 @@ from ck_mlir.targets import Target
 
 
 class Sink(Protocol):
-    """Takes `count` consecutive sums along `axis` from each lane."""
+    """Takes `count` consecutive sums of each product along `axis` from each lane."""
 
     axis: str
     count: int
@@ -24,7 +24,7 @@ class Sink(Protocol):
     def fetch(self, at: Point) -> list[Value]:
         """Start the loads that `finish` needs."""
 
-    def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None: ...
+    def finish(self, at: Point, sums: Sequence[Value], fetched: Sequence[Value]) -> None: ...
 
 
 def registers_of(words: Iterable[Value]) -> int:
@@ -59,10 +59,11 @@ class Epilogue:
         self._view = View(kernel, tiling.guarded(roots), self.axis, self.count)
 
     def fetch(self, at: Point) -> list[Value]:
+        self._kernel.look_up((store.offset for store in self._problem.stores), at)  # so that no store waits for that
         return self._view.fetch(at)
 
-    def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None:
-        values = iter(self._view.finish(at, fetched, {self._problem.sum: sums}))
+    def finish(self, at: Point, sums: Sequence[Value], fetched: Sequence[Value]) -> None:
+        values = iter(self._view.finish(at, fetched, dict(zip(self._problem.sums, sums, strict=True))))
         for store in self._problem.stores:
             write_run(self._kernel, store, at, self.axis, self._tiling.inside(M, N), next(values))
         for number, terms in enumerate(values):

@@ -63,6 +63,23 @@ def words_along_k(operand: Node) -> Load | None:
 
 def for_target(problem: GemmView, target: Target, shape: tuple[int, int, int] | None) -> GemmView:
     """The same problem, with operands of a matrix instruction's types. One of that shape is preferred."""
+    problem = _with_types(problem, target, shape)
+    if problem.twin is None:
+        return problem
+    twin = _with_types(replace(problem.twin, stores=problem.stores), target, shape)
+    if _form(twin) != _form(problem):
+        raise Unsupported("two products that a result mixes need different instructions, or blocks of scales")
+    return replace(problem, stores=twin.stores, twin=replace(twin, stores=()))
+
+
+def _form(product: GemmView) -> tuple[object, ...]:
+    assert product.operands
+    (a, b), scales = product.operands, product.scales
+    words = words_along_k(b)
+    return a, b.type, words and words.type, scales and (scales.depth, scales.a, scales.b is None, scales.are_exponents)
+
+
+def _with_types(problem: GemmView, target: Target, shape: tuple[int, int, int] | None) -> GemmView:
     if problem.operands is None or problem.extents[K] == 0 or not _has_choices(problem.operands, target):
         return problem
     given, outer = zip(*map(_parts, problem.operands), strict=True)

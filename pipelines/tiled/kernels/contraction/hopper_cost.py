@@ -31,10 +31,10 @@ class HopperCost(Cost):
     def __init__(self, problem: GemmView, loop: HopperLoop, target: Target, typical: Mapping[str, int]) -> None:
         super().__init__(problem, loop, target, typical)
         shape, mma, self._typical = loop.shape, loop.mma, typical
-        wgmmas = math.prod(shape.block.values()) / math.prod(mma.shape)
+        wgmmas = shape.products * math.prod(shape.block.values()) / math.prod(mma.shape)
         self._terms = dict.fromkeys(_OF_LOADS, 0.0)
-        for axis in (M, N):
-            self._count_loads(loop, axis)
+        for name in loop.producers.copies:
+            self._count_loads(loop, name)
         # A warm L2 keeps all of a problem that is half its size, and little of one that is nearly as large.
         missing = self.memory_bytes * min(max(3 * self.memory_bytes / target.l2_bytes - 1.5, 0), 1)
         self._terms |= {
@@ -48,7 +48,7 @@ class HopperCost(Cost):
             "misses": min(missing / (self.tiles * loop.cluster_size * self.steps * loop.producers.stage_bytes), 1),
         }
         area, self._producers = shape.block[M] * shape.block[N], loop.producers
-        self._sum_bytes, self._stores_by_tma = area * problem.accumulator.size, loop.may_store_by_tma
+        self._sum_bytes, self._stores_by_tma = area * shape.products * problem.accumulator.size, loop.may_store_by_tma
         self._boxes = area / shape.mma.m / math.gcd(shape.mma.n, shape.mma.m)
         self._result_bytes = self._ragged_bytes = 0
         for store in problem.stores:
@@ -56,9 +56,9 @@ class HopperCost(Cost):
             self._result_bytes += area * size
             self._ragged_bytes += area * size * bool(self._pitch(store.offset, across) * size % _SECTOR)
 
-    def _count_loads(self, loop: HopperLoop, axis: str) -> None:
-        copy, terms = loop.producers.copies[axis], self._terms
-        operand, extent = copy.operand, self.extents[axis]
+    def _count_loads(self, loop: HopperLoop, name: str) -> None:
+        copy, terms = loop.producers.copies[name], self._terms
+        operand, extent = copy.operand, max(self.extents[copy.operand.axis] // (name == M or loop.shape.products), 1)
         # Rows beyond the edge are not read. All workgroups share L2, so their average counts.
         lines = copy.bytes / LINE_BYTES * extent / (-(-extent // operand.rows) * operand.rows)
         if isinstance(copy, RegisterCopy):
@@ -66,7 +66,7 @@ class HopperCost(Cost):
             effort = _CONVERTING / threads**0.9 + operand.accesses / threads**0.5  # more threads do not widen L1
             terms["converted_lines"] += copy.bytes / LINE_BYTES * effort
             return
-        if tensor_map := loop.producers.by_tma.get(axis):
+        if tensor_map := loop.producers.by_tma.get(name):
             terms["shared_lines"] += lines - lines / tensor_map.sharers
             lines /= tensor_map.sharers
             terms["tma_lines"] += lines

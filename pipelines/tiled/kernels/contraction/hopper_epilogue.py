@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ck_mlir import mlir
@@ -61,11 +61,13 @@ class TmaEpilogue:
         self.buffers = min(room // (self.batch * part_bytes), -(-parts // self.batch))
         self.bytes = self.buffers * self.batch * part_bytes
 
-    def drain(self, stores: TmaStores, origin: Point, multiply: Callable[[], Tile], spare: tuple[int, int]) -> None:
+    def drain(
+        self, stores: TmaStores, origin: Point, multiply: Callable[[], Sequence[Tile]], spare: tuple[int, int]
+    ) -> None:
         """`multiply` gives the accumulators. Loads start early in the registers that are spare during and after it."""
         kernel, shape, tiling, problem = stores.kernel, self._shape, self._tiling, self._tiling.problem
-        sums = replace(problem.sum, axes=frozenset((M, N)))
-        value, *terms = (replaced(x, {problem.sum: sums}) for x in tiling.guarded(_roots(problem)))
+        sums = {x: replace(x, axes=frozenset((M, N))) for x in problem.sums}
+        value, *terms = (replaced(x, sums) for x in tiling.guarded(_roots(problem)))
         terms = [
             choose(tiling.inside(N), x, Constant(x.type, identity(reduction.combiner, x.type)))
             for x, reduction in zip(terms, problem.reductions, strict=True)
@@ -84,9 +86,9 @@ class TmaEpilogue:
         if spare[0] > 0:
             fetch_ahead(0, spare[0])
         batch, totals = [], dict[tuple[int, int], Tile]()
-        for done, (view, part) in enumerate(zip(views, multiply().parts(self._extents), strict=True)):
+        for done, (view, *parts) in enumerate(zip(views, *(x.parts(self._extents) for x in multiply()), strict=True)):
             fetch_ahead(done, spare[1] + done * layout.register_count // 2)
-            view.known[sums] = part.broadcast(layout, 2)
+            view.known |= {x: part.broadcast(layout, 2) for x, part in zip(sums.values(), parts, strict=True)}
             batch.append((view.evaluate(value), origins[done]))
             for number, (term, reduction) in enumerate(zip(terms, problem.reductions, strict=True)):
                 key = number, done * self._extents[N] // shape.own(N)

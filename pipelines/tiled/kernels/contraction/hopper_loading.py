@@ -12,6 +12,7 @@ from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARPGROUP
 from ck_mlir.pipelines.tiled.arch.hopper.ring import Ring
 from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMaps
 from ck_mlir.pipelines.tiled.graph.gemm import K
+from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_producers import Producers
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
 from ck_mlir.pipelines.tiled.lang.builder import Cell
@@ -79,11 +80,21 @@ class Loading:
             return
         thread = self._kernel.uniform_thread() - self._shape.threads
         warp = builder.settle(thread // WARP, producers.threads // WARP - 1)
+        own = builder.settle((self._kernel.thread - self._shape.threads) % producers.team)
+        self._look_up_rows(work.origin, own)
         with (
             ring.steps(work.stop - work.first) as (loop, position),
             builder.when(within(ring.stage(position) % producers.teams - warp // (producers.team // WARP), 1)),
         ):
-            self._by_team(position, work.origin, work.first + loop.index, rank, warp)
+            self._by_team(position, work.origin, work.first + loop.index, rank, warp, own)
+
+    def _look_up_rows(self, origin: Point, thread: Index) -> None:
+        """Where a thread's rows are gathered, load their positions once, so that no step waits for them."""
+        for copy in self._producers.by_threads.values():
+            found = (x.alone for load in loads(copy.operand.node) for x in load.offset.lookups)
+            indices = [x for x in found if K not in x.variables]
+            for round_ in range(copy.rounds if indices else 0):
+                self._kernel.look_up(indices, copy.layout.at(thread + round_ * copy.threads).from_origin(origin))
 
     def _by_tma(self, position: Index, origin: Point, step: Index, rank: Index) -> None:
         at, by_tma = {**origin, K: step * self._shape.block[K]}, self._producers.by_tma
@@ -92,9 +103,8 @@ class Loading:
             buffer = self._buffer_at(axis, position)
             self._maps.load(tensor_map, buffer.lds.start + buffer.start, at, barrier, rank)
 
-    def _by_team(self, position: Index, origin: Point, step: Index, rank: Index, warp: Index) -> None:
+    def _by_team(self, position: Index, origin: Point, step: Index, rank: Index, warp: Index, thread: Index) -> None:
         builder, producers, copies = self._builder, self._producers, self._producers.by_threads
-        thread = builder.settle((self._kernel.thread - self._shape.threads) % producers.team)
         buffers = {axis: self._buffer_at(axis, position).as_thread(thread) for axis in copies}
         held = {
             axis: copy.fetch_all(buffers[axis], origin, step)

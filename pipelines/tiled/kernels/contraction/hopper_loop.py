@@ -107,9 +107,9 @@ class HopperLoop(MainLoop):
     def _choose_epilogue(self, schedule: Schedule, target: Target, may_use_tma: bool) -> None:
         shape, problem, warps = self.shape, self._tiling.problem, WARPGROUP // WARP
         widest = _LONGEST_RUN if self._room >= 2 * _LEAST_ROOM else _LONGEST_RUN // 2
-        axis, columns = output_axis(problem), math.gcd(self.mma.n, widest)
+        axis, columns = output_axis(problem), math.gcd(self.mma.n, widest // shape.products)
         extents = (columns, WARP_ROWS) if axis == shape.columns else (WARP_ROWS, columns)
-        self.patch = PatchShape(axis, *extents, problem.accumulator)
+        self.patch = PatchShape(axis, *extents, problem.accumulator, shape.products)
         is_whole = not schedule.stream_k and (schedule.split_k or 1) == 1
         view = stored_matrices(self._tiling, shape) if may_use_tma else None
         self.may_store_by_tma, view = view is not None, view if is_whole else None
@@ -153,7 +153,7 @@ class HopperLoop(MainLoop):
         def own(work: Work) -> Work:
             return replace(work, origin=corner.from_origin(work.origin))
 
-        def multiply(work: Work) -> Tile:
+        def multiply(work: Work) -> list[Tile]:
             if shape.short_sum:
                 return pipeline.consume_in_short_sums(own(work), self._tiling)
             return pipeline.consume(own(work))

@@ -12,7 +12,7 @@ from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, AsyncCopy, TmaCopy,
 from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARPGROUP
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Load
-from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import BlockShape
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import B_NAMES, BlockShape
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
 from ck_mlir.symbolic import variable, within
@@ -40,20 +40,22 @@ class Producers:
         self, tiling: Tiling, target: Target, shape: BlockShape, cluster: Mapping[str, int], may_use_tma: bool
     ) -> None:
         self.shape, self._kinds = shape, dict[str, tuple[type[WgmmaCopy], TileOperand]]()
-        for axis in (M, N):
-            operand = _operand(tiling, shape, axis)
+        for name, product in ((M, tiling), *zip(B_NAMES, tiling.products, strict=False)):
+            operand = _operand(product, shape, M if name == M else N)
             by_tma = may_use_tma and not TmaCopy.obstacle(operand, target)
-            self._kinds[axis] = TmaCopy if by_tma else cast(type[WgmmaCopy], best_copy(target, operand)), operand
+            self._kinds[name] = TmaCopy if by_tma else cast(type[WgmmaCopy], best_copy(target, operand)), operand
         self.threads, self.team = self._count()
         self.copies = self._copies(self.team)
         self.by_threads = {axis: x for axis, x in self.copies.items() if not isinstance(x, TmaCopy)}
+        spare = {axis: axis for axis in tiling.regular_axes if axis in tiling.edges}
         self.by_tma = {
-            axis: copy.tensor_map(sharers=cluster[N if axis == M else M], spare=axis if axis in tiling.edges else None)
-            for axis, copy in self.copies.items()
+            name: copy.tensor_map(sharers=cluster[N if name == M else M], spare=spare.get(copy.operand.axis))
+            for name, copy in self.copies.items()
             if isinstance(copy, TmaCopy)
         }
         operands = [operand for _, operand in self._kinds.values()]
-        self.has_head_start = not self.by_threads and not any(AsyncCopy.obstacle(x, target) for x in operands)
+        may_start = not (self.by_threads or tiling.problem.routing)  # a workgroup of a routed product may have no work
+        self.has_head_start = may_start and not any(AsyncCopy.obstacle(x, target) for x in operands)
         self.holds_tiles = 0 < _in_flight(self.copies) <= _MOST_IN_FLIGHT
 
     def _copies(self, threads: int) -> dict[str, WgmmaCopy]:
@@ -103,7 +105,7 @@ class Producers:
 
     def head_steps(self, stages: int) -> int:
         shape = self.shape
-        multiplying = math.prod(shape.block.values()) / math.prod(shape.mma.shape) * shape.mma.cycles
+        multiplying = shape.products * math.prod(shape.block.values()) / math.prod(shape.mma.shape) * shape.mma.cycles
         steps = round(_HEAD_START / max(multiplying, self.stage_bytes / _BYTES_PER_CYCLE))
         return min(max(steps, 1), stages) * self.has_head_start
 

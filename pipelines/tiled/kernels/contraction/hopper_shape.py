@@ -20,6 +20,7 @@ from ck_mlir.targets import SHORT_SUM, Mma, Target
 _ROWS, _LEAST_COLUMNS = 64, 16  # of a wgmma
 _FULL_RATE = 128  # columns; a narrower one waits for shared memory
 _MOST_REGISTERS = 192  # for a thread's sums
+B_NAMES = (N, "_twin")  # what each product's B is known by, as A is by M
 _REMEDY = "Try block=(128, 128, 128) with waves=(2, 1)."
 
 
@@ -32,6 +33,7 @@ class BlockShape:
     mma: Mma  # its `a` is the type of the operand that has the rows
     rows: str
     short_sum: int | None  # if the wgmmas start over after so many k, and their sums are added to totals in f32
+    products: int = 1  # each has a `block` of accumulators
 
     @property
     def columns(self) -> str:
@@ -44,7 +46,7 @@ class BlockShape:
     @property
     def accumulators(self) -> int:
         """Of one thread."""
-        return self.block[M] * self.block[N] // self.threads
+        return self.products * self.block[M] * self.block[N] // self.threads
 
     @property
     def registers(self) -> int:
@@ -70,10 +72,11 @@ def choose_shape(problem: GemmView, target: Target, schedule: Schedule, mmas: Se
     """The widest instruction that fits. Its columns follow the output's contiguous axis, where that costs nothing."""
     assert schedule.block
     block = dict(zip((M, N, K), schedule.block, strict=True))
+    block[N] //= len(problem.products)
     waves = schedule.waves or ((2, 1) if block[M] % 128 == 0 else (1, 1) if block[M] % _ROWS == 0 else _along_n(block))
     if waves[0] * waves[1] > 2:
         raise ScheduleError(f"on {target}, waves={waves} counts warpgroups, and the limit is 2. {_REMEDY}")
-    if (each := block[M] * block[N] // (waves[0] * waves[1] * WARPGROUP)) > _MOST_REGISTERS:
+    if (each := math.prod(schedule.block[:2]) // (waves[0] * waves[1] * WARPGROUP)) > _MOST_REGISTERS:
         raise ScheduleError(
             f"block={schedule.block} on waves={waves} needs {each} accumulator registers per thread; "
             f"the limit is {_MOST_REGISTERS}. {_REMEDY}"
@@ -112,10 +115,10 @@ def _shapes(
     for rows, columns in ((M, N), (N, M)):
         if block[rows] % (_ROWS * groups[rows]):
             continue
-        is_k_major = contiguous_in(problem, columns == N) == K
+        is_k_major = all(contiguous_in(x, columns == N) == K for x in problem.products)
         for mma in (x for x in deep_enough if block[columns] % (x.n * groups[columns]) == 0):
             ordered = mma if rows == M else mma.transposed
-            shape = BlockShape(block, groups, ordered, rows, _short_sum(problem, mma, block))
+            shape = BlockShape(block, groups, ordered, rows, _short_sum(problem, mma, block), len(problem.products))
             if not (is_k_major or mma.a.size == 1 or mma.n == block[columns] or mma.n % line[mma] == 0):
                 name = "MN"[columns == N]
                 reason = f"{'AB'[columns == N]} is contiguous in {name}, so {sizes} must cut {name} at multiples of 64"

@@ -16,7 +16,7 @@ from ck_mlir.symbolic import Index
 from ck_mlir.targets import Mma, Target
 
 # The last argument gives the accumulators. It may run the K loop itself, so that the epilogue's loads can start first.
-Finish = Callable[[Work, CShuffle, Callable[[], Tile]], None]
+Finish = Callable[[Work, CShuffle, Callable[[], Sequence[Tile]]], None]
 
 
 class MainLoop(ABC):

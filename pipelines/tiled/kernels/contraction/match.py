@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ck_mlir import mlir, symbolic
@@ -24,14 +24,21 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     substituted,
 )
 from ck_mlir.pipelines.tiled.kernels.contraction.nest import Nest
+from ck_mlir.pipelines.tiled.kernels.contraction.routing import by_expert
 from ck_mlir.symbolic import Index
 
 
-def match(graph: Graph) -> list[GemmView] | None:
-    """The graph as GEMMs to run in order. A store that depends on no reduction is one with nothing to multiply."""
+def match(graph: Graph, may_sort: bool = False) -> list[GemmView] | None:
+    """The graph as GEMMs to run in order. A store that depends on no reduction is one with nothing to multiply.
+
+    With `may_sort`, one whose rows choose their B gets a `routing`. It is then for the caller to sort them.
+    """
     if not any(reduction.is_contraction for reduction in graph.reductions):
         return None
-    contractions = {x: _Contraction(x) for x in graph.reductions if not reduces(x.term)}
+    contractions = {x: _Contraction(x, may_sort) for x in graph.reductions if not reduces(x.term)}
+    for first, second in dict.fromkeys(filter(None, (_twins(reduces(x.value)) for x in graph.stores))):
+        if first in contractions and second in contractions and contractions[first] is not contractions[second]:
+            contractions[second] = contractions[first].with_twin(second)
     nests: list[Nest] = []
     for store in graph.stores:
         uses = reduces(store.value)
@@ -47,6 +54,17 @@ def match(graph: Graph) -> list[GemmView] | None:
     if graph.signature.grouped and (len(views) != 1 or views[0].reductions):
         raise Unsupported("a grouped function must have one contraction and no row reduction")
     return views
+
+
+def _twins(uses: Sequence[Reduce]) -> tuple[Reduction, Reduction] | None:
+    """Two products of one A that are used at the same place, and whose Bs run over the same loops."""
+    if len(uses) != 2 or not all(use.reduction.is_contraction for use in uses):
+        return None
+    kinds = [
+        (use.at, use.mask, x.kept, x.over, x.factors[0], x.factors[1].type, x.factors[1].variables & x.kept.keys())
+        for use, x in ((use, use.reduction) for use in uses)
+    ]
+    return (uses[0].reduction, uses[1].reduction) if kinds[0] == kinds[1] else None
 
 
 def _in_order(graph: Graph, nests: list[Nest]) -> list[Nest]:
@@ -65,21 +83,41 @@ def _in_order(graph: Graph, nests: list[Nest]) -> list[Nest]:
 class _Contraction:
     """Moves stores and row reductions to the loops of one sum of products, where a thread holds each sum once."""
 
-    def __init__(self, reduction: Reduction) -> None:
+    def __init__(self, reduction: Reduction, may_sort: bool) -> None:
         if not reduction.is_contraction:
             raise Unsupported("beside a contraction there is a reduction that is not of its result")
         self._reduction = reduction
-        self.nest = Nest.multiplying(reduction.kept, reduction.over, *matrix_operands(reduction))
-        self._sum = _started(reduction, self.nest.sum)
+        self._may_sort = may_sort and 0 not in (*reduction.kept.values(), *reduction.over.values())
+        b, key = self._weight(reduction)
+        self.nest = Nest.multiplying(reduction.kept, reduction.over, reduction.factors[0], b)
+        self.nest.key = key
+        self._sums = {reduction: _started(reduction, self.nest.sum)}
         # For each row reduction, its result, and its kept loops as functions of the contraction's.
         self._rows: dict[Reduction, tuple[Node, dict[str, Index]]] = {}
 
+    def _weight(self, reduction: Reduction) -> tuple[Node, Index | None]:
+        a, b = matrix_operands(reduction)
+        return (self._may_sort and by_expert(b, a, reduction.kept)) or (b, None)
+
+    def with_twin(self, other: Reduction) -> _Contraction:
+        b, key = self._weight(other)
+        if self.nest.twin or key != self.nest.key:
+            raise Unsupported("results mix more than two contractions, or two whose rows are routed differently")
+        self.nest.twin = b, replace(self.nest.sum, name="second sum")
+        self._sums[other] = _started(other, self.nest.twin[1])
+        return self
+
+    def _sums_in(self, value: Node) -> dict[Reduce, Node]:
+        return {use: self._sums[use.reduction] for use in reduces(value)}
+
     def add(self, store: Store) -> None:
         uses = reduces(store.value)
-        if uses[0].reduction is self._reduction:
+        if uses[0].reduction in self._sums:
             values = self._place(store.value, store.loops)
-            self.nest.stores.append(_moved(store, self._reduction.kept, values, {uses[0]: self._sum}))
+            self.nest.stores.append(_moved(store, self._reduction.kept, values, self._sums_in(store.value)))
             return
+        if self.nest.twin:
+            raise Unsupported("a row reduction takes one of two products that a result mixes")
         for use in uses:
             if use.reduction not in self._rows:
                 self._rows[use.reduction] = self._reduce_rows(use.reduction)
@@ -94,9 +132,9 @@ class _Contraction:
     def _place(self, value: Node, loops: Loops) -> dict[str, Index]:
         """The loops of an expression that uses each sum once, as functions of the contraction's."""
         uses = reduces(value)
-        if {use.reduction for use in uses} != {self._reduction}:
+        if not {use.reduction for use in uses} <= self._sums.keys():
             raise Unsupported("a result mixes two contractions, or a contraction and its row reduction")
-        if len(uses) > 1:
+        if len(uses) > 1 and not _twins(uses):
             raise Unsupported("a result uses a contraction's sums at two positions")
         return _once_each(uses[0], loops)
 
@@ -112,7 +150,7 @@ class _Contraction:
         if kept & over & self._reduction.kept.keys():
             raise Unsupported("a reduction of the contraction's result takes parts of its rows")
         result = Supplied(reduction.term.type, f"row {len(self._rows)}")
-        term = _with_sums(reduction.term, values, dict.fromkeys(reduces(reduction.term), self._sum))
+        term = _with_sums(reduction.term, values, self._sums_in(reduction.term))
         self.nest.reduce(RowReduction(reduction.combiner, term, result), over & self._reduction.kept.keys())
         return substituted(_started(reduction, result), values), {name: values[name] for name in reduction.kept}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ck_mlir import mlir, symbolic
 from ck_mlir.dtypes import accumulator_for
 from ck_mlir.pipelines.tiled.graph.function import Store, Unsupported
-from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N, RowReduction
+from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N, Routing, RowReduction
 from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter, nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import Loops, Node, Supplied, loads, substituted
 from ck_mlir.symbolic import Index
@@ -27,6 +27,8 @@ class Nest:
     sum: Supplied
     stores: list[Store] = field(default_factory=list)
     row_stores: list[Store] = field(default_factory=list)
+    twin: tuple[Node, Supplied] | None = None  # a second B, and its product's sum
+    key: Index | None = None  # what `EXPERT` stands for in the Bs
     _reductions: list[RowReduction] = field(default_factory=list)
 
     @staticmethod
@@ -65,13 +67,21 @@ class Nest:
                 raise OverflowError(f"the GEMM's {axis[1:].upper()} is {extents[axis]}")
             values |= zip(loops, symbolic.delinearize(counter(axis, extents[axis]), sizes), strict=True)
         tile, rows = ({axis: extents[axis] for axis in axes} for axes in ((BATCH, M, N), (BATCH, M)))
+        operands = self.operands and (substituted(self.operands[0], values), substituted(self.operands[1], values))
+        twin = (
+            self.twin
+            and operands
+            and GemmView(extents, (operands[0], substituted(self.twin[0], values)), self.twin[1], ())
+        )
         return GemmView(
             extents,
-            self.operands and (substituted(self.operands[0], values), substituted(self.operands[1], values)),
+            operands,
             self.sum,
             tuple(store.over(tile, values) for store in self.stores),
             tuple(replace(x, value=substituted(x.value, values)) for x in self._reductions),
             tuple(store.over(rows, values) for store in self.row_stores),
+            twin=twin,
+            routing=None if self.key is None else Routing(self.key.high + 1, self.key.substitute(values)),
         )
 
     def _slowest_first(self, axis: str) -> list[str]:

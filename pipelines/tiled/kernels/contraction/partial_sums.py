@@ -33,22 +33,25 @@ class Slot:
         self.axis, self._dtype = output_axis(tiling.problem), tiling.problem.accumulator
         self.count = min(WIDEST // self._dtype.size, most)
 
-    def _place(self, at: Point) -> tuple[Index, Mask]:
+    def _place(self, at: Point, product: int) -> tuple[Index, Mask]:
         block, across = self._tiling.block, M if self.axis == N else N
         within_tile = (at[across] - self._origin[across]) * block[self.axis] + at[self.axis] - self._origin[self.axis]
-        return self._slot * block[M] * block[N] + within_tile, self._tiling.inside(M, N).substitute(at)
+        tile = self._slot * len(self._tiling.problem.products) + product
+        return tile * block[M] * block[N] + within_tile, self._tiling.inside(M, N).substitute(at)
 
     def fetch(self, at: Point) -> list[Value]:
         return []
 
-    def finish(self, at: Point, sums: Value, fetched: Sequence[Value]) -> None:
-        self._memory.store(PARTIAL_SUMS, *self._place(at), sums)
+    def finish(self, at: Point, sums: Sequence[Value], fetched: Sequence[Value]) -> None:
+        for product, run in enumerate(sums):
+            self._memory.store(PARTIAL_SUMS, *self._place(at, product), run)
 
-    def read(self, at: Point, count: int) -> Value:
+    def read(self, at: Point, count: int, product: int) -> Value:
         """Beyond the problem's edge the values mean nothing."""
         piece = vectors.of(self.count, mlir.element(self._dtype))
         words = [
-            self._memory.load(PARTIAL_SUMS, *self._place(x), self.count) for x in runs(at, self.axis, count, self.count)
+            self._memory.load(PARTIAL_SUMS, *self._place(x, product), self.count)
+            for x in runs(at, self.axis, count, self.count)
         ]
         return vectors.join([vectors.bitcast(word, piece) for word in words])
 
@@ -75,12 +78,12 @@ def finish_tiles(launcher: Launcher, symbol: str, tiling: Tiling, run: int, part
 
 def _add_up(
     kernel: KernelBuilder, tiling: Tiling, origin: Point, at: Point, count: int, shares: Shares | None
-) -> Value:
-    zeros = mlir.constant(0, vectors.of(count, tiling.problem.sum.type))
+) -> list[Value]:
+    zeros = [mlir.constant(0, vectors.of(count, x.type)) for x in tiling.problem.sums]
     if shares is None:
         return zeros
     add = arith.addf if tiling.problem.accumulator.is_float else arith.addi
-    with kernel.builder.loop(0, shares.count, carry=[zeros], unroll=8) as loop:
-        part = Slot(kernel, tiling, origin, shares.slot(loop.index), count).read(at, count)
-        loop.values = [add(loop.values[0], part)]
-    return loop.values[0]
+    with kernel.builder.loop(0, shares.count, carry=zeros, unroll=8) as loop:
+        slot = Slot(kernel, tiling, origin, shares.slot(loop.index), count)
+        loop.values = [add(total, slot.read(at, count, product)) for product, total in enumerate(loop.values)]
+    return loop.values

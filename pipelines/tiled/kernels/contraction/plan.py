@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,20 +16,40 @@ from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction import choice, factors, row_totals
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Epilogue
-from ck_mlir.pipelines.tiled.kernels.contraction.match import match
+from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.kernels.contraction.partial_sums import PARTIAL_SUMS, Slot, finish_tiles
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
+from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedPartition, RoutedTiling, list_tiles
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle
+from ck_mlir.pipelines.tiled.kernels.contraction.stages import match_stages
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
-from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, rank
+from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, fitting, rank
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
-from ck_mlir.symbolic import Index, maximum
+from ck_mlir.symbolic import Index, ceil_div, maximum, minimum
 from ck_mlir.targets import Target
 
 _FILL_BLOCK, _FILL_RUN = (32, 64, 1), 64  # for a problem with nothing to multiply
+
+
+def _tiling(problem: GemmView, schedule: Schedule, grouped: bool) -> Tiling:
+    """A block's N counts the columns of all products."""
+    (rows, columns, depth), products = choice.tile_of(schedule), len(problem.products)
+    if problem.twin and schedule.block and schedule.block[1] % 32:
+        raise ScheduleError(f"block={schedule.block} has half its N in each of two products. Make N a multiple of 32.")
+    block = rows, columns // products, depth
+    return RoutedTiling(problem, block) if problem.routing else Tiling(problem, block, grouped)
+
+
+def _cost(problem: GemmView, loop: MainLoop, request: Request) -> Cost:
+    """As of a single product that takes as long. Experts are taken to be somewhat unevenly busy."""
+    extents = {**problem.extents, N: problem.extents[N] * len(problem.products)}
+    if problem.routing:
+        busy = maximum(minimum(extents[M], problem.routing.experts), 1)
+        extents |= {BATCH: busy, M: ceil_div(extents[M] * 17, busy * 16)}
+    return choice.cost_of(replace(problem, extents=extents), loop, request.target, request.sizes)
 
 
 class _Launches:
@@ -37,19 +57,24 @@ class _Launches:
 
     def __init__(self, problem: GemmView, target: Target, schedule: Schedule, grouped: bool) -> None:
         self.problem, self.run = problem, _FILL_RUN
-        self.tiling = Tiling(problem, choice.tile_of(schedule) if problem.multiplies else _FILL_BLOCK, grouped)
+        self.tiling = (
+            _tiling(problem, schedule, grouped) if problem.multiplies else Tiling(problem, _FILL_BLOCK, grouped)
+        )
         self.counters = [*problem.extents.values(), self.tiling.tiles]
         self.workspaces: dict[str, Workspace] = {}
         if problem.multiplies:
             self.loop = choice.make_loop(self.tiling, target, schedule)
             resident = choice.clusters_at_once(self.loop, target) if self.loop.is_persistent else None
             self.partition, self.run = choose_partition(self.tiling, schedule, resident), self.loop.run
+            if isinstance(self.tiling, RoutedTiling):
+                self.partition = RoutedPartition(self.tiling, resident)
+                self.workspaces |= self.tiling.workspaces
             self.grid = self.partition.grid * self.loop.cluster_size
             self.workspaces |= self.loop.workspaces(self.grid)
             if schedule.stream_k:
                 self.counters.append((self.partition.shared_tiles + 1) * self.tiling.steps)
             if self.partition.slots != 0:
-                area = self.tiling.block[M] * self.tiling.block[N]
+                area = self.tiling.block[M] * self.tiling.block[N] * len(problem.products)
                 self._need(PARTIAL_SUMS, problem.sum.type, self.partition.slots * area)
         partial_rows = problem.extents[BATCH] * problem.extents[M] * row_totals.runs_per_row(problem, self.run)
         for number, reduction in enumerate(problem.reductions):
@@ -73,13 +98,15 @@ class _Launches:
         if self.problem.row_stores and self.problem.extents[BATCH] * self.problem.extents[M] != 0:
             row_totals.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
 
-    def _finish(self, kernel: KernelBuilder, work: Work, shuffle: CShuffle, multiply: Callable[[], Tile]) -> None:
+    def _finish(
+        self, kernel: KernelBuilder, work: Work, shuffle: CShuffle, multiply: Callable[[], Sequence[Tile]]
+    ) -> None:
         most = shuffle.patch.per_lane(kernel.target.wave_size)
 
-        def whole(multiply: Callable[[], Tile]) -> None:
+        def whole(multiply: Callable[[], Sequence[Tile]]) -> None:
             shuffle.drain(work.origin, multiply, Epilogue(kernel, self.tiling, self.run, most))
 
-        def partial(multiply: Callable[[], Tile]) -> None:
+        def partial(multiply: Callable[[], Sequence[Tile]]) -> None:
             assert work.slot is not None
             shuffle.drain(work.origin, multiply, Slot(kernel, self.tiling, work.origin, work.slot, most))
 
@@ -104,9 +131,10 @@ class ContractionPlan(Plan):
         schedule: Schedule,
         costs: Sequence[Cost],
         is_cramped: bool,
+        staged: Mapping[str, Workspace],
     ) -> None:
         self._problems, self._request, self._model = problems, request, model_of(request.target)
-        self.schedule = replace(schedule, pipeline="tiled")
+        self.schedule, self._staged = replace(schedule, pipeline="tiled"), staged
         self.demands = [cost.demand(schedule) for cost in costs]
         self.cost = is_cramped, float(sum(map(self._model.cycles, self.demands)))
 
@@ -121,7 +149,7 @@ class ContractionPlan(Plan):
     def demands_for(self, request: Request) -> list[Any]:
         """At other typical sizes."""
         busy = (x for x in self._launches if x.problem.multiplies)
-        return [choice.cost_of(x.problem, x.loop, request.target, request.sizes).demand(self.schedule) for x in busy]
+        return [_cost(x.problem, x.loop, request).demand(self.schedule) for x in busy]
 
     def cost_for(self, request: Request) -> tuple[float, ...] | None:
         demands = self.demands_for(request)
@@ -134,7 +162,7 @@ class ContractionPlan(Plan):
 
     @property
     def workspaces(self) -> dict[str, Workspace]:
-        shared: dict[str, Workspace] = {}
+        shared = dict(self._staged)
         for name, own in (item for launches in self._launches for item in launches.workspaces.items()):
             earlier = shared.get(name, own)
             if earlier.dtype.size != own.dtype.size:
@@ -156,14 +184,28 @@ class ContractionPlan(Plan):
         return [(problem.extents[axis], size) for problem in self._problems for axis, size in block.items()]
 
     def emit(self, launcher: Launcher, name: str) -> None:
+        if routed := [x.tiling for x in self._launches if isinstance(x.tiling, RoutedTiling)]:
+            list_tiles(launcher, f"{name}_route", routed[0])
         for number, launches in enumerate(self._launches):
             launches.emit(launcher, name if len(self._launches) == 1 else f"{name}_{number}")
 
 
+def _loops(tilings: Sequence[Tiling], target: Target, candidate: Schedule) -> list[MainLoop]:
+    """Under one schedule, whose open fields are filled in for the first problem that the others can follow."""
+    own = [choice.make_loop(tiling, target, candidate) for tiling in tilings]
+    if len(schedules := dict.fromkeys(loop.schedule for loop in own)) == 1:
+        return own
+    return fitting(schedules, lambda schedule: [[choice.make_loop(x, target, schedule) for x in tilings]])[0]
+
+
 def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
-    if (problems := match(graph)) is None:
+    if (matched := match_stages(graph)) is None:
         return []
-    given, target, grouped = request.schedule, request.target, request.signature.grouped
+    (problems, staged), given, target, grouped = matched, request.schedule, request.target, request.signature.grouped
+    if staged or any(problem.routing for problem in problems):
+        if given.stream_k or (given.split_k or 1) > 1:
+            raise ScheduleError("products with experts do not share a tile's K. Leave split_k and stream_k out.")
+        given = replace(given, split_k=1)
     problems = [factors.for_target(problem, target, given.mma) for problem in problems]
     if given.stream_k and grouped:
         raise ScheduleError("stream_k needs one K for all tiles, and each group has its own. Use split_k.")
@@ -172,11 +214,10 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
         raise Unsupported("no result depends on a contraction")
 
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
-        tile = choice.tile_of(candidate)
-        loops = [choice.make_loop(Tiling(problem, tile, grouped), target, candidate) for problem in busy]
-        costs = [choice.cost_of(x, loop, target, request.sizes) for x, loop in zip(busy, loops, strict=True)]
+        loops = _loops([_tiling(problem, candidate, grouped) for problem in busy], target, candidate)
+        costs = [_cost(problem, loop, request) for problem, loop in zip(busy, loops, strict=True)]
         is_cramped = any(loop.is_cramped for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
-            yield ContractionPlan(problems, request, schedule, costs, is_cramped)
+            yield ContractionPlan(problems, request, schedule, costs, is_cramped, staged)
 
     return rank(choice.candidates(given, target, busy[0]), plans_for)

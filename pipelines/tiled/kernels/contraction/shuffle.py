@@ -32,6 +32,7 @@ class PatchShape:
     run: int  # the extent along it
     lines: int  # the extent across it
     dtype: DType
+    products: int = 1  # LDS holds a patch of each at once
 
     @property
     def across(self) -> str:
@@ -43,7 +44,7 @@ class PatchShape:
 
     @property
     def bytes(self) -> int:
-        return self.run * self.lines * self.dtype.size
+        return self.run * self.lines * self.dtype.size * self.products
 
     def per_lane(self, wave_size: int) -> int:
         return min(self.run * self.lines // wave_size, self.run)
@@ -91,10 +92,11 @@ class CShuffle:
         self._written, patches = layout.split(patch.extents)
         self._corners = [patches.at(self._thread, number).shifted(corner) for number in range(patches.register_count)]
 
-    def drain(self, origin: Point, multiply: Callable[[], Tile], sink: Sink) -> None:
-        """`multiply` gives the accumulators. It is called once the sink's first loads are on their way."""
+    def drain(self, origin: Point, multiply: Callable[[], Sequence[Tile]], sink: Sink) -> None:
+        """`multiply` gives each product's accumulators. It is called once the sink's first loads are on their way."""
         kernel, layout = self._kernel, Layout.in_memory_order(self.patch.extents, sink.count)
-        passes, shared = layout.thread_count // self._lanes, self._in_lds(layout)
+        passes, first, products = layout.thread_count // self._lanes, self._in_lds(layout), self.patch.products
+        shared = [first.moved(i * self.patch.bytes // products) for i in range(products)]
 
         def thread(number: Index | int) -> Index:
             return self._thread % self._lanes + number * self._lanes
@@ -102,8 +104,8 @@ class CShuffle:
         def point(corner: Place, number: Index | int) -> Point:
             return layout.at(thread(number)).shifted(corner).from_origin(origin)
 
-        def read(number: Index | int) -> Value:
-            return shared.as_thread(thread(number)).read(layout, sink.count).runs[0]
+        def read(number: Index | int) -> list[Value]:
+            return [x.as_thread(thread(number)).read(layout, sink.count).runs[0] for x in shared]
 
         fetched: list[list[list[Value]]] = []
 
@@ -112,10 +114,12 @@ class CShuffle:
                 fetched.append([sink.fetch(point(self._corners[len(fetched)], number)) for number in range(passes)])
 
         fetch_ahead(0)
-        for done, (corner, part) in enumerate(zip(self._corners, multiply().parts(self.patch.extents), strict=True)):
+        patches = [tile.parts(self.patch.extents) for tile in multiply()]
+        for done, corner in enumerate(self._corners):
             fetch_ahead(done)
             kernel.wave_barrier()
-            shared.write(part)
+            for place, parts in zip(shared, patches, strict=True):
+                place.write(parts[done])
             kernel.wave_barrier()
             if passes <= _MOST_UNROLLED:
                 for number in range(passes):
