@@ -21,5 +21,5 @@ class Parts(NamedTuple):
 
     @property
     def may_read_outputs(self) -> bool:
-        """An op writes every element of an output. Hand-written linalg may read some, or leave them as they were."""
-        return self.title == FROM_TEXT
+        """Hand-written linalg may read some elements, or leave them as they were. So may groups that end early."""
+        return self.title.startswith((FROM_TEXT, "RaggedGemm("))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterator
 
@@ -52,12 +51,7 @@ class RaggedOracle(ProductOracle):
                 sums = _sums(lambda a, b: a @ b[0], factor_of(op._a, a, (m, _ALL), run), weight, op._accumulator, run)
                 yield from self._results([sums], extras, (m, n), run)
         rest = slice(int(ends[-1]), rows), _ALL
-        yield Piece(0, rest, Interval(np.nan, 0), None if old is None else functools.partial(_is_kept, old[rest]))
-
-
-def _is_kept(old: np.ndarray, result: np.ndarray) -> np.ndarray:
-    """Or still has the check's poison, which in a float is NaN."""
-    return np.asarray((result == old) | (result != result) | (result.dtype.kind == "i"))
+        yield Piece(0, rest, Interval(np.nan, 0) if old is None else Interval.exactly(old[rest]))
 
 
 def _in_one_group(inputs: Inputs, random: np.random.Generator) -> Inputs:
