@@ -16,9 +16,11 @@ from ck_mlir.api.eager import (
     conv,
     conv_backward_data,
     conv_backward_weight,
+    gated_gemm,
     gemm,
     gemm_reduce,
     grouped_gemm,
+    moe,
     permute,
 )
 from ck_mlir.api.formulas import (
@@ -31,6 +33,7 @@ from ck_mlir.api.formulas import (
     layer_norm_backward,
     pool,
     pool_backward,
+    quantize,
     reduce,
     reduce_backward,
     rms_norm,
@@ -70,6 +73,8 @@ from ck_mlir.launch.recording import record
 from ck_mlir.ops.attention import Attention, AttentionBackward
 from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
+from ck_mlir.ops.experts import Moe, RaggedGemm
+from ck_mlir.ops.gated_gemm import GatedGemm
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm, RowReduction
 from ck_mlir.ops.group_norm import GroupNorm, GroupNormBackward
 from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
@@ -77,6 +82,7 @@ from ck_mlir.ops.operands import elementwise
 from ck_mlir.ops.paged_attention import PagedAttention
 from ck_mlir.ops.permute import Permute
 from ck_mlir.ops.pool import Pool, PoolBackward
+from ck_mlir.ops.quantize import Quantize
 from ck_mlir.ops.quantized import packed, scaled
 from ck_mlir.ops.reduce import Reduce, ReduceBackward
 from ck_mlir.ops.rms_norm import RmsNorm, RmsNormBackward
@@ -100,6 +106,7 @@ __all__ = [
     "DeviceError",
     "EmulatorFault",
     "Error",
+    "GatedGemm",
     "Gemm",
     "GemmReduce",
     "GroupNorm",
@@ -108,11 +115,14 @@ __all__ = [
     "Kernel",
     "LayerNorm",
     "LayerNormBackward",
+    "Moe",
     "OperandError",
     "PagedAttention",
     "Permute",
     "Pool",
     "PoolBackward",
+    "Quantize",
+    "RaggedGemm",
     "Reduce",
     "ReduceBackward",
     "RmsNorm",
@@ -142,6 +152,7 @@ __all__ = [
     "exp",
     "fast_gelu",
     "fuse",
+    "gated_gemm",
     "gelu",
     "gemm",
     "gemm_reduce",
@@ -154,11 +165,13 @@ __all__ = [
     "log",
     "maximum",
     "minimum",
+    "moe",
     "packed",
     "paged_attention",
     "permute",
     "pool",
     "pool_backward",
+    "quantize",
     "record",
     "reduce",
     "reduce_backward",

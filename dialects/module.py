@@ -5,12 +5,14 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from ck_mlir import mlir
-from ck_mlir.dialects import attention, conv, formula, gemm, permute
+from ck_mlir.dialects import attention, conv, experts, formula, gemm, permute
 from ck_mlir.dialects.body import Body
 from ck_mlir.ops.attention import Attention, AttentionBackward
 from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
+from ck_mlir.ops.experts import Moe, RaggedGemm
 from ck_mlir.ops.formula import Formula
+from ck_mlir.ops.gated_gemm import GatedGemm
 from ck_mlir.ops.gemm import Contraction, Gemm, GemmReduce, GroupedGemm
 from ck_mlir.ops.paged_attention import PagedAttention
 from ck_mlir.ops.permute import Permute
@@ -21,6 +23,9 @@ _BUILDERS = {
     Contraction: ("contraction", gemm.contraction),
     GroupedGemm: ("grouped_gemm", gemm.contraction),
     GemmReduce: ("gemm_reduce", gemm.gemm_reduce),
+    GatedGemm: ("gated_gemm", gemm.contraction),
+    RaggedGemm: ("ragged_gemm", experts.ragged_gemm),
+    Moe: ("moe", experts.moe),
     Conv: ("conv", conv.forward),
     ConvBackwardData: ("conv_backward_data", conv.backward_data),
     ConvBackwardWeight: ("conv_backward_weight", conv.backward_weight),

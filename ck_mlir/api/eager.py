@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ck_mlir.api.specialization import Scheduled, run
+from ck_mlir.arguments import as_flag, refuse
 from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight, Padding, PerAxis
+from ck_mlir.ops.experts import Moe, RaggedGemm
+from ck_mlir.ops.gated_gemm import GatedGemm, swiglu
 from ck_mlir.ops.gemm import (
     MEAN_AND_MEAN_SQUARE,
     Contraction,
@@ -57,22 +60,73 @@ def gemm_reduce(
     return results if reductions else (results,)
 
 
-def grouped_gemm(
-    a: Sequence[Any],
-    b: Sequence[Any],
+def gated_gemm(
+    x: Any,
+    w_gate: Any,
+    w_up: Any,
     *extras: Any,
+    epilogue: Epilogue = swiglu,
+    out: Any = None,
+    out_dtype: Any = None,
+    device: str = "auto",
+    schedule: Scheduled = None,
+) -> Any:
+    """`epilogue(x @ w_gate, x @ w_up, *extras)` in one kernel. By default that is `silu(gate) * up`."""
+    options = {"epilogue": epilogue, "out_dtype": out_dtype}
+    return run(GatedGemm.like, (x, w_gate, w_up, *extras), options, out, device, schedule)
+
+
+def grouped_gemm(
+    a: Any,
+    b: Any,
+    *extras: Any,
+    offsets: Any = None,
     epilogue: Epilogue = None,
-    out: Sequence[Any] | None = None,
+    out: Any = None,
     out_dtype: Any = None,
     accumulate: bool = False,
     device: str = "auto",
     schedule: Scheduled = None,
-) -> list[Any]:
-    """One `gemm` per group, in one launch. Each tensor operand is a list; scalars are shared."""
+) -> Any:
+    """One `gemm` per group. Each tensor operand is a list, and so is the result; scalars are shared.
+
+    With `offsets`, the groups are runs of the rows of one [T, K] matrix, `b` is [E, K, N], and the result is [T, N].
+    The offsets are each group's end, in int32, and stay on the device. Rows after the last end are not written.
+    """
+    options = {"epilogue": epilogue, "out_dtype": out_dtype}
+    if offsets is not None:
+        if as_flag(accumulate, "accumulate"):
+            refuse(accumulate, "accumulate", "left out with offsets=")
+        return run(_ragged_like, (a, b, *extras, offsets), options, out, device, schedule)
     if not split_groups([a, b, *extras, out]):
         return []
-    options = {"epilogue": epilogue, "out_dtype": out_dtype, "accumulate": accumulate}
-    return run(GroupedGemm.like, (a, b, *extras), options, out, device, schedule)
+    return run(GroupedGemm.like, (a, b, *extras), {**options, "accumulate": accumulate}, out, device, schedule)
+
+
+def _ragged_like(*arguments: Any, **options: Any) -> RaggedGemm:
+    return RaggedGemm.like(*arguments[:-1], offsets=arguments[-1], **options)
+
+
+def moe(
+    x: Any,
+    w1: Any,
+    w2: Any,
+    topk_weights: Any,
+    topk_ids: Any,
+    *,
+    activation: Epilogue = swiglu,
+    out: Any = None,
+    out_dtype: Any = None,
+    device: str = "auto",
+    schedule: Scheduled = None,
+) -> Any:
+    """For each token of x [T, H], the weighted sum of `w2[e] @ activation(gate[e] @ x, up[e] @ x)` over its experts.
+
+    `w1` is [E, 2 I, H] with the gate's rows first, and `w2` is [E, H, I]. Both may be quantised. The weights and the
+    int32 ids are [T, top_k]. On a GPU an id that names no expert adds nothing.
+    """
+    options = {"activation": activation, "out_dtype": out_dtype}
+    return run(Moe.like, (x, w1, w2, topk_weights, topk_ids), options, out, device, schedule)
 
 
 def contract(

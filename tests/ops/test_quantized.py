@@ -18,6 +18,7 @@ from quantized_support import (
 )
 
 import ck_mlir as ck
+from ck_mlir.inspect.main_loop_mix import main_loop, mix
 from support import FNUZ, OCP, bf16, f16, f32, i8, is_hopper, shaped, target_of
 
 E4M3, E5M2 = OCP
@@ -127,6 +128,17 @@ def test_every_ocp_code_on_a_chip_that_multiplies_fnuz():
     assert "v_mfma_f32_16x16x32_fp8_fp8" in kernel.asm and "float8_e4m3fnuz" in kernel.note
     result = kernel(a, np.ones((32, 16), E4M3), device="emulator:gfx942")
     np.testing.assert_array_equal(result[:, 0], codes.astype(f32))
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "mma", "most"),
+    [("fp8_blocks", "gfx942", "16x16x32", 7), ("mxfp8_mxfp4", "gfx950", "16x16x128", 9)],
+)
+def test_instructions_for_each_mfma(name, chip, mma, most):
+    (a, _), (b, _) = operands(np.random.default_rng(0), *FORMATS[name], 256, 128, 1024)
+    kernel = ck.compile(ck.Gemm.like(a, b), chip, f"block=256x128x128,waves=4x2,mma={mma},split_k=1")
+    loop = main_loop(kernel.hsaco, "gemm")
+    assert f"{mma}_f" in kernel.asm and len(loop) <= most * mix(loop)["MFMA"] and not kernel.resources.scratch_bytes
 
 
 def test_every_small_float_is_widened_exactly(device):
