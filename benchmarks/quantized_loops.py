@@ -51,7 +51,7 @@ def int4(a, b, sb, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
 def mxfp4(a, sa, b, sb, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
     rows, columns = tl.program_id(0) * M + tl.arange(0, M)[:, None], tl.program_id(1) * N + tl.arange(0, N)
     sums, pairs, blocks = tl.zeros((M, N), tl.float32), tl.arange(0, K // 2), tl.arange(0, K // 32)[None, :]
-    for k in range(0, SIZE // K):
+    for k in range(SIZE // K):
         left = tl.load(a + rows * (SIZE // 2) + k * (K // 2) + pairs[None, :])
         right = tl.load(b + columns[None, :] * (SIZE // 2) + k * (K // 2) + pairs[:, None])
         of_a = tl.load(sa + rows * (SIZE // 32) + k * (K // 32) + blocks)

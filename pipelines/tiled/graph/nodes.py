@@ -138,6 +138,12 @@ class Reduction:
     factors: tuple[Node, ...] = ()
 
     @property
+    def follows_a_gate(self) -> bool:
+        """Whether its factors mix two products and no other reduction, as in an MLP."""
+        uses = reduces(*self.factors)
+        return len(uses) == 2 and all(use.reduction.is_contraction for use in uses)
+
+    @property
     def is_contraction(self) -> bool:
         return bool(self.factors)
 

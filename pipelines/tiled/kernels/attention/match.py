@@ -39,8 +39,8 @@ class Attention:
 
 
 def match(graph: Graph) -> Attention | None:
-    """None unless a product's result, rounded to 16 bits, is a factor of another. No other family takes that."""
-    if not any(map(_is_weighted_sum, graph.reductions)):
+    """None unless a product's result, rounded to 16 bits, is a factor of another, with no gate between."""
+    if not any(map(_is_weighted_sum, graph.reductions)) or any(x.follows_a_gate for x in graph.reductions):
         return None
     is_plain = not graph.signature.grouped and len(graph.stores) == len(graph.signature.outputs)
     _require(is_plain and not any(x.atomic for x in graph.stores), "it has groups, or a result is written in parts")

@@ -16,7 +16,6 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     Loops,
     Node,
     Reduce,
-    Reduction,
     loads,
     reduces,
     replaced,
@@ -34,7 +33,7 @@ _MOST_TERMS = 64  # of a sum that is spelled out
 
 def match_stages(graph: Graph) -> tuple[list[GemmView], dict[str, Workspace]] | None:
     """The problems in order, and the workspaces between them. None if the graph has no contraction."""
-    if graph.signature.grouped or not any(map(_is_fed_by_a_gate, graph.reductions)):
+    if graph.signature.grouped or not any(x.follows_a_gate for x in graph.reductions):
         is_simple = not graph.signature.grouped and len(graph.stores) == 1 and len(graph.reductions) <= 2
         problems = match(graph, may_sort=is_simple and all(x.is_contraction for x in graph.reductions))
         return None if problems is None else ([_routed(x, ()) if is_simple else x for x in problems], {})
@@ -51,11 +50,6 @@ def match_stages(graph: Graph) -> tuple[list[GemmView], dict[str, Workspace]] | 
 
 def _routed(problem: GemmView, sorted_ones: Collection[str]) -> GemmView:
     return routing.in_sorted_order(problem, sorted_ones) if problem.routing else routing.in_runs(problem) or problem
-
-
-def _is_fed_by_a_gate(reduction: Reduction) -> bool:
-    uses = reduces(*reduction.factors)
-    return len(uses) == 2 and all(use.reduction.is_contraction for use in uses)
 
 
 def _stays_in_its_rows(workspace: str, problems: Sequence[GemmView]) -> bool:
