@@ -25,6 +25,7 @@ from conv_cases import conv_cases
 from gemm_cases import gemm_cases
 from gpu_cases import cases
 from problem import Case, Problem
+from quantized_cases import quantized_cases
 from rich.console import Console
 from rich.table import Table
 from row_cases import row_cases
@@ -154,7 +155,8 @@ def plot(groups: dict[str, list[float]], path: Path) -> None:
 
 
 def all_cases(seed: int) -> list[Case]:
-    return [*cases(), *gemm_cases(seed), *conv_cases(seed), *row_cases(seed), *attention_cases(seed)]
+    drawn = (gemm_cases, conv_cases, row_cases, attention_cases)
+    return [*cases(), *(case for draw in drawn for case in draw(seed)), *quantized_cases()]
 
 
 def main() -> int:

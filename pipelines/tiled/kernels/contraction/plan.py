@@ -44,11 +44,16 @@ def _tiling(problem: GemmView, schedule: Schedule, grouped: bool) -> Tiling:
 
 
 def _cost(problem: GemmView, loop: MainLoop, request: Request) -> Cost:
-    """As of a single product that takes as long. Experts are taken to be somewhat unevenly busy."""
+    """As of a single product that takes as long.
+
+    Experts are unevenly busy, so each wastes half a tile on average. K makes up for what equal ones would waste.
+    """
     extents = {**problem.extents, N: problem.extents[N] * len(problem.products)}
     if problem.routing:
         busy = maximum(minimum(extents[M], problem.routing.experts), 1)
-        extents |= {BATCH: busy, M: ceil_div(extents[M] * 17, busy * 16)}
+        mean, rows = maximum(ceil_div(extents[M], busy), 1), choice.tile_of(loop.schedule)[0]
+        tiles = maximum(ceil_div(extents[M] + busy * (rows // 2), rows), busy)
+        extents |= {BATCH: busy, M: mean, K: ceil_div(extents[K] * tiles, busy * ceil_div(mean, rows))}
     return choice.cost_of(replace(problem, extents=extents), loop, request.target, request.sizes)
 
 
