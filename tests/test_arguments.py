@@ -1,6 +1,7 @@
 """Every public call refuses an argument of the wrong kind. None takes it for true or false, or for a default."""
 
 import contextlib
+import functools
 import inspect
 
 import numpy as np
@@ -25,6 +26,12 @@ VALID = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "kv_lengths"), np.array([0, 2], np.int32)),
     "block_table": np.zeros((2, 1), np.int32),
     "lse": ROW,
+    **dict.fromkeys(("w_gate", "w_up", "data", "scales", "topk_weights"), X),
+    "w1": IMAGE[0],
+    "w2": IMAGE[0, ..., :1],
+    "topk_ids": np.zeros((2, 2), np.int32),
+    "words": np.ones((2, 1), np.uint8),
+    "format": "int4",
     "layout": "NHWC",
     "subscripts": "mk,kn->mn",
     "axes": (1, 0),
@@ -42,6 +49,8 @@ SPECIAL = {
     **dict.fromkeys(("conv", "convbackwarddata", "convbackwardweight", "pool"), ON_IMAGES),
     "poolbackward": {"dy": IMAGE, "kind": "avg"},
     "groupedgemm": {"a": [X], "b": [X]},
+    "raggedgemm": {"b": IMAGE[0], "offsets": np.array([0, 2], np.int32)},
+    "quantize": {"dtype": np.int8},
     "groupnormbackward": {"mean": X, "rstd": X},
     "batchnorm": {"running_mean": ROW, "running_var": ROW},
     "reducebackward": {"dy": ROW, "axes": 1},
@@ -55,7 +64,7 @@ WRONG_FOR_ALL = (object(), "no", "", b"", {1: 2}, 1j)
 WRONG_FOR_FLAGS = (None, 2, -1, 0.0, 0.5, [], [1], np.ones(2, bool))
 WRONG_BUT_FOR_NUMBERS = (False, 0)
 NUMBERS = {"scale", "eps", "momentum", "correction", "padding", "axes", "seed", "select", "shuffle_seed"}
-NUMBERS |= {"max_instructions", "dynamic", "softcap", "k_scale", "v_scale"}
+NUMBERS |= {"max_instructions", "dynamic", "softcap", "k_scale", "v_scale", "axis", "scales", "zero"}
 VALID_AFTER_ALL = {
     ("candidates", ""),
     ("dynamic", ""),
@@ -86,12 +95,18 @@ def is_for_elements(function):
     return function.__module__.endswith(("epilogue", "tracing"))
 
 
+def as_operand(wrap, **given):
+    return ck.Gemm.like(wrap(**given), X)
+
+
 def public_calls():
     """By name: the function, and the one that declares its parameters."""
     for name in ck.__all__:
         value = getattr(ck, name)
         if hasattr(value, "like"):
             yield name, (value.like, getattr(value, "_formula", value.like))
+        elif value in (ck.scaled, ck.packed):  # their tensors are checked where they are used
+            yield name, (functools.partial(as_operand, value), value)
         elif value in (ck.Schedule, ck.StreamK, ck.RowReduction) or (
             inspect.isfunction(value) and not is_for_elements(value)
         ):
@@ -127,7 +142,7 @@ def test_each_parameter_of_each_call(name, no_compiling):
     (call, declared), special = CALLS[name], SPECIAL.get(name.lower().replace("_", ""), {})
     named = {**inspect.signature(declared).parameters, **inspect.signature(call).parameters}
     named = {key: p for key, p in named.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    valid = {key: VALID[key] for key, p in named.items() if p.default is p.empty}
+    valid = {key: VALID[key] for key, p in named.items() if p.default is p.empty and key not in special}
     valid |= {key: value for key, value in special.items() if key in named}
     flags = [key for key, p in named.items() if "bool" in str(p.annotation)]
     with contextlib.suppress(Accepted):
