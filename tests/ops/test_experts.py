@@ -5,6 +5,7 @@ import pytest
 from quantized_support import E8M0, assert_product, quantized
 
 import ck_mlir as ck
+from ck_mlir.pipelines.tiled.sizes.samples import spread
 from gpu_tensors import EmulatedGpu, torch_gpu
 from support import OCP, bf16, f32, is_emulated, random, shaped, wide
 
@@ -167,3 +168,9 @@ def test_refusals(call, complaint):
 def test_experts_take_no_split_of_k():
     with pytest.raises(ck.ScheduleError, match="Leave split_k and stream_k out"):
         ck.compile(ck.Moe.like(X, W1, W2, TOP, IDS), "gfx942", "split_k=2")
+
+
+def test_weights_over_2_gib_leave_all_numbers_of_tokens_to_be_planned_for():
+    w1, w2 = shaped(128, 3072, 4096), shaped(128, 4096, 1536)
+    op = ck.Moe.like(shaped(6, 4096), w1, w2, TOP, IDS, dynamic="m")
+    assert spread(op._signature, {})[-1]["m"] > 8192

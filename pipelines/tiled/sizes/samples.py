@@ -69,4 +69,6 @@ def _possible(signature: Signature, ladders: Mapping[str, list[int]], random: np
 
 
 def _bytes(signature: Signature, sizes: Sizes) -> int:
-    return max(math.prod(p.tensor.shape_at(sizes)) * p.dtype.size for p in signature.tensors)
+    """Of the largest tensor that has a limit. One of fixed size has none."""
+    limited = (p for p in signature.tensors if not p.tensor.is_static)
+    return max((math.prod(p.tensor.shape_at(sizes)) * p.dtype.size for p in limited), default=0)
