@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from problem import Case, Problem, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ck_mlir as ck
+from ck_mlir.verification.samples import sizes_of
 
 PAGE = 16
 # The weights are rounded to bf16, which shows in rows that average few keys and are far above the mean.
@@ -32,6 +34,13 @@ def _peers(call: Callable[[SDPBackend], Callable[[], Any]]) -> dict[str, Any]:
     return {"peers": {"cuDNN": call(SDPBackend.CUDNN_ATTENTION)}, "others": {"flash": call(SDPBackend.FLASH_ATTENTION)}}
 
 
+def _eager(problem: Problem) -> Problem:
+    """With run-time sizes, ours is the one schedule that an eager call of these sizes gets."""
+    signature = problem.op._signature
+    sizes = {x: n for x, n in sizes_of(signature, problem.arguments).items() if x in signature.free_sizes}
+    return replace(problem, default=lambda: ck.compile(problem.op, sizes=sizes or None))
+
+
 def _operands(batch: int, heads: Heads, queries: int, keys: int, size: int) -> list[torch.Tensor]:
     """As a model holds them: [batch, sequence, heads, size] in memory."""
     shapes = (queries, heads[0]), (keys, heads[1]), (keys, heads[1])
@@ -43,7 +52,9 @@ def prefill(batch: int, heads: Heads, length: int, size: int, causal: bool, dyna
     out, flop = torch.empty_like(tensors[0]), 4 * batch * heads[0] * length * length * size // (1 + causal)
     op = ck.Attention.like(*tensors, causal=causal, out=out, dynamic=dynamic)
     peers = _peers(lambda backend: lambda: _sdpa(backend, *tensors, causal=causal))
-    return Problem(op, tuple(tensors), out, lambda: _in_f32(*tensors, causal), flop=flop, tolerance=TOLERANCE, **peers)
+    return _eager(
+        Problem(op, tuple(tensors), out, lambda: _in_f32(*tensors, causal), flop=flop, tolerance=TOLERANCE, **peers)
+    )
 
 
 def varlen(heads: Heads, lengths: Sequence[int]) -> Problem:
@@ -59,19 +70,19 @@ def varlen(heads: Heads, lengths: Sequence[int]) -> Problem:
     def expected() -> torch.Tensor:
         return torch.cat([_in_f32(*x, True) for x in each], 2)[0].transpose(0, 1)
 
-    return Problem(op, arguments, out, expected, flop=flop, tolerance=TOLERANCE, **peers)
+    return _eager(Problem(op, arguments, out, expected, flop=flop, tolerance=TOLERANCE, **peers))
 
 
-def decode(batch: int, heads: Heads, length: int, size: int = 128) -> Problem:
-    """Ours reads shuffled pages, by the kernel that an eager call gets. The peers read dense tensors."""
+def decode(batch: int, heads: Heads, length: int, size: int = 128, cache: torch.dtype = torch.bfloat16) -> Problem:
+    """Ours reads shuffled pages. The peers read dense tensors in bf16."""
     q, *dense = (x.contiguous() for x in _operands(batch, heads, 1, length, size))
-    width = -(-length // PAGE)
+    dense, width = [x.to(cache).to(q.dtype) for x in dense], -(-length // PAGE)
     table = torch.randperm(batch * width, device="cuda").view(batch, width)
     caches = [x.new_empty(batch * width, PAGE, heads[1], size) for x in dense]
-    for cache, x in zip(caches, dense, strict=True):
-        cache[table] = F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, -length % PAGE)).view(batch, width, *cache.shape[1:])
+    for pages, x in zip(caches, dense, strict=True):
+        pages[table] = F.pad(x.transpose(1, 2), (0, 0, 0, 0, 0, -length % PAGE)).view(batch, width, *pages.shape[1:])
     lengths = torch.full((batch,), length, dtype=torch.int32, device="cuda")
-    arguments = (q.view(batch, 1, heads[0], size), *caches, table.int(), lengths)
+    arguments = (q.view(batch, 1, heads[0], size), *(x.to(cache) for x in caches), table.int(), lengths)
     out = torch.empty_like(arguments[0])
     op = ck.PagedAttention.like(*arguments, out=out, dynamic="bn")
     peers = _peers(lambda backend: lambda: _sdpa(backend, q, *dense))
@@ -79,7 +90,7 @@ def decode(batch: int, heads: Heads, length: int, size: int = 128) -> Problem:
     def expected() -> torch.Tensor:
         return _in_f32(q.view(batch, heads[1], -1, size), *dense).reshape(out.shape)
 
-    return Problem(op, arguments, out, expected, tolerance=0.03, **peers)
+    return _eager(Problem(op, arguments, out, expected, tolerance=0.03, **peers))
 
 
 def backward(batch: int, heads: Heads, length: int, size: int, causal: bool) -> Problem:
@@ -125,5 +136,7 @@ def attention_cases(seed: int) -> Iterator[Case]:
     steps += [(round(2 ** draw.uniform(0, 6)), heads(), round(2 ** draw.uniform(11, 14.5))) for _ in range(8)]
     for step in steps:
         yield Case("decode", named(*step), decode, step)
+    for step in steps[1:3]:
+        yield Case("decode_fp8", named(*step), decode, (*step, 128, torch.float8_e4m3fn))
     for settings in (*llama, *map(drawn, (128, 128, 128, 64))):
         yield Case("attention_backward", named(*settings), backward, settings)

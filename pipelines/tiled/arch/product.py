@@ -73,8 +73,8 @@ class WaveProduct:
         fragment = self.instruction.fragment(N, self.span // self.instruction.k_groups)
         return Layout(fragment.registers, _spread(fragment, columns))
 
-    def mma(self, a: Tile, b: SharedTile, accumulator: Tile) -> Tile:
-        """`accumulator + a @ b.T`, where `a` is [M, K] and `b` is [N, K]."""
+    def mma(self, a: Tile, b: SharedTile, accumulator: Tile, first: int = 0) -> Tile:
+        """`accumulator + a @ b.T`, where `a` is [M, K] and `b` is [N, K], from its k at `first` on."""
         instruction, native, own, fragment = self.instruction, self._native, self._columns_per_lane, self.b_fragment
         depth, rows = a.layout.extent(K), native.extent(M)
         # Each run of these two is one instruction's.
@@ -84,7 +84,7 @@ class WaveProduct:
         results, first_columns = list(blocks.runs), accumulator.layout.split(one)[1].without(M)
         repeats, columns, parts = self.rows // rows, first_columns.register_count, depth // instruction.mma.k
         for k, j in itertools.product(range(0, depth, self.span), range(columns)):
-            words = b.read_fragment(fragment, {N: first_columns.at(0, j)[N], K: k})
+            words = b.read_fragment(fragment, {N: first_columns.at(0, j)[N], K: first + k})
             elements = vectors.bitcast(words, vectors.of(fragment.register_count, a.element_type))
             for part, along in enumerate(vectors.split(elements, instruction.k_per_lane), k // instruction.mma.k):
                 for i in range(repeats):

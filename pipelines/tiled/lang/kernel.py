@@ -11,7 +11,7 @@ from iree.compiler.dialects import arith, gpu, llvm
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Type, Value
-from ck_mlir.pipelines.tiled.lang import vectors
+from ck_mlir.pipelines.tiled.lang import small_floats, vectors
 from ck_mlir.pipelines.tiled.lang.builder import Builder
 from ck_mlir.pipelines.tiled.lang.memory import GlobalMemory, Region
 from ck_mlir.signature import Signature
@@ -90,6 +90,10 @@ class KernelBuilder(ABC):
     def apply(self, name: str, result: Type, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
         """An element-wise op of the arith or math dialect, on vectors."""
         return vectors.apply(name, result, *operands, **attributes)
+
+    def decode(self, run: Value, dtype: DType) -> Value:
+        """Floats of 8 bits or fewer, as f32."""
+        return small_floats.decode(run, dtype, dtype in self.target.fp8)
 
     def _exchange_word(self, word: Value, distance: int) -> Value:
         settings = self.builder.integer(distance), self.builder.integer(self.target.wave_size)

@@ -230,7 +230,7 @@ class View:
         source, result = mlir.dtype_of(node.operands[0].type), mlir.dtype_of(node.type)
         native = self._kernel.target.fp8
         if source.bits <= 8:
-            value, source = small_floats.decode(value, source, source in native), f32
+            value, source = self._kernel.decode(value, source), f32
         step = f32 if result.is_fp8 else result
         if step is not source:
             name = "arith.extf" if step.size > source.size else "arith.truncf"

@@ -38,6 +38,22 @@ def assert_loop(kernel, symbol, mfmas, most, waves):
     return loop
 
 
+@pytest.mark.parametrize("dtype", [f16, bf16])
+def test_attention_is_no_longer_than_tritons(dtype):
+    """That has 370 instructions for 64 MFMAs."""
+    kernel = ck.compile(ck.Attention.like(*[shaped(4, 16, 4096, 128, dtype=dtype)] * 3), "gfx942")
+    assert_loop(kernel, "attention", 64, 370, waves=2)
+    with ck.record() as launches:
+        ck.attention(*[matrix(128, 128, "R", dtype)] * 3, device="emulator:gfx942", schedule=kernel.schedule)
+    assert [x.lds_bank_conflicts for x in launches] == [0]
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(97, 97), (127, 127), (256, 256), (576, 512)])
+def test_attention_does_not_spill_where_registers_are_scarcest(size, value_size):
+    q, k, v = shaped(4, 8, 999, size), shaped(4, 2, 999, size), shaped(4, 2, 999, value_size)
+    assert ck.compile(ck.Attention.like(q, k, v, causal=True), "gfx1100").resources.scratch_bytes == 0
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_bilinear_gemm_is_one_kernel_of_480_workgroups(chip):
     kernel = ck.compile(bilinear(), chip, CK_TILE)

@@ -8,13 +8,15 @@ from typing import Any
 from iree.compiler.dialects import arith, gpu, llvm, nvvm
 
 from ck_mlir import mlir
-from ck_mlir.dtypes import bf16, f16, f32
+from ck_mlir.dtypes import DType, bf8_ocp, bf16, f16, f32, fp8_ocp
 from ck_mlir.mlir import Type, Value
 from ck_mlir.pipelines.tiled.arch.hopper import libdevice
 from ck_mlir.pipelines.tiled.arch.hopper.memory import PredicatedMemory
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Region
+
+_FP8_PAIRS = {fp8_ocp: "e4m3x2", bf8_ocp: "e5m2x2"}  # as `cvt` names them
 
 
 class HopperKernelBuilder(KernelBuilder):
@@ -49,6 +51,20 @@ class HopperKernelBuilder(KernelBuilder):
             return libdevice.call(name, operands)
         wide = vectors.of(vectors.length(operands[0]), mlir.element(f32))
         return llvm.fptrunc(result, libdevice.call(name, [llvm.fpext(wide, x) for x in operands]))
+
+    def decode(self, run: Value, dtype: DType) -> Value:
+        if dtype not in _FP8_PAIRS or (count := vectors.length(run)) % 4:
+            return super().decode(run, dtype)
+        word, convert = mlir.integer(32), f"cvt.rn.f16x2.{_FP8_PAIRS[dtype]}"
+        pairs = [
+            llvm.inline_asm(
+                word, [x], f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; {convert} $0, {half}; }}", "=r,r"
+            )
+            for x in vectors.items(vectors.bitcast(run, vectors.of(count // 4, word)))
+            for half in ("low", "high")
+        ]
+        halves = vectors.bitcast(vectors.pack(pairs), vectors.of(count, mlir.element(f16)))
+        return llvm.fpext(vectors.of(count, mlir.element(f32)), halves)
 
     def _from_first_lane(self, word: Value) -> Value:
         settings = self.builder.integer(0), self.builder.integer(self.target.wave_size)

@@ -20,6 +20,7 @@ from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.symbolic import Index, index
 from ck_mlir.targets import Mma
@@ -40,33 +41,31 @@ class WarpgroupProduct:
 
     def of_shared(self, a: Staged, row: Index, b: Staged, depth: int) -> Tile:
         """`a @ b.T`, from that row of `a` on."""
-        steps = [
-            [copy.descriptor(buffer, Place({**corner, K: k})) for (copy, buffer), corner in ((a, {M: row}), (b, {}))]
-            for k in map(index, range(0, depth, self._mma.k))
-        ]
-        return self._issued(steps, [a[0].is_k_major, b[0].is_k_major], None)
+        descriptors = [a[0].descriptor(a[1], Place({M: row})), b[0].descriptor(b[1], Place())]
+        return self._issued([a[0], b[0]], descriptors, depth, [])
 
     def added(self, accumulator: Tile, a: Tile, b: Staged) -> Tile:
         """`accumulator + a @ b.T`, where `a` is a rounded result of another product."""
-        words = [x for run in a.runs for x in _words(run)]
-        steps = [
-            [*words[i : i + _A_WORDS], b[0].descriptor(b[1], Place({K: index(i // _A_WORDS * self._mma.k)}))]
-            for i in range(0, len(words), _A_WORDS)
-        ]
-        return self._issued(steps, [b[0].is_k_major], accumulator)
+        words, old = ([x for run in tile.runs for x in _words(run)] for tile in (a, accumulator))
+        depth = len(words) // _A_WORDS * self._mma.k
+        return self._issued([b[0]], [b[0].descriptor(b[1], Place()), *words], depth, old)
 
-    def _issued(self, steps: Sequence[Sequence[Value]], k_major: Sequence[bool], accumulator: Tile | None) -> Tile:
+    def _issued(self, copies: Sequence[WgmmaCopy], operands: Sequence[Value], depth: int, old: Sequence[Value]) -> Tile:
+        """`operands` are a descriptor for each copy, then A's words if it has none.
+
+        The descriptors advance inside the assembly. LLVM would keep each k's in two registers, all through a loop.
+        """
         mma, count = self._mma, self.layout.register_count
-        old = [x for run in accumulator.runs for x in _words(run)] if accumulator else []
         name = f"wgmma.mma_async.sync.aligned.m{mma.m}n{mma.n}k{mma.k}.f32.{mma.a}.{mma.b}"
-        sums, transposed = _listed(0, count), ", ".join(str(int(not x)) for x in k_major)
-        lines, first = ["wgmma.fence.sync.aligned;"], count + len(old)
-        for number, step in enumerate(steps):
-            a = _listed(first, _A_WORDS) if len(step) > 2 else f"${first}"
-            first += len(step)
-            lines.append(f"{name} {sums}, {a}, ${first - 1}, {int(bool(old or number))}, 1, 1, {transposed};")
-        operands = [x for step in steps for x in step]
-        new, run = iter(_through("\n".join(lines), old, operands, count)), vectors.of(PAIR, mlir.element(f32))
+        first, transposed = count + len(old), ", ".join(str(int(not x.is_k_major)) for x in copies)
+        lines = ["{ .reg .b64 descriptor<2>;", "wgmma.fence.sync.aligned;"]
+        for step, k in enumerate(range(0, depth, mma.k)):
+            distances = (int(x.slabs.unswizzled(Place({K: index(k)}))) // WIDEST for x in copies)
+            lines += [f"add.s64 descriptor{i}, ${first + i}, {distance};" for i, distance in enumerate(distances)]
+            a = _listed(first + 1 + step * _A_WORDS, _A_WORDS) if len(copies) == 1 else "descriptor0"
+            b, adds = f"descriptor{len(copies) - 1}", int(bool(old or step))
+            lines.append(f"{name} {_listed(0, count)}, {a}, {b}, {adds}, 1, 1, {transposed};")
+        new, run = iter(_through("\n".join([*lines, "}"]), old, operands, count)), vectors.of(PAIR, mlir.element(f32))
         return Tile(self._kernel, self.layout, [_run(new, run) for _ in range(count // PAIR)])
 
 

@@ -15,6 +15,7 @@ from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE
 from ck_mlir.pipelines.tiled.arch.product import WaveProduct
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import K
+from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.kernels.attention.chain import Chain
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles
 from ck_mlir.pipelines.tiled.kernels.attention.warpgroup_loop import REGISTERS, WarpgroupLoop
@@ -24,7 +25,7 @@ from ck_mlir.targets import Mma, Target
 _WGMMA_ROWS, _WIDEST_WGMMA, _MOST_STAGES = 64, 256, 4
 _MOST_WAVES, _NARROWEST_TILE = 8, 128
 # The registers that a wave's tiles may take: with enough of 256 left for addresses and masks, and at the very most.
-_WAVE_REGISTERS = {"cdna": (176, 300), "rdna": (160, 184), "hopper": (160, 200)}
+_WAVE_REGISTERS = {"cdna": (176, 300), "rdna": (148, 160), "hopper": (160, 200)}
 _MOST_ACCUMULATORS = 160
 
 
@@ -126,14 +127,12 @@ class _WaveFitter(Fitter):
             yield Fit(loop, 2 * given_up + (loop.registers > comfortable))
 
     def _excess(self, loop: WaveLoop | WarpgroupLoop) -> tuple[int, int, str] | None:
-        # Eight waves must share a SIMD's registers in pairs.
+        # Eight waves must share a CDNA SIMD's registers in pairs.
         comfortable, most = _WAVE_REGISTERS[self._target.family]
-        most = comfortable if self._waves[0] > 4 or self._target.split_registers else most
+        is_shared = self._waves[0] > 4 and self._target.family == "cdna"
+        most = comfortable - 32 if is_shared else comfortable if self._target.split_registers else most
         accumulators = loop.accumulators, _MOST_ACCUMULATORS, "accumulator registers per lane"
-        is_last_resort = isinstance(loop, WaveLoop) and not loop.keeps_rows
-        return self._first_excess(
-            loop, accumulators, (loop.registers, most + 24 * is_last_resort, "registers per lane")
-        )
+        return self._first_excess(loop, accumulators, (loop.registers, most, "registers per lane"))
 
 
 class _WarpgroupFitter(Fitter):
@@ -144,8 +143,7 @@ class _WarpgroupFitter(Fitter):
         rows, keys, _ = self._block
         waves = self._waves = schedule.waves or (rows // _WGMMA_ROWS, 1)
         mmas = [mma for mma in self._mmas if mma.m == _WGMMA_ROWS]
-        # One warpgroup's loads do better in shorter steps, and gradients have no registers for longer ones.
-        best = 64 if not chain.softmax or waves[0] == 1 else 192 if depth <= 64 and chain.visible.is_always else 128
+        best = _best_keys(chain, waves[0], depth)
         self._mma, self.step = replace(mmas[0], n=keys), rows * (keys if keys <= best else 0)
         rules = {
             f"waves={waves} counts warpgroups, and must be (1, 1) to ({max(REGISTERS)}, 1)": waves[0] in REGISTERS
@@ -184,6 +182,15 @@ class _WarpgroupFitter(Fitter):
         return self._first_excess(
             loop, columns, (loop.registers, REGISTERS[loop.warpgroups][1], "registers per thread")
         )
+
+
+def _best_keys(chain: Chain, warpgroups: int, depth: int) -> int:
+    """The most keys that a step on Hopper gains from, as measured."""
+    if not chain.softmax:  # gradients have no registers for more
+        return 64
+    if warpgroups == 1:  # a converted cache has only one step in flight
+        return 64 if isinstance(chain.sums[0].values, Load) else 128
+    return 192 if depth <= 64 and chain.visible.is_always and not loads(chain.sums[0].weight) else 128
 
 
 def asks_for_wgmma(target: Target, schedule: Schedule) -> bool:

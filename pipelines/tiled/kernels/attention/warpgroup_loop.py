@@ -41,6 +41,7 @@ from ck_mlir.targets import Mma, Target
 # By the number of multiplying warpgroups, the registers of the copying one and of each of those.
 REGISTERS = {1: (248, 248), 2: (40, 232), 3: (32, 160)}
 BESIDE_TILES = 28  # registers for addresses, statistics and counters
+_EARLY_LOADS = 128  # the most registers in which a lone multiplying warpgroup's next step may be in flight
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class WarpgroupLoop:
             (self.key_copies, self.stages),
             *values,
         ]
+
+    @property
+    def load_registers(self) -> int:
+        """What a step's keys and values take of a copying thread's, if they are converted on the way."""
+        return sum(copy.registers for copies, _ in self.groups[1:] for copy in copies)
 
     @property
     def threads(self) -> int:
@@ -170,11 +176,14 @@ class WarpgroupLoop:
         steps = maximum(work.steps, 1)
         ahead = kernel.builder.settle(minimum(steps, 1 if rows.stages > 1 else self.stages) - 1)
         with kernel.builder.loop(0, steps) as loop:
-            keys.fill(thread, work.at(loop.index), index(0), N)
-            with kernel.builder.when(within(loop.index - ahead, 1)):
-                rows.fill(thread, work.origin, index(0), M)
-            for channel in values:
-                channel.fill(thread, work.values_at(loop.index), work.block_at(loop.index), K)
+            step, early = loop.index, self.warpgroups == 1 and self.load_registers <= _EARLY_LOADS
+            fill_keys = keys.begin(thread, work.at(step), index(0), N, early)
+            fill_values = [x.begin(thread, work.values_at(step), work.block_at(step), K, early) for x in values]
+            fill_keys()
+            with kernel.builder.when(within(step - ahead, 1)):
+                rows.begin(thread, work.origin, index(0), M, loads_early=False)()
+            for fill in fill_values:
+                fill()
 
 
 def _is_transposed(values: Node, keys: Node) -> bool:
@@ -207,16 +216,23 @@ class _Channel:
         distance = self._builder.settle(self.ring.stage(position)) * self.bytes
         return [(copy, buffer.moved(distance)) for copy, buffer in zip(self._copies, self._buffers, strict=True)]
 
-    def fill(self, thread: Index, origin: Point, step: Index, axis: str) -> None:
-        """Tiles follow each other along `axis`. Their pages are looked up while the stage is still in use."""
-        position = self._next()
-        staged = [(copy, buffer.as_thread(thread)) for copy, buffer in self.staged(position)]
-        for lookup in (x for copy, buffer in staged if copy.is_wide for x in copy.lookups(buffer, origin, step, axis)):
-            self._builder.integer(lookup.alone)
-        self.ring.wait_until_free(position)
-        for copy, buffer in staged:
-            copy.fill(buffer, origin, step)
-        self.ring.mark_full(position, has_stored=any(isinstance(copy, RegisterCopy) for copy in self._copies))
+    def begin(self, thread: Index, origin: Point, step: Index, axis: str, loads_early: bool) -> Callable[[], None]:
+        """Do what needs no free stage, and return the rest. Tiles follow each other along `axis`."""
+        fetched = []
+        for copy, buffer in zip(self._copies, (x.as_thread(thread) for x in self._buffers), strict=True):
+            for lookup in copy.lookups(buffer, origin, step, axis) if copy.is_wide else ():
+                self._builder.integer(lookup.alone)
+            is_early = loads_early and isinstance(copy, RegisterCopy)
+            fetched.append(copy.fetch_all(buffer, origin, step) if is_early else None)
+
+        def fill() -> None:
+            position = self._next()
+            self.ring.wait_until_free(position)
+            for (copy, buffer), words in zip(self.staged(position), fetched, strict=True):
+                copy.fill(buffer.as_thread(thread), origin, step, words)
+            self.ring.mark_full(position, has_stored=any(isinstance(copy, RegisterCopy) for copy in self._copies))
+
+        return fill
 
     def take(self) -> Index:
         """Wait for the next stage, and give its position."""
@@ -270,14 +286,11 @@ class _Multiplier:
         wgmma.commit()
         return started
 
-    def _weighed(
-        self, step: Index, products: Sequence[Tile], keys: Index, state: Sequence[Tile], later: int
-    ) -> Weighed:
-        fetched = iter(self._weights.fetch(step))
-        products = wgmma.wait(products, later)
+    def _finished(self, products: Sequence[Tile], keys: Index, later_groups: int = 0) -> list[Tile]:
+        products = wgmma.wait(products, later_groups)
         if not self._loop.twins:
             self._keys.release(keys)
-        return self._weights.weigh(step, products, fetched, state)
+        return products
 
     def _rounded(self, weighed: Weighed) -> list[Tile]:
         return [rounded(x, self._chain.dtype) for x in weighed.weights]
@@ -287,8 +300,8 @@ class _Multiplier:
         count = len(sums)
         with carrying(self._kernel.builder, 0, maximum(work.steps, 1), [*sums, *self._weights.start()]) as loop:
             keys = self._keys.take()
-            products = self._start_products(rows, keys)
-            weighed = self._weighed(loop.index, products, keys, loop.tiles[count:], later=0)
+            products, fetched = self._start_products(rows, keys), iter(self._weights.fetch(loop.index))
+            weighed = self._weights.weigh(loop.index, self._finished(products, keys), fetched, loop.tiles[count:])
             sums = [x * weighed.shrink if weighed.shrink else x for x in loop.tiles[:count]]
             values = keys if self._loop.twins else self._values.take()
             loop.tiles = [*wgmma.wait(self._start_sums(sums, self._rounded(weighed), values)), *weighed.state]
@@ -297,18 +310,23 @@ class _Multiplier:
         return loop.tiles
 
     def _overlapped(self, work: Work, sums: list[Tile], rows: Index) -> list[Tile]:
-        builder, count, keys = self._kernel.builder, len(sums), self._keys.take()
-        weighed = self._weighed(index(0), self._start_products(rows, keys), keys, self._weights.start(), later=0)
+        """Likewise. What the weights load, such as a bias, is fetched a step ahead."""
+        builder, count, weigher, first = self._kernel.builder, len(sums), self._weights, index(0)
+        fetched, keys, steps = iter(weigher.fetch(first)), self._keys.take(), maximum(work.steps, 1)
+        products = self._finished(self._start_products(rows, keys), keys)
+        weighed = weigher.weigh(first, products, fetched, weigher.start())
+        ahead = weigher.fetch(builder.settle(minimum(steps - 1, 1)))
         carried, values = [*sums, *self._rounded(weighed), *weighed.state], self._values_for(keys)
-        with carrying(builder, 1, maximum(work.steps, 1), carried, [builder.integer(values)]) as loop:
+        with carrying(builder, 1, steps, carried, [builder.integer(values), *ahead]) as loop:
             sums, weights, state = loop.tiles[:count], loop.tiles[count : 2 * count], loop.tiles[2 * count :]
             before, keys = builder.bind(loop.values[0], Varies.TILE, values.high), self._keys.take()
             products = self._start_products(rows, keys)
             sums = self._start_sums(sums, weights, before)
-            weighed = self._weighed(loop.index, products, keys, state, later=1)
+            weighed = weigher.weigh(loop.index, self._finished(products, keys, 1), iter(loop.values[1:]), state)
             # ptxas moves a wait to the top of its block, so the weights must be done before a branch.
             weighed = weighed._replace(weights=wgmma.pinned(weighed.weights))
-            loop.values = [builder.integer(self._values_for(keys))]
+            ahead = weigher.fetch(builder.settle(minimum(loop.index + 1, steps - 1)))
+            loop.values = [builder.integer(self._values_for(keys)), *ahead]
             sums = wgmma.wait(sums)
             self._values.release(before)
             sums = [x * weighed.shrink if weighed.shrink else x for x in sums]

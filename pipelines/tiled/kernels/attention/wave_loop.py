@@ -13,15 +13,16 @@ from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
 from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer
 from ck_mlir.pipelines.tiled.arch.product import RUN, WaveProduct, rounded
-from ck_mlir.pipelines.tiled.graph.gemm import K, N
+from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Node, loads, masked
 from ck_mlir.pipelines.tiled.kernels.attention.chain import Product
 from ck_mlir.pipelines.tiled.kernels.attention.results import Results
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles, Work
 from ck_mlir.pipelines.tiled.kernels.attention.weights import weights_for
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
+from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.memory import Lds
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile, carrying
 from ck_mlir.pipelines.tiled.lang.tile_view import TileView
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
@@ -30,12 +31,18 @@ from ck_mlir.symbolic import Index, Lookup, Varies, index, maximum, minimum, var
 from ck_mlir.targets import Target
 
 DEEPEST_SLAB = 128
+_PACE = 64  # of the depth, whose rows may be in flight together where they are loaded in each step
 _LATE = "_late"  # 1 for the tile after the last, which is fetched to spare a branch
 
 
 def padded_depth(depth: int) -> int:
     """LDS holds the keys in slabs whose rows are a power of two long, which the swizzle needs."""
     return max(1 << (depth - 1).bit_length(), 32) if depth <= DEEPEST_SLAB else -(-depth // 64) * 64
+
+
+def _is_irregular(operand: TileOperand) -> bool:
+    is_paged = any(x.alone.variables & {N, K} for load in loads(operand.node) for x in load.lookups)
+    return is_paged or operand.accesses > 1
 
 
 def _slab(product: Product) -> int:
@@ -96,15 +103,19 @@ class WaveLoop:
     def registers(self) -> int:
         """An estimate, from the rows, the products, the sums and the loads in flight."""
         tiles, chain, copies = self.tiles, self.tiles.chain, self.product.instruction.mma.copies
-        depths = [padded_depth(x.depth) for x in chain.products] if self.keeps_rows else [self.product.span]
+        depths = [padded_depth(x.depth) for x in chain.products] if self.keeps_rows else [_PACE // 2]
         rows = tiles.rows * sum(depths) // self.threads * copies // 2
+        rows += (copies - 1) * len(chain.sums) * tiles.rows * tiles.keys // self.threads  # weights that lanes share
         extras = 0
         for load in loads(*tiles.guarded([x.weight for x in chain.sums])):
             layout = self.product.accumulator(tiles.keys)
             count, length = layout.without(*layout.axes - load.variables).register_count, access_length(load, N, RUN)
             extras += -(-count // length) * max(min(length, count) * load.type.width // 32, 1)
-        in_flight = [copy.registers if self.prefetches else copy.registers // copy.rounds for copy in self._copies]
-        return self.accumulators + rows + extras + (sum(in_flight) if self.prefetches else max(in_flight) // 2)
+        if self.prefetches:  # narrow or looked-up loads keep their offsets too
+            moving = sum(x.registers + x.addresses * _is_irregular(x.operand) for x in self._copies)
+        else:
+            moving = max(x.registers // x.rounds for x in self._copies) // 2
+        return self.accumulators + rows + extras + moving
 
     def emit(self, launcher: Launcher, symbol: str) -> None:
         with launcher.kernel(replace(self.dispatch, symbol=symbol)) as kernel:
@@ -125,7 +136,7 @@ class WaveLoop:
         chain, mma, layout = self.tiles.chain, self.product.mma, self.product.accumulator(self.tiles.keys)
         element, weights = chain.sums[0].result.type, weights_for(kernel, self.tiles, work, layout, RUN)
         feed = (_Ahead if self.prefetches else _OnTime)(kernel, work, [[*itertools.chain(*keys)], values])
-        kept = [self._rows(kernel, work, x) for x in chain.products] if self.keeps_rows else None
+        kept = [list(self._rows(kernel, work, x)) for x in chain.products] if self.keeps_rows else None
         sums = [Tile.full(kernel, self.product.accumulator(x.copy.operand.rows), 0, element, RUN) for x in values]
         in_flight = [*feed.start(), *weights.fetch(index(0))]
         with carrying(kernel.builder, 0, work.steps, [*sums, *weights.start()], in_flight) as loop:
@@ -138,8 +149,9 @@ class WaveLoop:
             for number, slabs in enumerate(keys):
                 product = Tile.full(kernel, layout, 0, element, RUN)
                 rows = kept[number] if kept else self._rows(kernel, work, chain.products[number])
-                for slab, stream in zip(rows, slabs, strict=False):
-                    product = mma(slab, stream.buffer, product)
+                for start, part in rows:
+                    slab, first = divmod(start, slabs[0].copy.depth)
+                    product = mma(part, slabs[slab].buffer, product, first)
                 products.append(product)
             in_flight += feed.advance(1, step, arrived)
 
@@ -153,15 +165,28 @@ class WaveLoop:
         known = dict[Node, Tile](zip((x.result for x in chain.sums), loop.tiles, strict=False))
         Results(self.tiles, self.unit).write(kernel, work, {**known, **weights.statistics(loop.tiles[len(sums) :])})
 
-    def _rows(self, kernel: KernelBuilder, work: Work, product: Product) -> Sequence[Tile]:
-        """For each slab."""
-        span, size = self.product.span, _slab(product)
-        node, found = self.tiles.row_operand(product, span).node, []
+    def _rows(self, kernel: KernelBuilder, work: Work, product: Product) -> Iterator[tuple[int, Tile]]:
+        """In parts along the depth, with where each begins. Each is loaded only when it is asked for."""
+        span, origin = self.product.span, dict(work.origin)
+        operand = self.tiles.row_operand(product, span)
+        # Left to itself, LLVM would have all loads in flight at once, and keep their addresses from step to step.
+        is_paced = not self.keeps_rows or operand.accesses > 1
+        size = span if is_paced else _slab(product)
+        if not self.keeps_rows:
+            row = kernel.builder.integer(origin[M] + kernel.fresh_thread() - kernel.thread)
+            origin[M] = kernel.builder.bind(row, Varies.THREAD, origin[M].high)
         for start in range(0, product.depth, size):
             layout = self.product.a_operand(min(-(-(product.depth - start) // span) * span, size))
-            view = TileView(kernel, layout, K, RUN, {**work.origin, K: index(start)})
-            found.append(view.evaluate(node).broadcast(layout, RUN))
-        return found
+            part = (
+                TileView(kernel, layout, K, RUN, {**origin, K: index(start)})
+                .evaluate(operand.node)
+                .broadcast(layout, RUN)
+            )
+            if is_paced and (operand.accesses > 1 or start % _PACE == _PACE - span):
+                part = part.map(
+                    lambda x: vectors.bitcast(kernel.opaque(vectors.bitcast(x, vectors.words(WIDEST))), x.type)
+                )
+            yield start, part
 
 
 @dataclass(frozen=True)
