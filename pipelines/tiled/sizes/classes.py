@@ -37,7 +37,8 @@ class Planner(NamedTuple):
 
 _OUTRANKED = math.log(2)  # the loss of a plan that is worse in another way than by a modelled time
 _REFUSED = 100.0
-_LEAST_SAVING = 0.1  # a further region must save this much loss, summed over its share of 64 samples
+# The loss that a further region must save. Samples of several sizes leave gaps, so there it is more, and per sample.
+_LEAST_SAVING, _LEAST_SAVING_EACH = 0.03, 0.0016
 _RANKINGS_PER_CLASS, _RUNNERS_UP = 2, 2
 _FEW_SAMPLES = 32  # where each cost takes planning anew
 
@@ -71,7 +72,9 @@ def classify(planner: Planner, samples: Sequence[Sizes], most: int, tolerance: f
     counted = (x for plan in plans for x in plan.counters)
     measures = [x for x in dict.fromkeys((*map(index, samples[0]), *counted)) if x.variables <= samples[0].keys()]
     values = np.array([[x.evaluate(sizes) for x in measures] for sizes in samples])
-    leaves = _Splitter(measures, values, losses).leaves(np.arange(len(samples)), ())
+    varying = sum(len({sizes[name] for sizes in samples}) > 1 for name in planner.request.signature.free_sizes)
+    least_saving = _LEAST_SAVING if varying == 1 else _LEAST_SAVING_EACH * max(len(samples), 64)
+    leaves = _Splitter(measures, values, losses, least_saving).leaves(np.arange(len(samples)), ())
     classes = {}
     for leaf in sorted(leaves, key=lambda leaf: leaf.samples.max()):
         own = [x for x in leaves if x.choice == leaf.choice]
@@ -136,9 +139,9 @@ class _Leaf(NamedTuple):
 class _Splitter:
     """A decision tree: it halves the samples by one measure until they are alike, and keeps the cuts that pay."""
 
-    def __init__(self, measures: Sequence[Index], values: np.ndarray, losses: np.ndarray) -> None:
+    def __init__(self, measures: Sequence[Index], values: np.ndarray, losses: np.ndarray, least_saving: float) -> None:
         self._measures, self._values, self._losses = measures, values, losses
-        self._least_saving = _LEAST_SAVING * max(len(losses) / 64, 1)
+        self._least_saving = least_saving
         self._likings = np.minimum(losses, 0.2)  # how much worse a bad schedule is does not tell samples apart
 
     def leaves(self, samples: np.ndarray, region: Region) -> list[_Leaf]:
