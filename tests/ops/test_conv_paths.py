@@ -42,16 +42,19 @@ def compiled(op, device, schedule=None):
 @pytest.mark.draws(9)
 def test_any_narrow_groups_on_a_gpu(seed, request):
     dtype = (f16, bf16, f32, f16, i8, bf16, f64, f16, OCP[0], bf16, f16)[seed % 11]
-    channels = ((1,), (1, 2, 3), (1,), (4, 8))[seed % 4]
+    channels = ((1,), (1, 2, 3), (4, 8), (1,))[seed % 4]
     draw, problem, direction, letters = drawn(
         seed, 1, dtype=dtype, groups=(1, 3, 8, 20), channels=channels, most_taps=5
     )
     device, op = any_chip(request, seed), problem.op(direction, dynamic=letters)
     rows, columns, run = (int(draw.choice(x)) for x in ((1, 2), (1, 3), (1, 2, 4)))
-    schedule = f"per_thread={rows}x{columns}x{run}" + f",split_k={draw.integers(1, 12)}" * (direction == "weight")
-    has_window = any(w.outputs > 1 and w.taps > w.stride and w.size > w.reach for w in problem.geometry.windows)
+    geometry, taps = problem.geometry, math.prod(w.taps for w in problem.geometry.windows)
+    splits = direction == "weight" and all(w.outputs >= w.taps for w in geometry.windows)
+    splits &= math.prod(w.outputs for w in geometry.windows) * geometry.batch > taps * geometry.channels
+    schedule = f"per_thread={rows}x{columns}x{run}" + f",split_k={draw.integers(1, 12)}" * splits
+    has_window = any(w.outputs > 1 and w.taps > w.stride and w.size > w.reach for w in geometry.windows)
     kernel = compiled(op, device, schedule if has_window and seed % 4 else None)
-    assert kernel.schedule.per_thread or not has_window or problem.geometry.channels * problem.geometry.filters > 2
+    assert kernel.schedule.per_thread or not has_window or geometry.channels * geometry.filters > 2
     check_at_several_sizes(kernel, problem, direction, letters, device)
 
 
@@ -104,6 +107,14 @@ def test_a_depthwise_convolution_in_which_nothing_slides_is_direct_too(direction
     with ck.record() as launches:
         problem.check(direction, device="emulator:gfx942")
     assert launches[0].schedule.per_thread
+
+
+@pytest.mark.parametrize(
+    ("direction", "batch", "size", "taps"), [("weight", 128, 5, 7), ("forward", 128, 5, 7), ("data", 2, 40, 31)]
+)
+def test_a_filter_that_is_large_for_its_image_or_for_lds_stays_direct(direction, batch, size, taps):
+    op = Problem("NHWC", batch, 64, 1, 1, (size, size), (taps, taps), padding=taps // 2).op(direction)
+    assert pipelines.ranked(dialects.build(op), as_target("gfx942"), ck.Schedule(), {})[0].schedule.per_thread
 
 
 def test_an_infinity_reaches_only_the_sums_that_it_is_in(device):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ck_mlir.pipelines.tiled.kernels.plan import Plan
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
-from ck_mlir.signature import MAX_EXTENT, Signature
+from ck_mlir.signature import MAX_EXTENT, Signature, SizePromise
 from ck_mlir.symbolic import Index, variable
 
 
@@ -22,7 +22,15 @@ def for_wide_accesses(signature: Signature) -> dict[str, int]:
             multiples[symbol] = math.lcm(multiples.get(symbol, 1), unit)
     lengths = {size for p in signature.tensors for size in p.tensor.shape}
     settled = {x.name for x in signature.promises if x.multiple or (x.factors and x.name not in lengths)}
+    settled |= {x.name for x in signature.promises if len(x.factors) == 1 and not _can_both_divide(x, multiples)}
     return {name: unit for name, unit in multiples.items() if name not in settled}
+
+
+def _can_both_divide(promise: SizePromise, multiples: Mapping[str, int]) -> bool:
+    """An image's width and that of an unpadded convolution's result are never both multiples of 8."""
+    (source,), unit = promise.factors, multiples.get(promise.name, 1)
+    sizes = (multiples.get(source, 1) * count for count in range(unit * promise.over))
+    return any(promise.derived({source: size}) % unit == 0 for size in sizes)
 
 
 def for_whole_tiles(signature: Signature, plan: Plan) -> dict[str, int]:

@@ -10,7 +10,8 @@ from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernels.direct.geometry import patch_of
 from ck_mlir.pipelines.tiled.kernels.direct.match import Convolution
 from ck_mlir.pipelines.tiled.kernels.plan import Request
-from ck_mlir.targets import CACHE_LINE
+from ck_mlir.pipelines.tiled.lang.memory import WIDEST
+from ck_mlir.targets import CACHE_LINE, MAX_THREADS
 
 PerThread = tuple[int, int, int]
 
@@ -47,6 +48,9 @@ def spreads_of(problem: Convolution, request: Request, per_thread: PerThread, fi
         math.prod(-(-problem.extents[loop].evaluate(request.sizes) // held[loop]) for loop in loops)
         for loops in (problem.channel_loops, problem.positions)
     )
+    taps = math.prod(-(-extent.high // held[loop]) * held[loop] for loop, extent in problem.over.items())
+    filter_bytes = taps * max(channels * problem.total.type.width // 8, WIDEST // 2)  # of one lane
+    most_lanes = max(request.target.lds_bytes // filter_bytes, 1) if problem.has_filter else MAX_THREADS
     if given.waves:
         thread_counts: Sequence[int] = [math.prod(given.waves) * wave_size]
     elif given.block:
@@ -54,9 +58,8 @@ def spreads_of(problem: Convolution, request: Request, per_thread: PerThread, fi
     else:
         thread_counts = _THREADS
     for threads in thread_counts:
-        for lanes in (
-            [given.block[1] // channels] if given.block else _lanes(problem, along_channels, channels, threads)
-        ):
+        lanes_to_try = _lanes(problem, along_channels, channels, min(threads, most_lanes))
+        for lanes in [given.block[1] // channels] if given.block else lanes_to_try:
             block = given.block or (threads // lanes * rows * columns, lanes * channels, filter_rows)
             waves, blocks = given.waves or (-(-threads // wave_size), 1), -(-along_channels // max(lanes, 1))
             splits = [request.target.compute_units * each // blocks for each in (4, 2, 3, 6, 1, 0)]
@@ -65,11 +68,11 @@ def spreads_of(problem: Convolution, request: Request, per_thread: PerThread, fi
                 yield Schedule(pipeline="tiled", block=block, waves=waves, split_k=parts, per_thread=per_thread)
 
 
-def _lanes(problem: Convolution, patches: int, channels: int, threads: int) -> list[int]:
+def _lanes(problem: Convolution, patches: int, channels: int, most: int) -> list[int]:
     """Threads along the channels: about a cache line's worth where those are contiguous."""
     if not problem.is_channels_last:
-        return [x for x in (1, 4, 16) if x <= patches]
+        return [x for x in (1, 4, 16) if x <= min(patches, most)]
     line = max(CACHE_LINE * 8 // problem.store.value.type.width // channels, 2)
     if problem.sums_positions:
-        return [min(x, 1 << (patches - 1).bit_length(), threads) for x in (line // 2, line)]
-    return [-(-patches // -(-patches // min(x, threads))) for x in (line // 2, line, 2 * line)]
+        return [min(x, 1 << (patches - 1).bit_length(), most) for x in (line // 2, line)]
+    return [-(-patches // -(-patches // min(x, most))) for x in (line // 2, line, 2 * line)]

@@ -201,6 +201,7 @@ def demand(geometry: Geometry, sizes: Mapping[str, int]) -> Demand:
     fixed, *each = _REGISTERS["gradient" if problem.sums_positions else "one step" if steps == 1 else "steps"]
     held = sums, sum(x.elements for x in read), filter_reads * WIDEST / geometry.sum_size
     registers = fixed + sum(map(operator.mul, each, held)) * geometry.sum_size / 4
+    registers += sum(x.accesses for x in read) * target.is_amd  # each masked load has an offset of its own
     waves, simd = geometry.threads // target.wave_size, target.simd
     by_registers = (
         min(simd.registers // (math.ceil(registers / simd.granule) * simd.granule), simd.wave_slots) * SIMDS // waves

@@ -189,9 +189,13 @@ def _sorted(found: Convolution) -> Convolution | None:
 
 
 def _keeps_positions(found: Convolution, own: Sequence[str], windows: Sequence[tuple[str, str]]) -> bool:
-    """A convolution and its filter's gradient are the same sum. Only the sizes tell positions from taps."""
-    lengths = [_volume(found.extents, {pair[side] for pair in windows}) for side in (0, 1)]
-    is_longer = lengths[0] > lengths[1] or _volume(found.extents, own) >= _volume(found.extents, found.over)
+    """A convolution and its filter's gradient are the same sum. Only the sizes tell positions from taps.
+
+    Without groups, one small image may have fewer positions than taps and channels, and is still a GEMM's work.
+    """
+    kept, summed = (_volume(found.extents, {pair[side] for pair in windows}) for side in (0, 1))
+    is_dense = all(loop in own for loop in found.kept if loop in found.factors[0].variables)
+    is_longer = (is_dense and kept > summed) or _volume(found.extents, own) >= _volume(found.extents, found.over)
     return is_longer and all(extent.is_constant for extent in found.over.values())
 
 

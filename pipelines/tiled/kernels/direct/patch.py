@@ -7,6 +7,8 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from iree.compiler import ir
+
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Load, Node, loads, walk
@@ -91,7 +93,9 @@ class Patch:
 
     def _load(self, load: Load, offset: Index, mask: Mask, count: int) -> Value:
         memory, run = self._kernel.memory, vectors.of(count, load.type)
-        if any(position.high < 0 or (position - extent).low >= 0 for position, extent in mask.tests):
+        is_padding = any(position.high < 0 or (position - extent).low >= 0 for position, extent in mask.tests)
+        # An integer's product with a known zero folds away, and LLVM might then drop the LDS that a launch states.
+        if is_padding and isinstance(load.type, ir.FloatType):
             return mlir.constant(0, run)
         return vectors.bitcast(memory.load_or_zeros(load.tensor, offset, mask, count), run)
 

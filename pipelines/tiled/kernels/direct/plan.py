@@ -114,7 +114,10 @@ def plans(graph: Graph, request: Request) -> Sequence[DirectPlan]:
     main = max((x for x in problems if x.factors), key=lambda x: product(x.extents.values()).evaluate(request.sizes))
     request.refuse_fields("a direct convolution", "per_thread", "block", "waves", "split_k")
     if given.split_k not in (None, 1) and not main.sums_positions:
-        raise ScheduleError(f"a direct convolution splits only a filter's gradient. Leave split_k={given.split_k} out.")
+        raise ScheduleError(
+            "a direct convolution splits only a filter's gradient, and only one over more positions than taps. "
+            f"Leave split_k={given.split_k} out."
+        )
 
     def ranked(candidates: Iterable[Schedule]) -> list[DirectPlan]:
         return rank(candidates, lambda schedule: [DirectPlan(problems, request, schedule)])
