@@ -13,7 +13,7 @@ def test_running_statistics_are_updated_in_place_on_a_stream(gpu):
     x, old = random(50, 24, dtype=f32), abs(random(2, 24, dtype=f32))
     data, mean, variance = map(gpu.put, (x, *old))
     op = ck.BatchNorm.like(data, running_mean=mean, running_var=variance, training=True, dynamic=0)
-    kernel = ck.compile(op, gpu.target)
+    kernel = ck.compile(op, gpu.target, sizes={"size0": 4096})
     y, *_ = kernel.enqueue(data, mean, variance, out=(None, mean, variance))
     exact = x.astype(f64)
     updated = 0.9 * old + 0.1 * np.array([exact.mean(0), exact.var(0, ddof=1)])
