@@ -38,7 +38,7 @@ from ck_mlir.targets import Target
 _SHORTCUTS = ("--compile-from=flow", "--verify=false")
 _FAMILIES = (attention, direct, repacking, contraction, permute, rows)
 # The most classes of size, and the ratio of costs that is worth a further one: for aligned sizes, then for the rest.
-_CLASS_LIMITS = (6, 1.12), (2, 2.0)
+_CLASS_LIMITS = (8, 1.08), (2, 2.0)
 
 
 class Ranked(NamedTuple):
