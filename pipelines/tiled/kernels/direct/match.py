@@ -26,7 +26,7 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     replaced,
     walk,
 )
-from ck_mlir.symbolic import Index
+from ck_mlir.symbolic import Index, index
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +112,10 @@ def match(graph: Graph) -> list[Convolution] | None:
 
 def _is_grouped_image(reduction: Reduction, found: Convolution) -> bool:
     """With one tap or one position nothing slides. Unlike a batch of GEMMs, the groups then lie inside the batch."""
-    image, units = loads(found.factors[0])[0].offset, [*reduction.kept.values(), *reduction.over.values()].count(1)
+    image, units = (
+        loads(found.factors[0])[0].offset,
+        [*reduction.kept.values(), *reduction.over.values()].count(index(1)),
+    )
     slowest = _fastest_first(_loops_of(found), image)[-1:]
     groups = {loop for loop in found.outputs if loop in image.variables}
     return units >= 2 and bool(groups) and groups.isdisjoint(slowest)
@@ -191,12 +194,14 @@ def _sorted(found: Convolution) -> Convolution | None:
 def _keeps_positions(found: Convolution, own: Sequence[str], windows: Sequence[tuple[str, str]]) -> bool:
     """A convolution and its filter's gradient are the same sum. Only the sizes tell positions from taps.
 
-    Without groups, one small image may have fewer positions than taps and channels, and is still a GEMM's work.
+    The window's longer loop is usually the position. But a depthwise filter may be larger than its image.
     """
     kept, summed = (_volume(found.extents, {pair[side] for pair in windows}) for side in (0, 1))
-    is_dense = all(loop in own for loop in found.kept if loop in found.factors[0].variables)
-    is_longer = (is_dense and kept > summed) or _volume(found.extents, own) >= _volume(found.extents, found.over)
-    return is_longer and all(extent.is_constant for extent in found.over.values())
+    image = found.factors[0].variables
+    is_depthwise = _volume(found.kept, found.kept.keys() - image) <= 2 and image & found.kept.keys() != set(own)
+    if is_depthwise or kept == summed:
+        kept, summed = _volume(found.kept, own), _volume(found.over, found.over)
+    return kept >= summed and all(extent.is_constant for extent in found.over.values())
 
 
 def _running(loops: Loops) -> dict[str, Index]:
