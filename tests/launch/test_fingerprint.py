@@ -105,7 +105,7 @@ def test_an_epilogue_without_a_key_is_traced_but_its_op_is_not_described_again(m
     a = normal(4, 4).astype(np.float32)
     for table[0] in 2.0, 3.0:
         ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu")
-    monkeypatch.setattr("ck_mlir.ops.gemm._describe", None)
+    monkeypatch.setattr("ck_mlir.ops.gemm.describe_product", None)
     for table[0] in 2.0, 3.0:
         assert_close(ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu"), a, a, alpha=table[0])
 
