@@ -134,6 +134,7 @@ def attention_cases(seed: int) -> Iterator[Case]:
         yield Case("varlen", f"{count} sequences, {sum(lengths)} tokens", varlen, ((32, 8), lengths))
     steps = [(1, (32, 8), 32768), (8, (32, 8), 8192), (32, (32, 8), 8192), (64, (64, 8), 2048)]
     steps += [(round(2 ** draw.uniform(0, 6)), heads(), round(2 ** draw.uniform(11, 14.5))) for _ in range(8)]
+    steps = [(batch, both, min(length, 2**22 // (batch * both[1]))) for batch, both, length in steps]  # 2 GiB
     for step in steps:
         yield Case("decode", named(*step), decode, step)
     for step in steps[1:3]:

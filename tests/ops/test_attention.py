@@ -1,6 +1,7 @@
 """`ck.attention`, against a float64 softmax."""
 
 import re
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -93,6 +94,24 @@ def test_the_least_sizes_with_every_result(device, queries, keys):
     problem = dense(2, (4, 2), queries, keys, (16, 16), causal=True, sinks=random(4))
     problem.check(device)
     problem.check_gradients(device)
+
+
+@pytest.mark.parametrize(
+    ("chip", "schedule"), [("sm_90a", "block=64x32x128"), ("gfx1201", "block=64x64x128,waves=2x1")]
+)
+def test_a_block_that_is_given_is_taken_if_it_can_be(chip, schedule):
+    """wgmma cannot read these values, and the Radeon's registers are only estimated to be too few."""
+    q, v = shaped(200, 128), shaped(96, 200).T
+    with warnings.catch_warnings(action="ignore"):
+        assert (
+            ck.compile(ck.Attention.like(q, q, v), chip, schedule).schedule.block == ck.Schedule.parse(schedule).block
+        )
+
+
+def test_a_chunk_of_queries_on_a_long_sequence_splits_its_keys(device):
+    with ck.record() as launches:
+        dense(1, (2, 1), 70, 2000, (32, 32), causal="bottom_right").check(device)
+    assert launches[0].schedule.split_k > 1
 
 
 def test_no_keys_give_zeros(device):

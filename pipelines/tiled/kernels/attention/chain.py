@@ -6,7 +6,7 @@ the queries and the keys change places. So "rows" are what a workgroup keeps, an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ck_mlir import mlir
@@ -74,6 +74,11 @@ class Chain:
     @property
     def dtype(self) -> DType:
         return mlir.dtype_of(self.products[0].rows.type)
+
+    def typical_rows(self, sizes: Mapping[str, int]) -> int:
+        """Of one head in an average sequence."""
+        sequences = max(self.batch[self.sequences.loop].evaluate(sizes) - 1, 1) if self.sequences else 1
+        return -(-self.rows.evaluate(sizes) // sequences)
 
     def shares_products_with(self, other: Chain) -> bool:
         alike = replace(other, products=self.products, sums=self.sums, stores=self.stores) == self

@@ -14,7 +14,6 @@ from ck_mlir.pipelines.tiled.arch.architectures import matrix_instruction
 from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE
 from ck_mlir.pipelines.tiled.arch.product import WaveProduct
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
-from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.kernels.attention.chain import Chain
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles
@@ -27,6 +26,9 @@ _MOST_WAVES, _NARROWEST_TILE = 8, 128
 # The registers that a wave's tiles may take: with enough of 256 left for addresses and masks, and at the very most.
 _WAVE_REGISTERS = {"cdna": (176, 300), "rdna": (148, 160), "hopper": (160, 200)}
 _MOST_ACCUMULATORS = 160
+_RECOMPUTES, _MAY_SPILL = 10, 100  # strains: of each further time that the products are computed, and the worst
+_ESTIMATED = "registers per lane"
+_REMEDY = "Leave the block out, or try one with fewer rows or keys."
 
 
 class Fit(NamedTuple):
@@ -37,6 +39,7 @@ class Fit(NamedTuple):
 class Fitter(ABC):
     resident: int  # how many workgroups it takes to keep a compute unit's loads going
     step: int  # the more a step of one wave has to do, the better
+    _waves: tuple[int, int]
 
     def __init__(self, chain: Chain, target: Target, schedule: Schedule, depth: int) -> None:
         assert schedule.block
@@ -62,25 +65,24 @@ class Fitter(ABC):
             if whole := next((x for x in self._ways(tiles) if not self._excess(x.loop)), None):
                 return [whole]
             fits = [fit for part in tiles.chain.separated() for fit in self.fit(replace(tiles, chain=part))]
-            return [Fit(loop, strain + 10) for loop, strain in fits]
+            return [Fit(loop, strain + _RECOMPUTES) for loop, strain in fits]
         for count in range(1, -(-tiles.chain.sums[0].width // _NARROWEST_TILE) + 1):
             for loop, strain in self._ways(replace(tiles, column_tiles=count)):
                 if (excess := self._excess(loop)) is None:
-                    return [Fit(loop, strain + 10 * (count - 1))]
-        need, limit, what = excess or (0, 0, "")
+                    return [Fit(loop, strain + _RECOMPUTES * (count - 1))]
+        assert excess
+        need, limit, what = excess
+        if what == _ESTIMATED:  # it may still fit, and if not, the kernel warns that it spills
+            return [Fit(loop, _MAY_SPILL)]
         raise ScheduleError(
-            f"block={self._block} on waves={self._waves} needs {need} {what}; the limit is {limit}. {self._remedy}"
+            f"block={self._block} on waves={self._waves} needs {need} {what}; the limit is {limit}. {_REMEDY}"
         )
-
-    _waves: tuple[int, int]
-    _remedy = "Leave the block out, or try one with fewer rows or keys."
 
     def _check(self, mma: Mma, rules: dict[str, bool]) -> None:
-        rules[f"the block's K={self._block[2]} must be {self._depth}, the head size rounded up"] = (
-            self._block[2] == self._depth
-        )
+        _, _, depth = self._block
+        rules[f"the block's K={depth} must be {self._depth}, the head size rounded up"] = depth == self._depth
         if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise ScheduleError(f"for attention with mma={mma.shape}, {broken[0]}. {self._remedy}")
+            raise ScheduleError(f"for attention with mma={mma.shape}, {broken[0]}. {_REMEDY}")
 
     def _first_excess(
         self, loop: WaveLoop | WarpgroupLoop, *needs: tuple[int, int, str]
@@ -132,7 +134,7 @@ class _WaveFitter(Fitter):
         is_shared = self._waves[0] > 4 and self._target.family == "cdna"
         most = comfortable - 32 if is_shared else comfortable if self._target.split_registers else most
         accumulators = loop.accumulators, _MOST_ACCUMULATORS, "accumulator registers per lane"
-        return self._first_excess(loop, accumulators, (loop.registers, most, "registers per lane"))
+        return self._first_excess(loop, accumulators, (loop.registers, most, _ESTIMATED))
 
 
 class _WarpgroupFitter(Fitter):
@@ -146,8 +148,7 @@ class _WarpgroupFitter(Fitter):
         best = _best_keys(chain, waves[0], depth)
         self._mma, self.step = replace(mmas[0], n=keys), rows * (keys if keys <= best else 0)
         rules = {
-            f"waves={waves} counts warpgroups, and must be (1, 1) to ({max(REGISTERS)}, 1)": waves[0] in REGISTERS
-            and waves[1] == 1,
+            f"waves={waves} must be (1, 1) to ({max(REGISTERS)}, 1) warpgroups": waves in [(n, 1) for n in REGISTERS],
             f"the block's M={rows} must be {_WGMMA_ROWS} for each warpgroup": rows == _WGMMA_ROWS * waves[0],
             f"the block's N={keys} must be a multiple of 16, up to {_WIDEST_WGMMA}": any(x.n == keys for x in mmas),
             f"mma={schedule.mma} must be as wide as the block": schedule.mma in (None, self._mma.shape),
@@ -164,16 +165,8 @@ class _WarpgroupFitter(Fitter):
         for overlaps in (True, False):
             for stages in range(self._given.stages or _MOST_STAGES, 1, -1):
                 loop = WarpgroupLoop(tiles, self._target, self._mma, self._waves[0], stages, overlaps)
-                along_keys = [x.operand.contiguous != K for x in loop.key_copies] + [
-                    x.is_k_major for x in loop.value_copies
-                ]
-                self._check(
-                    self._mma,
-                    {
-                        f"keys that are contiguous need an N that {LINE} divides": not any(along_keys)
-                        or tiles.keys % LINE == 0
-                    },
-                )
+                fits = not loop.has_contiguous_keys or tiles.keys % LINE == 0
+                self._check(self._mma, {f"keys that are contiguous need an N that {LINE} divides": fits})
                 yield Fit(loop, 0)
 
     def _excess(self, loop: WaveLoop | WarpgroupLoop) -> tuple[int, int, str] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,20 +10,19 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.kernels.attention import fitting
-from ck_mlir.pipelines.tiled.kernels.attention.chain import Chain
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention, match
-from ck_mlir.pipelines.tiled.kernels.attention.results import FEW_SPLITS, SHARES, Results
+from ck_mlir.pipelines.tiled.kernels.attention.results import SHARES, Results
+from ck_mlir.pipelines.tiled.kernels.attention.splits import FEW_ROWS, Splitter
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles
 from ck_mlir.pipelines.tiled.kernels.attention.wave_loop import padded_depth
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
-from ck_mlir.symbolic import Index, index, maximum, minimum
+from ck_mlir.symbolic import Index, minimum
 
 _LARGEST_HEAD = 576
-_MOST_SPLITS, _FEW_ROWS = 128, 128
-_ENOUGH_KEYS = 256  # in a split, for the chip to be filled more than once
-_ENOUGH_SPLITS, _MOST_ROUNDS, _FULL_ROUNDS = 24, 8, 3
+_ENOUGH_ROWS, _MMA_SYNC = 64, (16, 8, 16)
+_NEARLY_FULL = 0.7  # of the compute units
 # Rows, keys and waves, in order of preference.
 _WAVE_BLOCKS = (
     *((128, 64, 4), (128, 32, 4), (64, 64, 4), (128, 64, 8), (64, 32, 4), (128, 32, 8), (64, 16, 4)),
@@ -37,62 +37,19 @@ class AttentionPlan(Plan):
     def __init__(self, problem: Attention, request: Request, schedule: Schedule) -> None:
         """`schedule` has a block, which `plans` derives."""
         assert schedule.block
-        self._problem, self._request, (rows, keys, _) = problem, request, schedule.block
-        fitter = fitting.fitter_for(problem.chains[0], request.target, schedule, _depth(problem))
-        self._units = request.target.compute_units * fitter.resident
-        splits, split_k = self._splits(Tiles(problem.chains[0], rows, keys), schedule.split_k)
-        first = problem.chains[0]
-        is_fixed = first.keys.is_constant and not first.visible.lookups  # and so split exactly as the schedule says
-        least = 1 if is_fixed else max(self._least_keys(first) // keys, 1)
-        fits = [x for chain in problem.chains for x in fitter.fit(Tiles(chain, rows, keys, 1, splits, least))]
-        self._loops = [x.loop for x in fits]
-        self.schedule = replace(fitter.schedule(self._loops), pipeline="tiled", split_k=split_k)
-        # First come those that fit with room to spare, then those that fill the chip, then long steps.
-        self.cost = max(x.strain for x in fits), max(map(self._slack, fits)), -fitter.step
-
-    def _splits(self, tiles: Tiles, given: int | None) -> tuple[Index, int | None]:
-        """How many workgroups share a tile's keys, and the `split_k` that says so.
-
-        With run-time sizes that is only the most. The shares just fill the chip, several times if they are long enough,
-        so that sequences of unequal lengths even out.
-        """
-        can_split = tiles.chain.softmax and len(self._problem.chains) == 1
-        if given and given > (_MOST_SPLITS if can_split else 1):
-            limit = _MOST_SPLITS if can_split else "1 for gradients, which are summed in one order"
-            raise ScheduleError(f"split_k={given} is too many for attention; the limit is {limit}. Leave it out.")
-        count, keys = maximum(tiles.unsplit, 1), tiles.chain.keys
-        enough = minimum(count, _MOST_ROUNDS * self._units) * minimum(keys // _ENOUGH_KEYS, _ENOUGH_SPLITS)
-        shares = minimum(maximum(enough // self._units, 1), _MOST_ROUNDS) * self._units
-        splits = maximum(
-            minimum(minimum(shares // count, keys // self._least_keys(tiles.chain)), given or _MOST_SPLITS), 1
+        (first, *others), (rows, keys, _), target = problem.chains, schedule.block, request.target
+        fitter = fitting.fitter_for(first, target, schedule, _depth(problem))
+        splitter = Splitter(
+            Tiles(first, rows, keys), target.compute_units * fitter.resident, target.is_amd, request.sizes
         )
-        if given:
-            return index(given) if splits.is_constant else splits, given
-        is_full = splits == 1 or count.evaluate(self._request.sizes) > _FULL_ROUNDS * self._units
-        if is_full or not can_split or self._rows_of(tiles.chain) > _FEW_ROWS:
-            return index(1), None
-        if splits.is_constant:
-            return splits, int(splits)
-        is_few = _MOST_ROUNDS * self._units <= FEW_SPLITS * count.evaluate(self._request.sizes)
-        return self._splits(tiles, FEW_SPLITS if is_few else _MOST_SPLITS)
-
-    def _least_keys(self, chain: Chain) -> int:
-        """Of a split. Its rows and its share then add under a tenth to what it reads; Hopper's L2 hides those."""
-        return min(max(96 * chain.rows.high, 256), 768) if self._request.target.is_amd else 128
-
-    def _rows_of(self, chain: Chain) -> int:
-        """Of one head in a typical sequence."""
-        sizes = self._request.sizes
-        sequences = max(chain.batch[chain.sequences.loop].evaluate(sizes) - 1, 1) if chain.sequences else 1
-        return -(-chain.rows.evaluate(sizes) // sequences)
-
-    def _slack(self, fit: fitting.Fit) -> int:
-        """A block's rows, if fewer would put more of the chip to work. Otherwise 0."""
-        tiles, target = fit.loop.tiles, self._request.target
-        rows = self._rows_of(tiles.chain)
-        is_idle = rows > _FEW_ROWS and tiles.count.evaluate(self._request.sizes) < target.compute_units * 0.7
-        is_tall = 2 * rows <= tiles.rows
-        return tiles.rows if is_tall else max(tiles.rows, 64) if is_idle else (tiles.rows < min(rows, 64)) * 65
+        tiles, split_k = splitter.split(schedule.split_k, is_possible=bool(first.softmax and not others))
+        fits = [fit for x in (tiles, *(Tiles(chain, rows, keys) for chain in others)) for fit in fitter.fit(x)]
+        self._problem, self._loops = problem, [x.loop for x in fits]
+        self.schedule = replace(fitter.schedule(self._loops), pipeline="tiled", split_k=split_k)
+        # A workgroup with few rows loads the keys for little work, which is worse than any want of registers.
+        is_short = rows < min(first.typical_rows(request.sizes), _ENOUGH_ROWS)
+        slack = max(_slack(x.tiles, request) for x in self._loops)
+        self.cost = is_short, max(x.strain for x in fits), slack, -fitter.step
 
     @property
     def _needs(self) -> dict[str, Workspace]:
@@ -130,7 +87,25 @@ def plans(graph: Graph, request: Request) -> Sequence[AttentionPlan]:
     sizes = [size for x in problem.chains for size in (*(p.depth for p in x.products), *(s.width for s in x.sums))]
     if max(sizes) > _LARGEST_HEAD:
         raise Unsupported(f"its head size is {max(sizes)}, and the fused kernel's limit is {_LARGEST_HEAD}")
-    return rank(_candidates(request, _depth(problem)), lambda schedule: [AttentionPlan(problem, request, schedule)])
+    return rank(_candidates(request, _depth(problem)), lambda schedule: [_plan(problem, request, schedule)])
+
+
+def _plan(problem: Attention, request: Request, schedule: Schedule) -> AttentionPlan:
+    """A block that was given with no instruction takes mma.sync if wgmma cannot serve it."""
+    try:
+        return AttentionPlan(problem, request, schedule)
+    except ScheduleError:
+        if request.schedule.block and not schedule.mma and fitting.asks_for_wgmma(request.target, schedule):
+            with contextlib.suppress(ScheduleError):
+                return AttentionPlan(problem, request, replace(schedule, mma=_MMA_SYNC))
+        raise
+
+
+def _slack(tiles: Tiles, request: Request) -> int:
+    """A block's rows, if fewer would put more of the chip to work. Otherwise 0."""
+    rows, busy = tiles.chain.typical_rows(request.sizes), tiles.count.evaluate(request.sizes)
+    is_idle = rows > FEW_ROWS and busy < _NEARLY_FULL * request.target.compute_units
+    return tiles.rows if is_idle or 2 * rows <= tiles.rows else 0
 
 
 def _candidates(request: Request, depth: int) -> Iterator[Schedule]:

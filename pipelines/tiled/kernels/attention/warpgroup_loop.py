@@ -94,6 +94,11 @@ class WarpgroupLoop:
         ]
 
     @property
+    def has_contiguous_keys(self) -> bool:
+        """Whether any operand lies in memory with neighbouring keys together, and not a key's features."""
+        return not all(x.is_k_major for x in self.key_copies) or any(x.is_k_major for x in self.value_copies)
+
+    @property
     def load_registers(self) -> int:
         """What a step's keys and values take of a copying thread's, if they are converted on the way."""
         return sum(copy.registers for copies, _ in self.groups[1:] for copy in copies)
