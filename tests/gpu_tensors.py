@@ -3,12 +3,14 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from ck_mlir import dlpack
 from ck_mlir.dtypes import as_dtype, i8
 from ck_mlir.runtime import open_device
 from ck_mlir.signature import packed_strides
+from support import bf16
 
 
 class EmulatedTensor(dlpack.TensorView):
@@ -63,10 +65,19 @@ def torch_gpu():
     device = open_device("auto")
     if device.kind == "cpu" or not (torch := pytest.importorskip("torch")).cuda.is_available():
         pytest.skip("needs torch and a GPU")
+
+    def put(x):  # torch and numpy pass each other no bf16
+        return (
+            torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == bf16 else torch.from_numpy(x)
+        ).cuda()
+
+    def get(x):
+        return x.cpu().view(torch.int16).numpy().view(bf16) if x.dtype == torch.bfloat16 else x.cpu().numpy()
+
     return SimpleNamespace(
         torch=torch,
         target=device.target,
-        put=lambda x: torch.from_numpy(x).cuda(),
-        get=lambda x: x.cpu().numpy(),
+        put=put,
+        get=get,
         cut=lambda x, index: x[index],
     )

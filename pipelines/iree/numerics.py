@@ -111,7 +111,7 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
     if name == "math.fpowi":
         return [_whole_power(x, operands[1], target)]
     is_approximate = "fastmath" in op.attributes and "afn" in str(op.attributes["fastmath"]) and x.type.width == 32
-    if name == "math.exp" and target.family == "hopper" and not is_approximate:  # IREE's f32 loses subnormal results
+    if name in ("math.exp", "math.log") and target.family == "hopper" and not is_approximate:  # f32's lose subnormals
         return [resize(resize(x, ir.F64Type.get()).apply(name), x.type)]
     if name in real_functions.IN_F64 and not target.is_amd and not (is_approximate and name == "math.exp2"):
         return [_real(name, operands, target)]

@@ -76,9 +76,12 @@ def _power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _cbrt(x: Scalar) -> Scalar:
+    """A subnormal is scaled first. That makes it zero on the CPU, which flushes them, and normal elsewhere."""
+    is_tiny = x < sys.float_info.min
+    x = is_tiny.select(x * 2.0**54, x)
     guess = _exp(_log(x) / 3)
     root = x.equals(math.inf).select(x, guess - (guess - x / (guess * guess)) / 3)
-    return (x < sys.float_info.min).select(0, root)  # the CPU takes a subnormal for zero
+    return (x < sys.float_info.min).select(0, is_tiny.select(root * 2.0**-18, root))
 
 
 def _sinh(x: Scalar) -> Scalar:

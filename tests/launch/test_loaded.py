@@ -37,7 +37,7 @@ def affine(c, alpha, beta):
 def test_results_workspaces_scalars_and_sizes(gpu, call):
     op = ck.GemmReduce.like(random(8, 128), random(128, 40), 0.5, 0.5, epilogue=affine, dynamic="m")
     kernel, a, b = ck.compile(op, gpu.target, "block=64x64x64,split_k=2"), random(70, 128), random(128, 40)
-    assert len(kernel._program.entries[-1].workspaces) == 3
+    assert len(kernel._program.entries[-1].workspaces) == 3 + (gpu.target == "sm_90a")  # for its tensor maps
     c, mean, mean_square = call(kernel, a, b, -0.25, 3.0)
     expected = -0.25 * np.matmul(*wide(a, b)) + 3
     assert_close(c, expected, 128)
@@ -56,8 +56,8 @@ def test_the_list_of_arguments_decides(gpu, call):
     a, b = random(64, 64), random(64, 64)
     kernel = ck.compile(ck.Gemm.like(a, b, 0.5, 0.5, epilogue=affine), gpu.target, "block=64x64x64")
     (entry,) = kernel._program.entries
-    first, second, out, alpha, beta = entry.arguments
-    swapped = dataclasses.replace(entry, arguments=(second, first, out, beta, alpha))
+    first, second, out, *workspaces, alpha, beta = entry.arguments
+    swapped = dataclasses.replace(entry, arguments=(second, first, out, *workspaces, beta, alpha))
     program = dataclasses.replace(kernel._program, entries=(swapped,))
     result = call(ck.Kernel(None, kernel.mlir, program, kernel._binary), a, b, 2.0, 3.0)
     assert_close(result, 3 * np.matmul(*wide(b, a)) + 2, 64, scale=3)

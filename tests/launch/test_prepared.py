@@ -46,7 +46,7 @@ def test_prepared_call_serves_new_tensors_and_scalars(gpu, m, k):
         with ck.record() as launches:
             result = kernel.enqueue(gpu.put(a), gpu.put(b), gpu.put(d), alpha)
         assert_close(gpu.get(result), a, b, d, alpha)
-        assert len(launches) == 2 or m == 0
+        assert len([x for x in launches if not x.name.endswith("_repack")]) == 2 or m == 0
 
 
 @pytest.mark.parametrize(("m", "k"), [(64, 128), (5, 131), (0, 128), (3, 0)])

@@ -74,7 +74,7 @@ class AmdLoop(MainLoop):
             # Without this, LLVM copies all accumulators to VGPRs at once, and only one wave fits.
             self.attributes = {"amdgpu-waves-per-eu": 2}
         self.patch = self._choose_patch(output_axis(tiling.problem))
-        self.is_cramped = self._may_spill(tiling.problem)
+        self.is_doubtful = self._may_spill(tiling.problem)
         self.lds_bytes = max(tile_bytes, self.patch.bytes * waves[0] * waves[1])
         self.resident = min(self.resident, target.workgroups_by_lds(self.lds_bytes))
         if self.lds_bytes > target.lds_bytes:

@@ -29,7 +29,7 @@ class MainLoop(ABC):
     resident: int  # workgroups that a compute unit holds at once
     cluster_size = 1  # workgroups that share a tile of the partition
     is_persistent: bool  # whether data-parallel workgroups stay for more than one tile
-    is_cramped = False  # whether it may run out of registers, which rules it out as a default
+    is_doubtful = False  # whether it may spill, or is unlike what the model was fitted to; it is then no default
     patch: PatchShape
     attributes: Mapping[str, object] = {}  # for LLVM
 

@@ -135,13 +135,13 @@ class ContractionPlan(Plan):
         request: Request,
         schedule: Schedule,
         costs: Sequence[Cost],
-        is_cramped: bool,
+        is_doubtful: bool,
         staged: Mapping[str, Workspace],
     ) -> None:
         self._problems, self._request, self._model = problems, request, model_of(request.target)
         self.schedule, self._staged = replace(schedule, pipeline="tiled"), staged
         self.demands = [cost.demand(schedule) for cost in costs]
-        self.cost = is_cramped, float(sum(map(self._model.cycles, self.demands)))
+        self.cost = is_doubtful, float(sum(map(self._model.cycles, self.demands)))
 
     @property
     def bound(self) -> Bound:
@@ -221,8 +221,8 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
         loops = _loops([_tiling(problem, candidate, grouped) for problem in busy], target, candidate)
         costs = [_cost(problem, loop, request) for problem, loop in zip(busy, loops, strict=True)]
-        is_cramped = any(loop.is_cramped for loop in loops)
+        is_doubtful = any(loop.is_doubtful for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
-            yield ContractionPlan(problems, request, schedule, costs, is_cramped, staged)
+            yield ContractionPlan(problems, request, schedule, costs, is_doubtful, staged)
 
     return rank(choice.candidates(given, target, busy[0]), plans_for)
