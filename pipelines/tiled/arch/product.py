@@ -93,15 +93,15 @@ class WaveProduct:
         return blocks.holding(results).broadcast(accumulator.layout, accumulator.width)
 
 
-def rounded(tile: Tile, dtype: DType) -> Tile:
-    """From f32 to a matrix instruction's 16 bits."""
+def rounded(tile: Tile, dtype: DType, any_ties: bool = False) -> Tile:
+    """From f32 to a matrix instruction's 16 bits. With `any_ties`, a tie need not go to the even neighbour."""
     result = vectors.of(tile.width, mlir.element(dtype))
-    if dtype is not bf16 or tile.kernel.target.name in _ROUND_BF16:
+    if dtype is not bf16 or not any_ties or tile.kernel.target.name in _ROUND_BF16:
         return tile.map(lambda run: tile.kernel.apply("arith.truncf", result, [run], {}))
 
     def upper_halves(run: Value) -> Value:
-        # Rounding ties to even would take three more instructions, and bound the error no better. A NaN stays one
-        # unless all its bits are set, and arithmetic makes no such NaN from 16-bit inputs.
+        # Ties to even would take three more instructions. A NaN stays one unless all its bits are set, and arithmetic
+        # makes no such NaN from 16-bit inputs.
         words = vectors.bitcast(run, vectors.of(tile.width, mlir.integer(32)))
         halves = vectors.bitcast(
             arith.addi(words, mlir.constant(0x8000, words.type)), vectors.of(2 * tile.width, result.element_type)

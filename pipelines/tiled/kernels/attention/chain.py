@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.tiled.graph.function import Store
-from ck_mlir.pipelines.tiled.graph.nodes import Loops, Node, Supplied, walk
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Loops, Node, Supplied, walk
 from ck_mlir.symbolic import Index, Mask
 
 REPEAT = "_repeat"  # a second loop that the sums run over: the heads that share a key
@@ -74,6 +74,12 @@ class Chain:
     @property
     def dtype(self) -> DType:
         return mlir.dtype_of(self.products[0].rows.type)
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether every weight comes from an exponential, so that its last bits in f32 mean nothing."""
+        names = ({node.name for node in walk([x.weight]) if isinstance(node, Apply)} for x in self.sums)
+        return bool(self.softmax) or all(x & {"math.exp", "math.exp2"} for x in names)
 
     def typical_rows(self, sizes: Mapping[str, int]) -> int:
         """Of one head in an average sequence."""

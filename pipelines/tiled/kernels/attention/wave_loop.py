@@ -158,7 +158,7 @@ class WaveLoop:
             weighed = weights.weigh(step, products, arrived, state)
             in_flight += weights.fetch(feed.following(step))
             sums = [x * weighed.shrink if weighed.shrink else x for x in sums]
-            narrow = [rounded(x, chain.dtype).renamed(**{N: K}) for x in weighed.weights]
+            narrow = [rounded(x, chain.dtype, chain.is_approximate).renamed(**{N: K}) for x in weighed.weights]
             kernel.barrier()
             sums = [mma(x, stream.buffer, total) for x, stream, total in zip(narrow, values, sums, strict=True)]
             loop.tiles, loop.values = [*sums, *weighed.state], in_flight

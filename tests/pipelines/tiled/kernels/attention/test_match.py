@@ -7,7 +7,7 @@ from graph_values import graph_of
 import ck_mlir as ck
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.kernels.attention.match import match
-from support import random, target_of, wide
+from support import bf16, random, target_of, wide
 
 HALF, FULL, ROW = "tensor<16x16xf16>", "tensor<16x16xf32>", "tensor<16xf32>"
 ATTENTION = f"""
@@ -58,6 +58,14 @@ def test_two_products_in_a_chain_are_one_kernel(device):
         o = ck.compile(text, target_of(device), "pipeline=tiled")(q, k, v, device=device)
     np.testing.assert_allclose(o, -np.matmul(*wide(q, k)) @ v, atol=3e-2)
     assert len(launches) == 1
+
+
+def test_weights_that_are_exact_round_their_ties_to_even(device):
+    text = attention(f"%r = arith.negf %sums : {FULL}").replace("truncf %weights", "truncf %scores")
+    q, k, v = np.zeros((3, 16, 16), bf16)
+    q[0, :2], k[:2, 0], v[0, 0] = 1, (256, 1), 1  # 257 lies between two bf16
+    kernel = ck.compile(text.replace("xf16", "xbf16"), target_of(device), "pipeline=tiled")
+    assert kernel(q, k, v, device=device)[0, 0] == -256
 
 
 @pytest.mark.parametrize(
