@@ -36,8 +36,10 @@ def is_simple(x: Index) -> bool:
     return len(x.text) <= _LONGEST_TEXT and x.text.count("(") <= _MOST_DIVISIONS
 
 
-def _fits(x: Index, limit: int = MAX_EXTENT) -> bool:
-    return -limit - 1 <= x.low and x.high <= limit
+def _fits(x: Index, limit: int | None = None) -> bool:
+    """In an i32, or else within a limit on either side of zero."""
+    low, high = (-MAX_EXTENT - 1, MAX_EXTENT) if limit is None else (-limit, limit)
+    return low <= x.low and x.high <= high
 
 
 def _narrow(function: Callable[[Index, Index], Index], divides: bool = False) -> Callable[[Index, Index], Index]:

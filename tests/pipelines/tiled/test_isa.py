@@ -38,6 +38,14 @@ def assert_loop(kernel, symbol, mfmas, most, waves):
     return loop
 
 
+@pytest.mark.parametrize(("block", "order"), [("96x128x16", "C"), ("16x128x16,waves=1x4", "F"), ("64x192x16", "C")])
+def test_the_epilogue_has_no_bank_conflict_in_f64(block, order):
+    a, b, out = matrix(96, 32, "R", np.float64), matrix(32, 192, "C", np.float64), np.empty((96, 192), order=order)
+    with ck.record() as launches:
+        assert_close(ck.gemm(a, b, out=out, device="emulator:gfx942", schedule=f"block={block}"), a @ b, 32)
+    assert [x.lds_bank_conflicts for x in launches] == [0]
+
+
 @pytest.mark.parametrize("dtype", [f16, bf16])
 def test_attention_is_no_longer_than_tritons(dtype):
     """That has 370 instructions for 64 MFMAs."""

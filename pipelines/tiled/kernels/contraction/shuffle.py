@@ -56,6 +56,12 @@ class PatchShape:
         chunk = chunk // 8 * 8 + (chunk % 8 ^ twist % (line_bytes // WIDEST) ^ chunk // 8 % 2)
         return line * line_bytes + chunk * WIDEST + byte % WIDEST
 
+    def by_elements(self, place: Place) -> Index:
+        """A swizzle of single elements, for 16 lanes that write a column of 8-byte ones. They are read singly too."""
+        line, along, spans = place[self.across], place[self.axis], self.run // 16
+        twist = line % 16 * spans % 16 + line % 16 * spans // 16  # a line's 16s, and then the next line's, in turn
+        return (line * self.run + (along ^ twist ^ along // 16)) * self.dtype.size
+
 
 def _solved(patch: PatchShape, written: Layout, read: Layout, target: Target) -> Callable[[Place], Index]:
     """AMD's instructions, chips and store widths each need another swizzle, so it is derived from the accesses."""
@@ -133,6 +139,8 @@ class CShuffle:
         patch, target = self.patch, self._kernel.target
         # The solver moves whole 16-byte chunks, which cannot part narrower writes to a column of the patch.
         is_solvable = target.is_amd and self._written.vector_width(patch.axis) * patch.dtype.size >= WIDEST
+        if target.is_amd and patch.dtype.size == 8 and not is_solvable:
+            return SharedTile(self._kernel, self._lds, self._start, patch.dtype, patch.by_elements, None, self._thread)
         address = _solved(patch, self._written, read, target) if is_solvable else patch.address
         return SharedTile(self._kernel, self._lds, self._start, patch.dtype, address, patch.axis, self._thread)
 
