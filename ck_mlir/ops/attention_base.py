@@ -82,10 +82,14 @@ class AttentionOp(Op):
         per_head = {"alibi_slopes": (scoring.alibi_slopes, (heads[-1:], heads)), "sinks": (scoring.sinks, [heads[-1:]])}
         given = [shaped(x, name, FLOATS, *shapes) for name, (x, shapes) in per_head.items() if x is not None]
         horizon = 0 if is_causal else horizon
-        is_aligned = (lookback, horizon) != (None, None) or scoring.alibi_slopes is not None
         fixed = 1 / math.sqrt(size) if scale is None else None
-        rules = lookback, from_end and is_aligned, _softcap(scoring.softcap)
-        return cls(q, k, v, bias, fixed, horizon, out, *rules, (*others, *given))
+        rules = lookback, False, _softcap(scoring.softcap)
+        return cls(q, k, v, bias, fixed, horizon, out, *rules, (*others, *given))._aligned(from_end)
+
+    def _aligned(self, from_end: bool) -> Self:
+        """With the queries' positions counted from that end, if a mask or ALiBi depends on them."""
+        matters = (self._lookback, self._horizon) != (None, None) or "alibi_slopes" in self._named
+        return replace(self, _from_end=from_end and matters)
 
     @classmethod
     def _gradients_of(cls, forward: AttentionOp, do: Any, o: Any, lse: Any, out: Any, out_dtype: Any) -> Self:

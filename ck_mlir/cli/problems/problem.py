@@ -117,6 +117,9 @@ class Problem:
     nbytes: int
     typical_sizes: Mapping[str, int] = field(default_factory=dict)  # of those that the op leaves to run time
     drawn: Mapping[str, Draw] = field(default_factory=dict)  # the inputs that the init mode does not decide
+    first: Problem | None = (
+        None  # runs once beforehand, on tensors of the same names, since its results are inputs here
+    )
 
     @property
     def tensors(self) -> list[NamedTensor]:

@@ -14,7 +14,7 @@ import numpy as np
 import ck_mlir as ck
 from ck_mlir.cli.parsing.positionals import Field, Values, integer
 from ck_mlir.cli.problems import inits
-from ck_mlir.cli.problems.problem import Problem, tensors_among
+from ck_mlir.cli.problems.problem import NamedTensor, Problem, tensors_among
 from ck_mlir.launch.recording import Launch
 from ck_mlir.runtime import Device, list_devices, open_device
 from ck_mlir.targets import Target, target_of
@@ -113,7 +113,16 @@ class Harness:
         if self.place.is_emulated and self.problem.flop > _SLOW_TO_EMULATE:
             size = f"{self.problem.flop / 1e9:.0f} GFLOP"
             warnings.warn(f"emulating {size} is slow. Consider smaller sizes, or --compile-only.", stacklevel=1)
-        return inits.make_arrays(self.problem, self._mode)
+        arguments, out = inits.make_arrays(self.problem, self._mode)
+        if self.problem.first and self.place.device:
+            self._run_first(self.problem.first, arguments, self.place.device.name)
+        return arguments, out
+
+    def _run_first(self, first: Problem, arguments: list[Any], device: str) -> None:
+        named = {getattr(x, "name", ""): array for x, array in zip(self.problem.arguments, arguments, strict=True)}
+        inputs = (named[x.name] if isinstance(x, NamedTensor) else x for x in first.arguments)
+        out = tuple(named[x.name] for x in tensors_among([first.out]))
+        ck.compile(first.op, self.place.target)(*inputs, out=out, device=device)
 
     @functools.cached_property
     def _checker(self) -> Checker:

@@ -6,11 +6,23 @@ import re
 import pytest
 
 from ck_mlir.cli.programs.examples import EXAMPLES, NAMES
+from ck_mlir.cli.programs.examples.example import TileExample
 from ck_mlir.cli.running import harness
+from ck_mlir.targets import as_target
 
 EMULATOR = "--device emulator:gfx942"
 BILINEAR = "example gemm_bilinear 1 2 0 40 48 64 64 64 48 56 0.5 -0.5"
 CONV_2D = "2 16 8  3 2  7 6  2 1  1 2  1 0  0 1"  # gives 3 x 5
+
+POSITIONAL = [name for name, example in EXAMPLES.items() if not isinstance(example, TileExample)]
+# Binaries that compute what no other does, or in a type or layout that no other test here has.
+DISTINCT = (
+    "example_gemm_bilinear_wmma_int8",
+    "example_gemm_dl_int8",
+    "example_gemm_xdl_fp8_bf8",
+    "example_convnd_fwd_xdl_fp16_comp_fp8",
+    "example_contraction_bilinear_xdl_fp64_compute_fp32",
+)
 
 # The arguments after `1 2 0`, the number of results, and a line that describes a tensor.
 CASES = {
@@ -20,6 +32,8 @@ CASES = {
     "gemm_alpha_beta": ("40 48 64 64 64 56 2 -1e-1", 1920, "c0_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
     "gemm_bilinear": ("40 48 64 64 64 48 56 0.5 -0.5", 1920, "e_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
     "gemm_add_add_fastgelu": ("40 48 64 64 64 0 48 48", 1920, "d0_m_n: dim 2, lengths {40, 48}, strides {0, 1}"),
+    "gemm_universal": ("40 48 256 -1 -1 -1 2", 1920, "b_k_n: dim 2, lengths {256, 48}, strides {1, 256}"),
+    "gemm_streamk_blocks": ("40 48 256 -1 -1 -1 3", 1920, "b_k_n: dim 2, lengths {256, 48}, strides {48, 1}"),
     "gemm_streamk": ("40 48 192 -1 -1 -1 1 2", 1920, "a_m_k: dim 2, lengths {40, 192}, strides {192, 1}"),
     "gemm_reduce": ("40 48 64 -1 -1 -1", 2000, "c_m_n: dim 2, lengths {40, 48}, strides {48, 1}"),
     "batched_gemm_e_permute": ("2 3 8 16 32", 768, "lengths {2, 3, 8, 16}, strides {384, 16, 48, 1}"),
@@ -34,12 +48,12 @@ CASES = {
     "conv2d_fwd_bias_relu_add": (CONV_2D, 480, "residual: dim 5, lengths {1, 2, 16, 3, 5}"),
     "conv2d_fwd_bias_relu_atomic_add": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
     "conv2d_fwd_int8": (CONV_2D, 480, "weight: dim 5, lengths {1, 16, 8, 3, 2}"),
-    "convnd_fwd": ("1 2 2 32 24  3 9 2 1 1 1", 640, "input: dim 4, lengths {2, 2, 24, 9}, strides {432, 216, 1, 24}"),
+    "convnd_fwd": ("1 2 2 32 24  3 9 2 1 1 1", 640, "in: dim 4, lengths {2, 2, 24, 9}, strides {432, 216, 1, 24}"),
     "grouped_conv_fwd": (f"2 3 {CONV_2D}", 1440, "lengths {3, 2, 8, 7, 6}, strides {8, 1008, 1, 144, 24}"),
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", POSITIONAL)
 def test_each_example_verifies_on_the_emulator(cli, name):
     arguments, elements, tensor = CASES[name]
     run = cli(f"example {name} 1 2 0 {arguments} {EMULATOR}")
@@ -67,10 +81,50 @@ def test_rates_are_the_work_over_the_time(cli, monkeypatch):
     assert [float(word) for word in perf[1::2]] == pytest.approx([0.002, 2 * 40 * 48 * 64 / 2e6, 15104 / 2e3])
 
 
-def test_a_binary_name_may_change_the_type_or_layout():
-    assert str(NAMES["example_gemm_xdl_bf16"][1]["dtype"]) == "bf16"
-    assert str(NAMES["gemm_xdl"][1]["layout"]) == "MK_NK_MN"
-    assert NAMES["conv2d_fwd_xdl_int8"][0] == "conv2d_fwd_int8"
+def pytest_generate_tests(metafunc):
+    if "binary" in metafunc.fixturenames:
+        everyone = [binary for name in POSITIONAL for binary in EXAMPLES[name].binaries]
+        metafunc.parametrize("binary", everyone if metafunc.config.getoption("--draws") > 1 else DISTINCT)
+
+
+def test_binaries_verify(cli, device, binary):
+    arguments, elements, _ = CASES[NAMES[binary][0]]
+    run = cli(f"example {binary} 1 2 0 {arguments} --device {device}")
+    assert run.status == 0 and f" {elements} elements match" in run.lines("Pass:")[0], run.err
+
+
+def described(line):
+    name, *words = line.split()
+    example = NAMES[name][1]
+    return example.problem(example.runs(words)[0], as_target("gfx942"))
+
+
+@pytest.mark.parametrize(
+    ("line", "dtypes", "a_strides", "b_strides"),
+    [
+        ("example_gemm_xdl_fp16", "f16 f16 f16", [4096, 1], [4096, 1]),
+        ("example_gemm_xdl_bf16 1 1 0 16 64 32 32 32 64", "bf16 bf16 bf16", [32, 1], [1, 32]),
+        ("example_gemm_xdl_int8", "i8 i8 i8", [4096, 1], [1, 4096]),
+        ("example_gemm_xdl_fp64", "f64 f64 f64", [4096, 1], [1, 4096]),
+        ("example_gemm_dl_fp32", "f32 f32 f32", [1, 3840], [4096, 1]),
+        ("example_gemm_xdl_fp16_fp8_v3", "f8E4M3FNUZ f16 f16", [4096, 1], [1, 4096]),
+        ("example_gemm_xdl_skip_b_lds_fp16", "f32 f32 f32", [4096, 1], [1, 4096]),
+    ],
+)
+def test_a_binary_has_its_own_types_and_layouts(line, dtypes, a_strides, b_strides):
+    a, b, c = described(line).tensors
+    assert ([str(x.type.dtype) for x in (a, b, c)], a.strides, b.strides) == (dtypes.split(), a_strides, b_strides)
+
+
+def test_every_binary_describes_its_default_problem():
+    assert all(described(name).nbytes > 0 for name in NAMES)
+
+
+def test_some_binaries_are_timed_by_default():
+    timed = [
+        NAMES[x][1].runs([])[0]["time"] for x in ("example_grouped_conv_fwd_xdl_fp16", "example_convnd_fwd_xdl_fp16")
+    ]
+    assert timed == [1, 0]
 
 
 def test_stream_k_takes_its_grid_from_the_arguments(cli):
@@ -145,6 +199,7 @@ def test_dump_leaves_every_stage(cli, tmp_path):
         ("example convnd_fwd 1 2 0 1 1 1 1 1 9 4 1 1 0 0", ["the filter reaches over 9"]),
         (f"example gemm 1 2 0 2000000000 1 2000000000 -1 -1 -1 {EMULATOR}", ["8e+09 GB", "--compile-only"]),
         ("example gemm_fast", ["gemm_fast", "ck-mlir example --help"]),
+        ("example example_gemm_xdl_f16", ["the nearest is example_gemm_xdl_"]),
         (f"{BILINEAR} --device emulator:gfx1", ["no device 'emulator:gfx1'"]),
         (f"{BILINEAR} --target gfx1", ["not a supported target"]),
         (f"{BILINEAR} --target gfx90a {EMULATOR}", ["--target is gfx90a"]),
