@@ -52,7 +52,7 @@ class _Torch:
     def __init__(self, torch: Any) -> None:
         self._torch, self.plain_types = torch, (torch.Tensor, torch.nn.Parameter)
         self._forward_ad = torch.autograd.forward_ad
-        self._device_name = functools.cache(self._name_of)
+        self._device_name = functools.cache(device_of_torch)
         self._element = functools.cache(lambda dtype: getattr(torch, dtype.numpy.name))
         self.address = torch.Tensor.data_ptr
         self.mark_written = torch.autograd.graph.increment_version  # so autograd notices if it had saved the tensor
@@ -104,13 +104,15 @@ class _Torch:
     def _has_tangent(self, tensor: Any) -> bool:
         return self._forward_ad.unpack_dual(tensor).tangent is not None
 
-    def _name_of(self, device: Any) -> str:
-        if device.type == "cpu":
-            return "cpu"
-        if device.type != "cuda":
-            raise OperandError(f"a tensor is on {device}. Move it to the CPU, or to an AMD or NVIDIA GPU.")
-        # torch's ROCm build calls AMD GPUs "cuda" too.
-        return f"{'hip' if self._torch.version.hip else 'cuda'}:{device.index}"
+
+def device_of_torch(device: Any) -> str:
+    """Our name for one of torch's devices."""
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise OperandError(f"a tensor is on {device}. Move it to the CPU, or to an AMD or NVIDIA GPU.")
+    # torch's ROCm build calls AMD GPUs "cuda" too.
+    return f"{'hip' if sys.modules['torch'].version.hip else 'cuda'}:{device.index}"
 
 
 class _CuPy:

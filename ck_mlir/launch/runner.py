@@ -9,7 +9,7 @@ import numpy as np
 
 from ck_mlir import dlpack
 from ck_mlir.artifacts.parts import Parts
-from ck_mlir.errors import DeviceError
+from ck_mlir.errors import DeviceError, OperandError
 from ck_mlir.launch import fingerprint
 from ck_mlir.launch.checks import CallChecker, CheckedCall, outputs_in
 from ck_mlir.launch.devices import device_for
@@ -62,6 +62,14 @@ class Runner:
         else:
             reason = "it is grouped" if self._signature.grouped else "IREE launches the iree pipeline's kernels itself"
         raise DeviceError(f"this kernel cannot be queued on a stream: {reason}. Call it instead, which blocks.")
+
+    def takes(self, arguments: Sequence[Any], out: Any) -> bool:
+        """Whether these tensors have sizes and layouts that the kernel serves."""
+        try:
+            self._checker.check(flatten(arguments), out)
+        except OperandError:
+            return False
+        return True
 
     def stage(self, arguments: Sequence[Any], out: Any, device_name: str) -> StagedCall:
         """The call with its tensors on the device, and not yet run."""
