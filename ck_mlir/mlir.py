@@ -35,6 +35,7 @@ from ck_mlir.signature import (
 Value = Any  # ir.Value; the bindings' types are too loose for mypy to help
 Type = Any
 Operation = Any
+Notes = dict[str, Any]  # the attributes of an argument or a result
 
 
 @contextmanager
@@ -115,12 +116,21 @@ def kept_axes(op: Operation, slice_type: Type) -> list[int]:
     return kept
 
 
+def reassociation(reshape: Operation) -> list[list[int]]:
+    """For each axis of the side that has fewer, those of the other."""
+    return [[axis.value for axis in group] for group in reshape.attributes["reassociation"]]
+
+
 def affine_map(loops: int, results: Sequence[Any]) -> Any:
     return ir.AffineMap.get(loops, 0, list(results))
 
 
 def _extent(extent: Extent) -> Any:
     return ir.StringAttr.get(extent) if isinstance(extent, str) else ir.IntegerAttr.get(integer(64), extent)
+
+
+def extents_attribute(extents: Sequence[Extent]) -> Any:
+    return ir.ArrayAttr.get(list(map(_extent, extents)))
 
 
 def declare(name: str, signature: Signature) -> Operation:
@@ -137,9 +147,9 @@ def declare(name: str, signature: Signature) -> Operation:
             notes["ck.role"] = ir.StringAttr.get(p.role.value)
         if isinstance(p.type, TensorType):
             if not p.type.is_static:
-                notes["ck.shape"] = ir.ArrayAttr.get(list(map(_extent, p.type.shape)))
+                notes["ck.shape"] = extents_attribute(p.type.shape)
             if not p.type.is_static or p.type.strides != packed_strides(p.type.shape_at({})):
-                notes["ck.strides"] = ir.ArrayAttr.get(list(map(_extent, p.type.strides)))
+                notes["ck.strides"] = extents_attribute(p.type.strides)
             if p.type.offset:
                 notes["ck.offset"] = _extent(p.type.offset)
         return ir.DictAttr.get(notes)
@@ -154,9 +164,51 @@ def declare(name: str, signature: Signature) -> Operation:
     return function
 
 
+def update_type(function: Operation) -> None:
+    """Give it the types of its block's arguments, and of the values that it returns."""
+    block = function.regions[0].blocks[0]
+    values = block.arguments, block.operations[len(block.operations) - 1].operands
+    types = ir.FunctionType.get(*([x.type for x in side] for side in values))
+    function.attributes["function_type"] = ir.TypeAttr.get(types)
+
+
+def notes_on(function: Operation) -> tuple[list[Notes], list[Notes]]:
+    """The attributes of each argument, and of each result."""
+
+    def listed(key: str, count: int) -> list[Notes]:
+        given = function.attributes[key] if key in function.attributes else [()] * count
+        return [{note.name: note.attr for note in notes} for notes in given]
+
+    types = function.attributes["function_type"].value
+    return listed("arg_attrs", len(types.inputs)), listed("res_attrs", len(types.results))
+
+
+def annotate(
+    function: Operation, arguments: Sequence[Notes], results: Sequence[Notes], promises: Sequence[SizePromise]
+) -> None:
+    """Replace the attributes that `notes_on` gave, and add to the function's promises."""
+    for key, listed in ("arg_attrs", arguments), ("res_attrs", results):
+        function.attributes[key] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, listed)))
+    old = function.attributes["ck.promises"] if "ck.promises" in function.attributes else ir.DictAttr.get()
+    if promises and isinstance(old, ir.DictAttr):
+        function.attributes["ck.promises"] = ir.DictAttr.get(
+            {x.name: x.attr for x in old} | {x.name: _promise(x) for x in promises}
+        )
+
+
+def is_output(notes: Notes) -> bool:
+    return "ck.role" in notes and getattr(notes["ck.role"], "value", None) != Role.INPUT.value
+
+
+def names_in(notes: Notes) -> set[str]:
+    """The run-time sizes, strides and offset of one tensor."""
+    parts = (x for part in notes.values() for x in (part if isinstance(part, ir.ArrayAttr) else [part]))
+    return {x.value for x in parts if isinstance(x, ir.StringAttr)}
+
+
 def _promise(promise: SizePromise) -> Any:
     def attribute(value: int | tuple[str, ...]) -> Any:
-        return ir.ArrayAttr.get(list(map(_extent, value))) if isinstance(value, tuple) else _extent(value)
+        return extents_attribute(value) if isinstance(value, tuple) else _extent(value)
 
     return ir.DictAttr.get({name: attribute(value) for name, value in promise.stated.items()})
 
@@ -195,8 +247,7 @@ def symbol_of(function: Operation) -> str:
 def read_signature(function: Operation) -> Signature:
     """The function's parameters. Where no argument is an output, one is added for each result."""
     block = function.regions[0].blocks[0]
-    annotated = function.attributes["arg_attrs"] if "arg_attrs" in function.attributes else []  # noqa: SIM401
-    notes = [{note.name: note.attr for note in argument} for argument in annotated] or [{}] * len(block.arguments)
+    notes, of_results = notes_on(function)
     parameters = [_parameter(f"arg{i}", x.type, notes[i]) for i, x in enumerate(block.arguments)]
     results = [value.type for value in block.operations[len(block.operations) - 1].operands]
     outputs = [x.type for x, p in zip(block.arguments, parameters, strict=True) if p.role is not Role.INPUT]
@@ -206,16 +257,33 @@ def read_signature(function: Operation) -> Signature:
         raise CompileError("the arguments that have a ck.role must match the function's results, in order.")
     if not outputs:
         role = {"ck.role": ir.StringAttr.get("output")}
-        parameters += [_parameter(f"out{i or ''}", result, role) for i, result in enumerate(results)]
+        parameters += [_parameter(f"out{i or ''}", result, of_results[i] | role) for i, result in enumerate(results)]
     if len({p.name for p in parameters}) < len(parameters):
         raise CompileError(f"the arguments' names must differ; they are {[p.name for p in parameters]}.")
     symbols = Signature(tuple(parameters)).symbols
     return Signature(tuple(parameters), "ck.grouped" in function.attributes, _read_promises(function, symbols))
 
 
-def _parameter(name: str, value_type: Type, notes: dict[str, Any]) -> Parameter:
+@contextmanager
+def _explaining(name: str, value_type: Type) -> Iterator[None]:
     try:
+        yield
+    except (OperandError, ValueError, AttributeError, TypeError) as error:
+        raise CompileError(f"{name} of type {value_type} cannot be passed to a kernel: {error}") from None
+
+
+def named_shape(name: str, value_type: Type, notes: Notes) -> tuple[Extent, ...]:
+    with _explaining(name, value_type):
+        shape = _extents(notes["ck.shape"]) if "ck.shape" in notes else tuple(value_type.shape)
+        if tensor(shape, value_type.element_type) != value_type or any(isinstance(n, int) and n < 0 for n in shape):
+            raise ValueError('its ck.shape must name each ? and repeat the other sizes, as in ["m", 64]')
+    return shape
+
+
+def _parameter(name: str, value_type: Type, notes: Notes) -> Parameter:
+    with _explaining(name, value_type):
         name = _identifier(notes["ck.name"].value) if "ck.name" in notes else name
+    with _explaining(name, value_type):
         role = Role(notes["ck.role"].value) if "ck.role" in notes else Role.INPUT
         is_tensor = isinstance(value_type, ir.RankedTensorType)
         stored = str(value_type.element_type if is_tensor else value_type)
@@ -226,15 +294,11 @@ def _parameter(name: str, value_type: Type, notes: dict[str, Any]) -> Parameter:
             raise ValueError("pack it into integers")
         if not is_tensor:
             return Parameter(name, dtype)
-        shape = _extents(notes["ck.shape"]) if "ck.shape" in notes else tuple(value_type.shape)
-        if tensor(shape, value_type.element_type) != value_type or any(isinstance(n, int) and n < 0 for n in shape):
-            raise ValueError('each ? needs a name, as in {ck.shape = ["m", 64], ck.strides = [64, 1]}, on an argument')
+        shape = named_shape(name, value_type, notes)
         strides = _extents(notes["ck.strides"]) if "ck.strides" in notes else packed_strides(value_type.shape)
         if len(strides) != len(shape) or not ("ck.strides" in notes or all(isinstance(n, int) for n in shape[1:])):
             raise ValueError("ck.strides needs one entry per axis")
         offset = _extents([notes["ck.offset"]])[0] if "ck.offset" in notes else 0
-    except (OperandError, ValueError, AttributeError, TypeError) as error:
-        raise CompileError(f"{name} of type {value_type} cannot be passed to a kernel: {error}") from None
     return Parameter(name, TensorType(dtype, shape, strides, offset), role)
 
 

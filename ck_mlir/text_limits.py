@@ -14,7 +14,7 @@ MAX_BYTES = 4 * 2**20  # with every alias written out
 MAX_DEPTH = 100  # of brackets and aliases, and of the operators in one affine expression or shape
 MAX_ALIASES = 10_000
 
-_STRING_OR_COMMENT = re.compile(rb'"(?:[^"\\\n]|\\.)*+"?|//[^\n\r]*+')
+STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*+"?|//[^\n\r]*+'
 _ALIAS = re.compile(rb"[#!][\w$.-]++")
 # Where an alias is defined, or where an op ends the definitions before it.
 _PART = re.compile(rb"([#!][\w$.-]++)\s*+=|(?<![\w$.#!-])(?:builtin\.module|module|func\.func|util\.func)\b")
@@ -24,7 +24,7 @@ def check(text: str) -> None:
     if len(text) > MAX_BYTES:
         raise _too_long(len(text))
     try:
-        code = _STRING_OR_COMMENT.sub(b" ", text.encode())
+        code = re.sub(STRING_OR_COMMENT.encode(), b" ", text.encode())
     except UnicodeEncodeError as error:
         raise CompileError(f"the MLIR has a character at {error.start} that is not UTF-8. Remove it.") from None
     for pair in (b"->", b">=", b"<="):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -193,3 +193,6 @@ class Program:
     @property
     def module(self) -> str:
         return list(self.stages.values())[-1]
+
+    def with_notes(self, notes: Sequence[str]) -> Program:
+        return replace(self, note=" ".join([self.note, *notes]).strip())

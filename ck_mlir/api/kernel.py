@@ -169,7 +169,7 @@ def example_sizes(op: Op) -> dict[str, int]:
 
 def _read_signature(linalg: str) -> Signature:
     with mlir.context():
-        module = mlir.parse(linalg)
+        module = mlir.parse(pipelines.adopt(linalg).linalg)
         return mlir.read_signature(mlir.only_function(module))
 
 
@@ -187,7 +187,7 @@ _parsed = functools.lru_cache(_REMEMBERED_KERNELS)(Schedule.parse)  # an eager c
 
 @functools.lru_cache(_REMEMBERED_KERNELS)
 def compile_for(op: Op | str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES) -> Kernel:
-    linalg = op if isinstance(op, str) else dialects.build(op)
+    linalg, notes = pipelines.adopt(op) if isinstance(op, str) else (dialects.build(op), ())
     described = None if isinstance(op, str) else op
     tuned = winners.winner(described, linalg, target) if schedule == _DEFAULT else None
     try:
@@ -198,6 +198,7 @@ def compile_for(op: Op | str, target: Target, schedule: Schedule, expected: Expe
         if tuned.is_certain:
             raise winners.FORMAT.refusal(tuned.path, f"has a winner that no longer fits ({error})") from None
         tuned, (program, binary) = None, lower_and_compile(linalg, target, schedule, expected)
+    program = program.with_notes(notes)
     kernel, asked = Kernel(described, linalg, program, binary), tuned.schedule if tuned else schedule
     if asked.pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
         warnings.warn(f"{kernel!r} was {kernel.note} Pass pipeline='iree' to accept that.", stacklevel=3)

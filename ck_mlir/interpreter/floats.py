@@ -196,6 +196,12 @@ def rounded(x: Bounds, kind: Float, to_whole: Callable[[Array], Array] = np.rint
     return replace(x, low=ends[0], high=ends[-1], nan=nan)
 
 
+def rounded_at_any_scale(x: Bounds, kind: Float) -> Bounds:
+    """An online softmax rounds a weight relative to the maximum so far, and scales the sums down afterwards."""
+    errors = [np.maximum(np.abs(end) * kind.roundoff, kind.least / 2 * (end != 0)) for end in (x.low, x.high)]
+    return bounds.either(rounded(x, kind), _widened(x, errors))
+
+
 def rounded_or_not(x: Bounds, kind: Float) -> Bounds:
     if kind.bits == 64:
         return x

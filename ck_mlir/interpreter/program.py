@@ -18,6 +18,7 @@ from ck_mlir import mlir
 from ck_mlir.interpreter.elements import Array, Element, Float, element, unknown
 
 DYNAMIC = -(2**63)  # how MLIR writes a size or an offset that is an operand
+IS_WEIGHT = "is a softmax's weight"
 
 _AFFINE = {
     ir.AffineAddExpr: operator.add,
@@ -85,7 +86,25 @@ def read(text: str) -> Block:
     with mlir.context():
         module = mlir.parse(text)
         PassManager.parse("builtin.module(linalg-generalize-named-ops)").run(module.operation)
-        return _block(mlir.only_function(module).regions[0], {})
+        function = _block(mlir.only_function(module).regions[0], {})
+    _mark_weights(function)
+    return function
+
+
+def _mark_weights(function: Block) -> None:
+    """Give the attribute `IS_WEIGHT` to each op that rounds `exp(x - y)` for a later reduction to take."""
+    generics = [op for op in function.body if op.name == "linalg.generic"]
+    reduced = {x for op in generics if "reduction" in str(op.attributes["iterator_types"]) for x in op.operands}
+    makers: dict[Variable, Instruction] = {}  # of scalars, and of the elements of tensors
+    for generic in generics:
+        (block,) = generic.regions
+        makers |= {x: makers[y] for x, y in zip(block.arguments, generic.operands, strict=True) if y in makers}
+        makers |= {x: op for op in block.body for x in op.results}
+        makers |= {x: makers[y] for x, y in zip(generic.results, block.end.operands, strict=True) if y in makers}
+    for rounding in (makers[x] for x in reduced if x in makers and makers[x].name == "arith.truncf"):
+        power = makers.get(rounding.operands[0])
+        if power and power.name == "math.exp" and getattr(makers.get(power.operands[0]), "name", "") == "arith.subf":
+            rounding.attributes[IS_WEIGHT] = True
 
 
 def _block(region: Any, variables: dict[Any, Variable]) -> Block:

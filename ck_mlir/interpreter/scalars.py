@@ -10,7 +10,7 @@ import numpy as np
 from ck_mlir.interpreter import bounds, floats, integers
 from ck_mlir.interpreter.bounds import Bounds
 from ck_mlir.interpreter.elements import F32, Array, Element, Float, Integer, Leeway, unknown
-from ck_mlir.interpreter.program import Instruction
+from ck_mlir.interpreter.program import IS_WEIGHT, Instruction
 
 # For each predicate in MLIR's order, the outcomes that make it true. "?" is unordered.
 _CMPF = ("", "=", ">", ">=", "<", "<=", "<>", "<=>", "?=", "?>", "?>=", "?<", "?<=", "?<>", "?", "?<=>")
@@ -77,7 +77,8 @@ def _results(op: Instruction, operands: Sequence[Bounds], leeway: Leeway) -> lis
         return [_compare(outcomes, x, y, is_same=op.operands[0] is op.operands[1])]
     if name in _CLASSES:
         return [_classify(_CLASSES[name], operands[0], source)]
-    result = _convert(op, operands[0], source, kind)
+    is_weight = IS_WEIGHT in op.attributes
+    result = floats.rounded_at_any_scale(operands[0], kind) if is_weight else _convert(op, operands[0], source, kind)
     return [floats.flushed(result, kind) if isinstance(kind, Float) and kind.name in leeway.flushed else result]
 
 

@@ -51,6 +51,17 @@ def zeros(shape: Sequence[Size], element: Type) -> Value:
     return linalg.fill(mlir.constant(0, element), outs=[empty(shape, element)])
 
 
+def filled(shape: Sequence[Size], number: float, element: Type) -> Value:
+    return tabulate(shape, element, lambda _: Scalar(mlir.constant(number, element)))
+
+
+def converted(conversion: str, source: Value, element: Type) -> Value:
+    """An op such as arith.extf on a whole tensor, unless its elements have that type already."""
+    if source.type.element_type == element:
+        return source
+    return mlir.create(conversion, ir.RankedTensorType.get(source.type.shape, element), source)
+
+
 def extract(source: Value, position: Sequence[Size]) -> Scalar:
     return Scalar(tensor.extract(source, [index(x).value for x in position]))
 
@@ -118,6 +129,13 @@ def is_unused(value: Value) -> bool:
     return next(iter(value.uses), None) is None
 
 
+def erase_unused(block: Any) -> None:
+    """Ops on tensors and scalars have no effect but their results."""
+    for op in reversed(list(block.operations)):
+        if len(op.results) and all(map(is_unused, op.results)):
+            op.erase()
+
+
 def body_of(op: Operation) -> Any:
     return op.regions[0].blocks[0]
 
@@ -132,6 +150,10 @@ def nested(op: Operation) -> Iterator[Operation]:
     for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
         yield inner
         yield from nested(inner)
+
+
+def named(op: Operation, *names: str) -> list[Operation]:
+    return [inner for inner in nested(op) if inner.operation.name in names]
 
 
 def on_host(op: Operation) -> Iterator[Operation]:

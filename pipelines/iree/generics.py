@@ -37,8 +37,6 @@ def generalize(module: ir.Module) -> None:
         with ir.InsertionPoint(op):
             if name == "tensor.dim" and (axis := build.constant_of(op.index)) is not None:
                 build.replace(op, [index(shape_of(op.source)[int(axis)]).value])
-            elif name == "linalg.softmax":
-                build.replace(op, [_softmax(op)])
             elif name in _FORMULAS or (name == "arith.constant" and getattr(op.value, "is_splat", False)):
                 value = _tabulate(op.results[0], *_FORMULAS.get(name, _splat_constant)(op))
                 if name in _RESHAPES:
@@ -87,22 +85,6 @@ def _elementwise(op: Operation, number: int) -> Value:
     blank, axes = build.empty(shape_of(op.operands[len(op.operands) - 1]), result.element_type), range(result.rank)
     maps = [build.projection(result.rank, axes if build.is_tensor(x) else ()) for x in (*op.operands, blank)]
     return build.generic(list(op.operands), blank, maps, body)
-
-
-def _softmax(op: Operation) -> Value:
-    source, axis, element = op.input, op.dimension.value, op.input.type.element_type
-    shape, rank = shape_of(source), source.type.rank
-    whole, row = (build.projection(rank, [i for i in range(rank) if i != skipped]) for skipped in (None, axis))
-
-    def along(combiner: str, start: float, terms: Value) -> Value:
-        first = build.tabulate(
-            [*shape[:axis], *shape[axis + 1 :]], element, lambda _: Scalar(mlir.constant(start, element))
-        )
-        return build.generic([terms], first, [whole, row], lambda x, total: total.apply(combiner, x))
-
-    largest, maps = along("arith.maximumf", -math.inf, source), [whole, row, whole]
-    weights = build.generic([source, largest], op.output, maps, lambda x, top, _: (x - top).apply("math.exp"))
-    return build.generic([weights, along("arith.addf", 0, weights)], op.output, maps, lambda x, total, _: x / total)
 
 
 def _either(
@@ -180,12 +162,8 @@ def _concat(op: Operation) -> Formula:
     return [*shape[:axis], sum(sizes[1:], start=sizes[0]), *shape[axis + 1 :]], element
 
 
-def _groups(op: Operation) -> list[list[int]]:
-    return [[axis.value for axis in group] for group in op.reassociation]
-
-
 def _collapse(op: Operation) -> Formula:
-    sizes = [[shape_of(op.src)[axis] for axis in group] for group in _groups(op)]
+    sizes = [[shape_of(op.src)[axis] for axis in group] for group in mlir.reassociation(op)]
 
     def element(position: Position) -> Scalar:
         split = [x for at, extents in zip(position, sizes, strict=True) for x in scalar.delinearize(at, extents)]
@@ -198,7 +176,10 @@ def _expand(op: Operation) -> Formula:
     shape = mixed(op.static_output_shape, op.output_shape)
 
     def element(position: Position) -> Scalar:
-        merged = [scalar.linearize([position[i] for i in group], [shape[i] for i in group]) for group in _groups(op)]
+        merged = [
+            scalar.linearize([position[i] for i in group], [shape[i] for i in group])
+            for group in mlir.reassociation(op)
+        ]
         return extract(op.src, merged)
 
     return shape, element

@@ -7,6 +7,7 @@ import pytest
 from tensor_chains import Chain
 
 import ck_mlir as ck
+from ck_mlir import dialects
 from support import ROOT, assert_close, bf16, f32, i8, random, reseed, target_of, wide
 
 EXAMPLES = ROOT / "examples"
@@ -341,7 +342,7 @@ def test_other_ir_goes_to_the_iree_pipeline_with_the_reason():
     [
         ("func.func @f(", "the MLIR is invalid at"),
         ("", "must hold one function"),
-        ("func.func @f(%a: tensor<?xf16>) -> tensor<?xf16> { return %a : tensor<?xf16> }", r"each \? needs a name"),
+        ("func.func @f(%a: tensor<?xi8> {ck.shape = [4]}) -> tensor<?xi8> { return %a : tensor<?xi8> }", "name each"),
         ("func.func @f(%a: tensor<4xi24>) -> tensor<4xi24> { return %a : tensor<4xi24> }", "i24 is not supported"),
         ("func.func @f(%a: f32) -> f32 { return %a : f32 }", "must return one or more tensors"),
         (mapped("%y = arith.truncf %x toward_zero : f32 to f16", "f16"), "has a rounding mode"),
@@ -385,3 +386,14 @@ def test_a_reduction_that_writes_only_a_diagonal():
     with pytest.warns(UserWarning, match="lowered by the iree pipeline"):
         kernel = ck.compile(mapped("%y = arith.addf %x, %total : f32", written="i, i", second="reduction"), "gfx942")
     ck.verify(kernel)
+
+
+def test_attention_from_text_is_held_to_its_linalg(device):
+    """Its weights are rounded relative to a running maximum, and not to the row's as the text has it."""
+    q, k = random(1, 1, 20, 32), random(1, 1, 300, 32)
+    text = dialects.build(ck.Attention.like(q, k, k))
+    kernel = ck.compile(text, target_of(device))
+    ck.verify(kernel, device=device)
+    other = ck.compile(text.replace("0.176776692", "0.178"), target_of(device))
+    with pytest.raises(ck.VerificationError):
+        ck.verify(ck.Kernel(None, text, other._program, other._binary), device=device)

@@ -20,7 +20,8 @@ def judge_seeds(seeds, device, pipeline=None):
     for program in programs.values() if len(programs) > 1 else ():
         with contextlib.suppress(Exception):  # the judge will meet it again
             target = as_target(open_device(device).target)
-            lowered[program.text] = pipelines.lower(program.text, target, ck.Schedule(pipeline=pipeline))
+            linalg = pipelines.adopt(program.text).linalg
+            lowered[linalg] = pipelines.lower(linalg, target, ck.Schedule(pipeline=pipeline))
     binaries = {}
     for flags in {x.flags for x in lowered.values()}:
         modules = [x.module for x in lowered.values() if x.flags == flags]
@@ -42,7 +43,8 @@ def judge_seeds(seeds, device, pipeline=None):
 def compile_seeds(seeds, target, pipeline=None):
     """For a chip that is not at hand: the lowered programs' listing. Raises if the compiler fails."""
     lowered = [
-        pipelines.lower(generate(seed).text, as_target(target), ck.Schedule(pipeline=pipeline)) for seed in seeds
+        pipelines.lower(pipelines.adopt(generate(seed).text).linalg, as_target(target), ck.Schedule(pipeline=pipeline))
+        for seed in seeds
     ]
     (flags,) = {x.flags for x in lowered if x.schedule.pipeline == "iree"}
     return compiler.compile_module(_joined([x.module for x in lowered]), (*flags, "--mlir-disable-threading")).assembly

@@ -45,7 +45,7 @@ def _judge(text, device, pipeline, drawn, inputs):
             kernel = ck.compile(text, target, ck.Schedule(pipeline=pipeline))
         verdict = Verdict("right", kernel.schedule.pipeline)
         for arguments in drawn:
-            if fault := _run(kernel, device, arguments, inputs, verdict):
+            if fault := _run(text, kernel, device, arguments, inputs, verdict):
                 return Verdict("wrong", f"{verdict.detail}: {fault}")
     except Exception as error:
         is_ours = isinstance(error, ck.CompileError | ck.ScheduleError) and not str(error).startswith(_NOT_OURS)
@@ -65,10 +65,10 @@ def _leeway(kernel):
     )
 
 
-def _run(kernel, device, arguments, inputs, verdict):
+def _run(text, kernel, device, arguments, inputs, verdict):
     """What was wrong, if anything."""
     values = [value for value, _ in arguments]
-    expected = interpret(kernel.mlir, values, _leeway(kernel))
+    expected = interpret(text, values, _leeway(kernel))
     before = [np.copy(value) for value in values], [None if x is None else x.tobytes() for _, x in arguments]
     out = tuple(values[inputs:])
     results = kernel(*values[:inputs], out=(out if len(out) > 1 else out[0]) if out else None, device=device)

@@ -24,16 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    linalg, stage = options.read_text(arguments.file), arguments.stop_after
+    text, stage = options.read_text(arguments.file), arguments.stop_after
+    linalg, notes = pipelines.adopt(text)
     if stage in _COMPILED:
-        stages = ck.compile(linalg, arguments.target.label, arguments.schedule).stages
+        stages = ck.compile(text, arguments.target.label, arguments.schedule).stages
         _require(stage, stages)
     else:
         program = pipelines.lower(linalg, arguments.target, arguments.schedule or ck.Schedule())
         stages = {"linalg": linalg, **program.stages}
         _require(stage, [*stages, *_COMPILED])
-        if program.note:
-            warnings.warn(program.note, stacklevel=1)
+        notes = (program.note, *notes)
+    if note := " ".join(notes).strip():
+        warnings.warn(note, stacklevel=1)
     print(stages[stage].rstrip("\n"))
     return options.RAN
 

@@ -80,7 +80,7 @@ class Elements:
         self._loops: dict[str, Index] = {}
         for argument, parameter in self._arguments.items():
             if isinstance(parameter.type, TensorType):
-                self.shapes.declare(argument, parameter)
+                self.shapes.declare(argument, tuple(map(self.shapes.extent, parameter.type.shape)))
             else:
                 self._scalars[argument] = Scalar(argument.type, parameter.name)
         for op in body(function).operations:
@@ -302,10 +302,7 @@ class Elements:
         if op.name == "linalg.index":
             return scope[op.attributes["dim"].value]
         if op.name == "tensor.dim":
-            shape, axis = self.shapes.of(op.operands[0]), as_index(operands[0])
-            if not (axis.is_constant and 0 <= int(axis) < len(shape)):
-                raise Unsupported(f"tensor.dim asks for axis {axis} of {len(shape)}")
-            return shape[int(axis)]
+            return self.shapes.size(op.operands[0], as_index(operands[0]))
         if op.name == "tensor.extract":
             return (yield from self._extracted(op.operands[0], operands, guard))
         if op.name == "arith.index_cast" and (found := self._looked_up(operands[0], guard)) is not None:

@@ -156,7 +156,20 @@ def compute(op: Operation, operands: Sequence[Element]) -> Element:
     indices = [x for x in operands if isinstance(x, Index)]
     if len(indices) == len(operands) == 2 and (known := _on_indices(op, *indices)) is not None:
         return known
-    return _on_nodes(op, list(map(as_node, operands)))
+    return _on_sizes(op, operands) or _on_nodes(op, list(map(as_node, operands)))
+
+
+def _on_sizes(op: Operation, operands: Sequence[Element]) -> Node | None:
+    """PyTorch's exporters compute sizes in i64, outside of all regions."""
+    sizes = [_as_size(x) for x in operands if isinstance(x, Position | Constant) and x.type == mlir.integer(64)]
+    if len(sizes) != 2 or len(operands) != 2 or op.parent.name not in ("func.func", "util.func"):
+        return None
+    known = _on_indices(op, *sizes)
+    return None if known is None else as_node(known)
+
+
+def _as_size(x: Position | Constant) -> Index:
+    return x.index if isinstance(x, Position) else index(int(x.value))
 
 
 def _is_index(value_type: Type) -> bool:
@@ -177,8 +190,8 @@ def _cast(op: Operation, x: Element) -> Element:
     if isinstance(x, Index):
         return Position(result, x)
     if _is_index(op.result.type) and isinstance(x, Position | Constant):
-        number = x.index if isinstance(x, Position) else index(int(x.value))
-        if number.low >= 0 and number.high < 2 ** (x.type.width - 1):
+        number = _as_size(x)
+        if x.type.width == 64 or (number.low >= 0 and number.high < 2 ** (x.type.width - 1)):
             return number
     if x.type == result:
         return x

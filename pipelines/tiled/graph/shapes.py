@@ -20,6 +20,8 @@ RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
 _SHAPED_LIKE = {
     "tensor.cast": 0,
     "tensor.bitcast": 0,
+    "linalg.pack": 1,
+    "linalg.unpack": 1,
     "tensor.insert": 1,
     "tensor.insert_slice": 1,
     "iree_linalg_ext.map_store": 1,
@@ -40,8 +42,8 @@ class Shapes:
         steps = (x * self.extent(stride) for x, stride in zip(at, parameter.tensor.strides, strict=True))
         return sum(steps, self.extent(parameter.tensor.offset)).recombined()
 
-    def declare(self, argument: Value, parameter: Parameter) -> None:
-        self._known[argument] = tuple(map(self.extent, parameter.tensor.shape))
+    def declare(self, tensor: Value, shape: Coordinates) -> None:
+        self._known[tensor] = shape
 
     def infer(self, op: Operation, result: Value) -> None:
         """Call this in the order of the ops. A shape that cannot be found is an error only once it is needed."""
@@ -57,6 +59,12 @@ class Shapes:
             raise shape
         return shape
 
+    def size(self, tensor: Value, axis: Index) -> Index:
+        shape = self.of(tensor)
+        if not (axis.is_constant and 0 <= int(axis) < len(shape)):
+            raise Unsupported(f"tensor.dim asks for axis {axis} of {len(shape)}")
+        return shape[int(axis)]
+
     def _infer(self, op: Operation, result: Value) -> Sequence[Index]:
         if op.name == "linalg.generic":
             return self.of(op.operands[destination(op, result)])
@@ -64,7 +72,7 @@ class Shapes:
             return self.of(op.operands[_SHAPED_LIKE.get(op.name, len(op.operands) - 1)])
         if op.name == "tensor.collapse_shape":
             source = self.of(op.operands[0])
-            return [symbolic.product(source[i] for i in group) for group in _groups(op)]
+            return [symbolic.product(source[i] for i in group) for group in mlir.reassociation(op)]
         if op.name == "tensor.expand_shape":
             return self._mixed(op.attributes["static_output_shape"], op.opview.output_shape)
         if op.name == "tensor.extract_slice":
@@ -103,9 +111,9 @@ class Shapes:
         """Map coordinates across a collapse_shape or expand_shape, in either direction."""
         expands = op.name == "tensor.expand_shape"
         fine = self.of(op.results[0] if expands else op.operands[0])
-        groups = [[fine[i] for i in group] for group in _groups(op)]
+        groups = [[fine[i] for i in group] for group in mlir.reassociation(op)]
         if expands == to_source:
-            digits = ([at[i] for i in axes] for axes in _groups(op))
+            digits = ([at[i] for i in axes] for axes in mlir.reassociation(op))
             return tuple(map(symbolic.linearize, digits, groups))
         if not groups:
             return (index(0),) * len(fine)
@@ -138,7 +146,3 @@ class Shapes:
 
 def _loop(expression: Any) -> int | None:
     return expression.position if isinstance(expression, ir.AffineDimExpr) else None
-
-
-def _groups(reshape: Operation) -> list[list[int]]:
-    return [[axis.value for axis in group] for group in reshape.attributes["reassociation"]]

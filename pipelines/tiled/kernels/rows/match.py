@@ -49,7 +49,10 @@ def match(graph: Graph, scratch: Scratch, split_rows: Container[Index] = ()) -> 
         if str(reduction.term.type) not in _TOTAL_TYPES:
             raise Unsupported(f"a reduction is in {reduction.term.type}, and not in {', '.join(_TOTAL_TYPES)}")
         if _is_matrix_product(reduction):
-            raise Unsupported("a reduction reuses two tensors as a GEMM does, but is not a sum of products of the two")
+            raise Unsupported(
+                "a reduction reuses two tensors as a GEMM does, but is not a sum of products of the two; compute each "
+                "factor in an op of its own, as a float or a signed byte, and take zero points off the sums afterwards"
+            )
     stages, stores = _Stages(scratch, split_rows), list(graph.stores)
     if len({store.tensor for store in stores}) == len(stores):  # otherwise their order matters
         stores.sort(key=lambda store: not reduces(store.value))
