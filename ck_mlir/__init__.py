@@ -26,9 +26,11 @@ from ck_mlir.api.eager import (
 from ck_mlir.api.formulas import (
     batch_norm,
     batch_norm_backward,
+    col2im,
     fuse,
     group_norm,
     group_norm_backward,
+    im2col,
     layer_norm,
     layer_norm_backward,
     pool,
@@ -72,6 +74,7 @@ from ck_mlir.errors import (
 from ck_mlir.launch.recording import record
 from ck_mlir.ops.attention import Attention, AttentionBackward
 from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
+from ck_mlir.ops.columns import Col2im, Im2col
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.experts import Moe, RaggedGemm
 from ck_mlir.ops.gated_gemm import GatedGemm
@@ -98,6 +101,7 @@ __all__ = [
     "AttentionBackward",
     "BatchNorm",
     "BatchNormBackward",
+    "Col2im",
     "CompileError",
     "Contraction",
     "Conv",
@@ -112,6 +116,7 @@ __all__ = [
     "GroupNorm",
     "GroupNormBackward",
     "GroupedGemm",
+    "Im2col",
     "Kernel",
     "LayerNorm",
     "LayerNormBackward",
@@ -142,6 +147,7 @@ __all__ = [
     "batch_norm_backward",
     "clear_cache",
     "clip",
+    "col2im",
     "compile",
     "contract",
     "conv",
@@ -159,6 +165,7 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "grouped_gemm",
+    "im2col",
     "layer_norm",
     "layer_norm_backward",
     "load",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import tensors
@@ -16,7 +16,6 @@ from ck_mlir.dialects.tensors import Affine, Indexed, Subscript
 from ck_mlir.mlir import Value
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.conv_geometry import Geometry, Window, grouped_layout
-from ck_mlir.signature import TensorType
 
 _MOST_PRODUCTS = 4  # each is a kernel to compile and to launch
 
@@ -24,12 +23,7 @@ _MOST_PRODUCTS = 4  # each is a kernel to compile and to launch
 def forward(op: Conv, body: Body) -> list[Value]:
     geometry, loops = op._geometry, tuple(op._geometry.output_layout)
     x, w = _sliding(geometry, body.a), _by_group(geometry, body.b, geometry.weight_layout)
-    extras = [
-        _per_channel(geometry, value)
-        if isinstance(extra, TensorType) and geometry.is_per_channel(extra.shape)
-        else broadcast
-        for extra, value, broadcast in zip(op._extras, body.extras, body.broadcast_extras(loops), strict=True)
-    ]
+    extras = _extras(op, body)
     return [body.epilogue(_multiply(geometry, body, x, w, geometry.output_layout), extras, loops, body.out)]
 
 
@@ -47,16 +41,16 @@ def backward_data(op: ConvBackwardData, body: Body) -> list[Value]:
         _by_group(geometry, body.b, geometry.weight_layout),
     )
     dx = _by_group(geometry, body.out, geometry.layout)
-    result = dx.value
+    result, extras = dx.value, [_group_apart(geometry, x) for x in _extras(op, body)]
     if any(window.taps < window.stride or math.gcd(window.stride, window.dilation) > 1 for window in geometry.windows):
-        result = tensors.filled(result, 0)  # no tap reaches some positions
+        result = _unreached(body, extras, dx)
     by_axis = [_phases(window, window.axis in geometry.run_time_axes) for window in geometry.windows]
     if math.prod(map(len, by_axis)) > _MOST_PRODUCTS:
         # The axis with the most taps gives its shorter set one more, which is zero.
         merged = max(by_axis, key=lambda phases: phases[0].taps)
         merged[:] = [replace(merged[0], firsts=range(merged[1].firsts.stop))]
     for phases in itertools.product(*by_axis):
-        result = _store_phases(body, phases, dy, w, Indexed(result, dx.subscripts))
+        result = _store_phases(body, phases, dy, w, extras, Indexed(result, dx.subscripts))
     return [_merge_group(geometry, result, geometry.layout)]
 
 
@@ -115,7 +109,17 @@ def _phases(window: Window, is_open: bool) -> list[_Phases]:
     return [p for p in phases if p.rows] or [replace(phases[0], least=1)]
 
 
-def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed, dx: Indexed) -> Value:
+def _unreached(body: Body, extras: Sequence[Indexed], dx: Indexed) -> Value:
+    """What stays at the positions that no tap reaches."""
+    if not extras and body.op._epilogue == body.op._trace_epilogue(None):
+        return tensors.filled(dx.value, 0)
+    zeros = tensors.filled(tensors.empty(tensors.sizes(dx.value), body.op._accumulator), 0)
+    return body.epilogue(zeros, extras, tuple(map(str, dx.subscripts)), dx.value)
+
+
+def _store_phases(
+    body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed, extras: Sequence[Indexed], dx: Indexed
+) -> Value:
     # Taps run backwards, which makes this a plain convolution over dy.
     by_axis, by_tap = {p.window.axis: p for p in phases}, {p.window.tap_axis: p for p in phases}
     ranges = {
@@ -150,8 +154,27 @@ def _store_phases(body: Body, phases: Sequence[_Phases], dy: Indexed, w: Indexed
         a = _without_missing_taps(a, p, shape[p.window.axis])
     loops, extents = tuple(shape), list(shape.values())
     product = body.multiply(a, b, extents, loops)
-    rounded = body.epilogue(product, [], loops, tensors.empty(extents, body.op._out.dtype))
+    places = dict(zip(map(str, dx.subscripts), positions, strict=True))
+    moved = [_at_places(x, shape, places) if by_axis.keys() & x.subscripts else x for x in extras]
+    rounded = body.epilogue(product, moved, loops, tensors.empty(extents, body.op._out.dtype))
     return tensors.scatter(rounded, loops, dx.value, positions)
+
+
+def _at_places(extra: Indexed, shape: Mapping[str, int | Value], places: Mapping[str, Affine]) -> Indexed:
+    """An extra operand's elements where the sums go. Sums outside the image are not stored, and take the nearest."""
+
+    def body(_: Value) -> Value:
+        loops, zero, at = tensors.loop_indices(shape), mlir.constant(0, mlir.index_type()), []
+        for place, axis in enumerate(map(str, extra.subscripts)):
+            position = places[axis].emit(loops) if axis else zero
+            if axis and len(places[axis].terms) > 1:
+                last = tensors.plus(tensor.dim(extra.value, mlir.constant(place, zero.type)), -1)
+                position = arith.minsi(arith.maxsi(position, zero), last)
+            at.append(position)
+        return tensor.extract(extra.value, at)
+
+    init = Indexed(tensors.empty(list(shape.values()), mlir.dtype_of(extra.value.type)), list(shape))
+    return Indexed(tensors.generic([], init, body), list(shape))
 
 
 def _without_missing_taps(dy: Indexed, phases: _Phases, rows: int | Value) -> Indexed:
@@ -208,7 +231,22 @@ def _multiply(geometry: Geometry, body: Body, a: Indexed, b: Indexed, layout: st
     return _merge_group(geometry, body.multiply(a, b, shape, loops), layout)
 
 
-def _per_channel(geometry: Geometry, value: Value) -> Indexed:
-    if value.type.rank == 2 and "G" not in geometry.layout:
-        value = tensors.merge_axes(value, 0)
-    return Indexed(value, list("GK"[-value.type.rank :]))
+def _extras(op: Conv | ConvBackwardData, body: Body) -> list[Indexed]:
+    """The epilogue's operands, by the letters of the result's layout."""
+
+    def per_channel(value: Value) -> Indexed:
+        if value.type.rank == 2 and "G" not in op._geometry.layout:
+            value = tensors.merge_axes(value, 0)
+        return Indexed(value, list(f"G{op._channel_axis}"[-value.type.rank :]))
+
+    extras = zip(op._extras, body.broadcast_extras(tuple(op._layouts[2])), strict=True)
+    return [per_channel(x.value) if op._is_per_channel(kind) else x for kind, x in extras]
+
+
+def _group_apart(geometry: Geometry, extra: Indexed) -> Indexed:
+    if "C" not in extra.subscripts or not _hides_group(geometry, geometry.layout):
+        return extra
+    axis, subscripts = extra.subscripts.index("C"), list(extra.subscripts)
+    return Indexed(
+        tensors.split_axis(extra.value, axis, geometry.groups), [*subscripts[:axis], "G", *subscripts[axis:]]
+    )

@@ -13,17 +13,19 @@ from iree.compiler.dialects import arith, linalg, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import reshapes, scalar, tensors
+from ck_mlir.dialects.body import multiply
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.ops.formula import Formula
+from ck_mlir.ops.gemm import broadcast_labels
 from ck_mlir.tracing.steps import Length, Shape, Step, neutral
 
 # Where an element lies: for each axis, a sum of loops times constants. It is empty for an axis of length 1.
 Place = tuple[tuple[tuple[str, int], ...], ...]
 Element = tuple[int, Place]  # of the step at that position
 
-_STORED = ("argument", "reduce", "slice", "pad", "concatenate")
+_STORED = ("argument", "reduce", "matmul", "slice", "pad", "concatenate")
 _MOVES = ("reshape", "broadcast", "transpose", "windows")
 
 
@@ -106,6 +108,8 @@ class _Builder:
         source, sizes = self._tensor(step.operands[0]), list(map(self._size, step.shape))
         if step.operation == "reduce":
             return self._reduce(step, source)
+        if step.operation == "matmul":
+            return self._multiply(step, sizes)
         if step.operation == "reshape":
             return reshapes.reshape(source, self._steps[step.operands[0]].shape, step.shape, self._size)
         if step.operation == "slice":
@@ -129,6 +133,15 @@ class _Builder:
             Indexed(totals, [loop for axis, loop in enumerate(loops) if axis not in axes]),
             lambda term, total: scalar.apply(combiner, total, term, unsigned=step.dtype.is_unsigned),
         )
+
+    def _multiply(self, step: Step, sizes: Sequence[int | Value]) -> Value:
+        *batch, m, n = loops = tuple(_loops(len(step.shape)))
+
+        def factor(position: int, *own: str) -> Indexed:
+            labels = broadcast_labels(self._steps[position].shape[:-2], step.shape[:-2], tuple(batch))
+            return Indexed(self._tensor(position), [*labels, *own])
+
+        return multiply(factor(step.operands[0], m, "k"), factor(step.operands[1], "k", n), sizes, loops, step.dtype)
 
     def _generic(self, position: int, into: Value, conversions: Sequence[DType]) -> Value:
         shape = self._steps[position].shape

@@ -46,7 +46,8 @@ VALID = {
 ON_IMAGES = {"x": IMAGE, "dy": IMAGE}
 ON_TOKENS = {**dict.fromkeys(("do", "q", "k", "v", "o"), IMAGE[0]), "lse": X.astype(np.float32)}
 SPECIAL = {
-    **dict.fromkeys(("conv", "convbackwarddata", "convbackwardweight", "pool"), ON_IMAGES),
+    **dict.fromkeys(("conv", "convbackwarddata", "convbackwardweight", "pool", "im2col"), ON_IMAGES),
+    "col2im": {"columns": IMAGE},
     "poolbackward": {"dy": IMAGE, "kind": "avg"},
     "groupedgemm": {"a": [X], "b": [X]},
     "raggedgemm": {"b": IMAGE[0], "offsets": np.array([0, 2], np.int32)},

@@ -178,22 +178,26 @@ def conv(
 def conv_backward_data(
     dy: Any,
     w: Any,
-    *,
+    *extras: Any,
     input_shape: Sequence[int],
     layout: str,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int | None = None,
+    epilogue: Epilogue = None,
     out: Any = None,
     out_dtype: Any = None,
     device: str = "auto",
     schedule: Scheduled = None,
 ) -> Any:
-    """The gradient of `conv` with respect to its input. Positions that no tap reaches are zero."""
+    """The gradient of `conv` with respect to its input, which is also the transposed convolution.
+
+    Where no tap reaches, the epilogue gets zero. An extra operand is [C] or [G, C], or broadcasts to the result.
+    """
     geometry = {"layout": layout, "stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    options = {**geometry, "input_shape": input_shape, "out_dtype": out_dtype}
-    return run(ConvBackwardData.like, (dy, w), options, out, device, schedule)
+    options = {**geometry, "input_shape": input_shape, "epilogue": epilogue, "out_dtype": out_dtype}
+    return run(ConvBackwardData.like, (dy, w, *extras), options, out, device, schedule)
 
 
 def conv_backward_weight(

@@ -11,6 +11,7 @@ from ck_mlir.api.specialization import Scheduled, run
 from ck_mlir.arguments import refuse
 from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
 from ck_mlir.ops.calls import Call, Slot, split_call
+from ck_mlir.ops.columns import Col2im, Im2col
 from ck_mlir.ops.formula import Formula, Fused
 from ck_mlir.ops.group_norm import GroupNorm, GroupNormBackward
 from ck_mlir.ops.layer_norm import LayerNorm, LayerNormBackward
@@ -25,7 +26,7 @@ _REMEMBERED_FORMS = 64
 
 
 def fuse(function: Callable[..., Any]) -> Any:
-    """A function of numpy's element-wise operations, reductions, reshapes, slices and joins, as one op.
+    """A function of numpy's element-wise operations, reductions, `@`, reshapes, slices and joins, as one op.
 
     Call the result as you would `function`, with `device=`, `schedule=`, `out=` and `out_dtype=` besides. Its `like`
     gives the op for `ck.compile`. Tensors, and numbers given by position, are the kernel's arguments. Anything else
@@ -99,4 +100,5 @@ layer_norm, layer_norm_backward = _built_in(LayerNorm), _built_in(LayerNormBackw
 group_norm, group_norm_backward = _built_in(GroupNorm), _built_in(GroupNormBackward)
 batch_norm, batch_norm_backward = _built_in(BatchNorm), _built_in(BatchNormBackward)
 pool, pool_backward = _built_in(Pool), _built_in(PoolBackward)
+im2col, col2im = _built_in(Im2col), _built_in(Col2im)
 quantize = _built_in(Quantize)

@@ -44,6 +44,34 @@ class _Convolution(Product):
     def _signature(self) -> Signature:
         return replace(super()._signature, promises=self._promises)
 
+    @property
+    def _channel_axis(self) -> str:
+        """Of the result."""
+        return "C" if self._PARTS[-1] == "x" else "K"
+
+    def _is_per_channel(self, extra: Any) -> bool:
+        """Whether an extra operand has one value for each channel of the result."""
+        geometry, axis = self._geometry, self._channel_axis
+        by_group = geometry.groups, geometry.channels if axis == "C" else geometry.filters
+        return getattr(extra, "shape", None) in ((self._out.shape[self._layouts[2].index(axis)],), by_group)
+
+    def _check_extras(self) -> None:
+        shape, layout, axis = self._out.shape_at({}), self._layouts[2], self._channel_axis
+        for i, extra in enumerate(self._extras):
+            if isinstance(extra, TensorType) and not self._is_per_channel(extra):
+                if len(extra.shape) == 1 and extra.shape != (1,):
+                    channels = shape[layout.index(axis)]
+                    raise OperandError(f"d{i} has {extra.shape[0]} values, but axis {axis} has {channels} channels.")
+                check_broadcast(extra, shape, f"d{i}", f"the {layout} result's")
+
+    def _against_output(self, extra: np.ndarray) -> np.ndarray:
+        if not self._is_per_channel(extra):
+            return extra
+        kept = f"G{self._channel_axis}"[-extra.ndim :]
+        return extra.reshape(
+            [int(n) if x in kept else 1 for x, n in zip(self._layouts[2], self._out.shape, strict=True)]
+        )
+
     def _left_to_run_time(self, letters: str) -> Self:
         """The op that serves all sizes of these axes."""
         from_outputs = self._PARTS[-1] == "x"
@@ -56,7 +84,7 @@ class _Convolution(Product):
 
         def opened(x: Any, name: str, which: int) -> Any:
             full, names = (self._a.tensor, self._b.tensor, self._out)[which], sizes.names(self._PARTS[which] == "y")
-            if not isinstance(x, TensorType) or (which == 2 and self._geometry.is_per_channel(x.shape)):
+            if not isinstance(x, TensorType) or (which == 2 and self._is_per_channel(x)):
                 return x
             tensor, strides = loosened(x, name, lengths_of(x, full, self._layouts[which], names))
             promises.extend(strides)
@@ -116,12 +144,7 @@ class Conv(_Convolution):
         shape = geometry.output_shape
         order = _channels_like(x, layout, geometry.output_layout)
         op = cls(*common_fields(x, w, extras, epilogue, shape, out, out_dtype, accumulate, order), geometry)
-        for i, extra in enumerate(op._extras):
-            if isinstance(extra, TensorType) and not geometry.is_per_channel(extra.shape):
-                if len(extra.shape) == 1 and extra.shape != (1,):
-                    channels = shape[geometry.output_layout.index("K")]
-                    raise OperandError(f"d{i} has {extra.shape[0]} values, but axis K has {channels} channels.")
-                check_broadcast(extra, shape, f"d{i}", f"the {geometry.output_layout} result's")
+        op._check_extras()
         return op._left_to_run_time(dynamic)
 
     @property
@@ -134,18 +157,10 @@ class Conv(_Convolution):
     def _terms(self, a_shape: Sequence[int]) -> int:
         return self._geometry.channels * math.prod(window.taps for window in self._geometry.windows)
 
-    def _against_output(self, extra: np.ndarray) -> np.ndarray:
-        geometry = self._geometry
-        if not geometry.is_per_channel(extra.shape):
-            return extra
-        kept = "GK"[-extra.ndim :]
-        sizes = zip(geometry.output_layout, geometry.output_shape, strict=True)
-        return extra.reshape([size if axis in kept else 1 for axis, size in sizes])
-
 
 @dataclass(frozen=True, repr=False)
 class ConvBackwardData(_Convolution):
-    """The gradient of a convolution with respect to its input."""
+    """`epilogue(dx, *extras)`, where dx is the gradient of a convolution with respect to its input."""
 
     _NAMES, _PARTS = ("dy", "w"), "ywx"
 
@@ -154,13 +169,14 @@ class ConvBackwardData(_Convolution):
         cls,
         dy: Any,
         w: Any,
-        *,
+        *extras: Any,
         input_shape: Sequence[int],
         layout: str,
         stride: PerAxis = 1,
         padding: Padding = 0,
         dilation: PerAxis = 1,
         groups: int | None = None,
+        epilogue: Epilogue = None,
         out: Any = None,
         out_dtype: Any = None,
         dynamic: str = "",
@@ -173,9 +189,14 @@ class ConvBackwardData(_Convolution):
         geometry = describe_geometry(layout, input_shape, w.shape, stride, padding, dilation, groups)
         _check_gradient(dy, geometry)
         shape, order = list(map(int, input_shape)), _channels_like(dy, geometry.output_layout, layout)
-        return cls(*common_fields(dy, w, (), None, shape, out, out_dtype, False, order), geometry)._left_to_run_time(
-            dynamic
-        )
+        op = cls(*common_fields(dy, w, extras, epilogue, shape, out, out_dtype, False, order), geometry)
+        op._check_extras()
+        return op._left_to_run_time(dynamic)
+
+    @property
+    def _in_place(self) -> frozenset[str]:
+        """None, since one launch may fill the result before others read the extra operands."""
+        return frozenset()
 
     @property
     def _summed_axes(self) -> list[int]:

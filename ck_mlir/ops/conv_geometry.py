@@ -99,11 +99,6 @@ class Geometry:
         plain = "NGCK" if "G" in self.layout or self.groups == 1 else "N"
         return [[axis if axis in plain else "" for axis in layout] for layout in LAYOUTS[self.layout]]
 
-    def is_per_channel(self, shape: Sequence[object]) -> bool:
-        """Whether an extra operand of this shape has one value per output channel."""
-        channel_axis = self.output_shape[self.output_layout.index("K")]
-        return tuple(shape) in ((channel_axis,), (self.groups, self.filters))
-
 
 def grouped_layout(layout: str) -> str:
     """The layout once the group is split from the channel axis that holds it."""

@@ -167,7 +167,7 @@ def _trace(description: _Description, names: Mapping[tuple[int, int], str]) -> t
         lifted = map(tape.lift, returned if isinstance(returned, tuple | list) else [returned])
         return [x.typed(promotion.common(floats)) if x.is_weak and x.nominal.is_float and floats else x for x in lifted]
 
-    remedy = "A fused function may use numpy's element-wise functions, reductions, reshapes, slices and joins."
+    remedy = "A fused function may use numpy's element-wise functions, reductions, @, reshapes, slices and joins."
     return tape, guarded(results, f"{description.call.name} cannot be fused", remedy)
 
 
@@ -192,7 +192,7 @@ def _order(rank: int, inputs: Sequence[Parameter], function: Function) -> list[i
     long = [axis for axis, n in enumerate(shape) if n > 1]
     if len(shape) != rank or any(strides[axis] == 0 for axis in long):
         return None
-    if any(step.operation == "transpose" for step in function.steps):
+    if any(step.operation in ("transpose", "matmul") for step in function.steps):
         return None
     by_stride = iter(sorted(long, key=lambda axis: -strides[axis]))
     return [next(by_stride) if axis in long else axis for axis in range(rank)]

@@ -16,7 +16,7 @@ from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue, Product, common_fields
 from ck_mlir.ops.operands import Operand, check_broadcast, is_scalar, output_type
 from ck_mlir.ops.quantized import Quantized, describe_factors
-from ck_mlir.signature import Extent, Parameter, Role, Signature, SizePromise, TensorType
+from ck_mlir.signature import Parameter, Role, Signature, SizePromise, TensorType
 from ck_mlir.tracing import Function, trace
 
 Labels = tuple[str, ...]
@@ -274,7 +274,7 @@ def split_groups(arguments: Sequence[Any]) -> list[list[Any]]:
     return [[x if x is None or is_scalar(x) else x[i] for x in arguments] for i in range(len(lists[0]))]
 
 
-def broadcast_labels(shape: Sequence[Extent], full: Sequence[Extent], labels: Labels) -> Labels:
+def broadcast_labels(shape: Sequence[object], full: Sequence[object], labels: Labels) -> Labels:
     """The labels of a tensor that is broadcast to one of shape `full`."""
     skipped = len(full) - len(shape)
     axes = zip(shape, full[skipped:], labels[skipped:], strict=True)

@@ -15,7 +15,7 @@ from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.pool_geometry import Pooling
 from ck_mlir.ops.rows import check_choice, check_floats, check_indices, check_tensor, finish
 from ck_mlir.signature import MAX_EXTENT
-from ck_mlir.tracing import Traced, gather, windows
+from ck_mlir.tracing import Traced, gather
 from ck_mlir.tracing.steps import neutral
 
 
@@ -46,11 +46,11 @@ def pool(
     _check_options(kind, count_include_pad, global_indices, as_flag(return_indices, "return_indices"), propagate_nan)
     taps = tuple(range(x.ndim, x.ndim + len(pooling.windows)))
     if kind == "avg":
-        total = _windows(x, pooling, 0).sum(taps, x.nominal if x.nominal.is_float else x.tape.real)
+        total = pooling.slide(x, 0).sum(taps, x.nominal if x.nominal.is_float else x.tape.real)
         outputs = {axis: x.tape.positions(total.lengths, axis) for axis in pooling.windows}
         return finish(total / pooling.divisor(outputs, count_include_pad), total.nominal, epilogue, extras)
     lowest = neutral("maximum", x.nominal)
-    values = _windows(x, pooling, lowest)
+    values = pooling.slide(x, lowest)
     largest = (values if propagate_nan else np.fmax(values, lowest)).max(taps, keepdims=True)
     y = finish(largest.squeeze(taps), x.nominal, epilogue, extras)
     return (y, _indices(values, largest, pooling, global_indices, propagate_nan)) if return_indices else y
@@ -105,12 +105,6 @@ def _check_options(
     of_maxima = [as_flag(global_indices, "global_indices"), not as_flag(propagate_nan, "propagate_nan"), has_indices]
     if kind == "avg" and any(of_maxima):
         raise OperandError("an average has no indices, and always propagates NaN. Leave those options out.")
-
-
-def _windows(x: Traced, pooling: Pooling, filler: float) -> Any:
-    widths = [pooling.padding(axis) for axis in range(x.ndim)]
-    padded: Any = np.pad(x, widths, constant_values=filler)
-    return windows(padded, {axis: (w.taps, w.stride, w.dilation) for axis, w in pooling.windows.items()})
 
 
 def _indices(values: Any, largest: Traced, pooling: Pooling, are_global: bool, propagate_nan: bool) -> Traced:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from ck_mlir.errors import OperandError
 from ck_mlir.ops.conv_geometry import Window, per_axis
 from ck_mlir.ops.rows import CHANNEL_AXES, check_choice, check_tensor
 from ck_mlir.signature import MAX_EXTENT
-from ck_mlir.tracing import Traced
+from ck_mlir.tracing import Traced, windows
 from ck_mlir.tracing.steps import Shape, product
 from ck_mlir.tracing.traced import Size, refuse_run_time
 
@@ -30,12 +30,20 @@ class Pooling:
 
     @classmethod
     def describe(
-        cls, shape: Shape, layout: Any, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+        cls,
+        shape: Shape,
+        layout: Any,
+        window: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        ceil_mode: Any,
+        layouts: Iterable[str] = CHANNEL_AXES,
     ) -> Pooling:
-        check_choice(layout, "layout", [name for name in CHANNEL_AXES if name != "NC"])
+        check_choice(layout, "layout", [name for name in layouts if name != "NC"])
         if len(shape) != len(layout):
             raise OperandError(f"the input has shape {shape}, but {layout} has {len(layout)} axes. Check layout=.")
-        image = [letter for letter in layout if letter not in "NC"]
+        image = [letter for letter in layout if letter not in "NGC"]
         settings = {"window": window, "stride": window if stride is None else stride, "dilation": dilation}
         columns = [
             [
@@ -87,6 +95,11 @@ class Pooling:
         if (w := self.windows.get(axis)) is None:
             return 0, 0
         return w.left, max(w.right, (self.outputs(axis) - 1) * w.stride + w.reach - w.left - w.size)
+
+    def slide(self, x: Traced, filler: float) -> Any:
+        """The windows over `x`. Their taps are new axes at the end."""
+        padded: Any = np.pad(x, [self.padding(axis) for axis in range(x.ndim)], constant_values=filler)
+        return windows(padded, {axis: (w.taps, w.stride, w.dilation) for axis, w in self.windows.items()})
 
     def divisor(self, outputs: Mapping[int, Any], counts_padding: bool) -> Any:
         """The number of taps that an average counts, at these positions of the output."""

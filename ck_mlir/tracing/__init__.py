@@ -3,6 +3,7 @@
 from ck_mlir.tracing.axes import as_axes, as_axis
 from ck_mlir.tracing.dispatch import IMPLEMENTED
 from ck_mlir.tracing.elementwise import primitive
+from ck_mlir.tracing.products import matmul
 from ck_mlir.tracing.reductions import first_position, flat_positions
 from ck_mlir.tracing.slices import fixed_length, gather, windows
 from ck_mlir.tracing.steps import PRIMITIVES, Function, Step
@@ -28,6 +29,7 @@ __all__ = [
     "flat_positions",
     "gather",
     "guarded",
+    "matmul",
     "primitive",
     "trace",
     "windows",

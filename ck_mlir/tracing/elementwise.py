@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -166,8 +166,3 @@ def _full_like(a: Traced, fill_value: Any, dtype: Any = None) -> Traced:
 
 IMPLEMENTED[np.zeros_like] = lambda a, dtype=None: _full_like(a, 0, dtype)
 IMPLEMENTED[np.ones_like] = lambda a, dtype=None: _full_like(a, 1, dtype)
-
-
-@implements(np.matmul, np.dot, np.einsum, np.tensordot)
-def _product(*_: Any, **__: Any) -> NoReturn:
-    raise OperandError("a matrix product cannot be traced. Use ck.gemm, whose epilogue is traced.")

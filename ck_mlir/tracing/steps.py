@@ -83,6 +83,7 @@ class Step(NamedTuple):
         size         the name of a run-time size
         positions    nothing; the value is 0, 1, 2... along its one axis
         reduce       the primitive that combines, and the axes, which are dropped
+        matmul       nothing; both operands have two axes or more, and those before the last two broadcast
         reshape      nothing
         broadcast    nothing
         transpose    the order of the operand's axes

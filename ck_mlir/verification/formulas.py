@@ -38,9 +38,9 @@ class FormulaOracle(LinalgOracle):
         return [refilled(x, mended[name]) if name in mended else x for name, x in named.items()]
 
     def recipes(self, inputs: Inputs) -> Iterator[Recipe]:
-        if any(step.operation == "reduce" for step in self._formula._function.steps):
+        if summing := {step.operation for step in self._formula._function.steps} & {"reduce", "matmul"}:
             yield from super().recipes(inputs)
-            if self._data().dtype.is_float:
+            if self._data().dtype.is_float and "matmul" not in summing:
                 yield Recipe("integers far below zero", Data.WHOLE, self._far)
         if self._data().dtype.is_float:
             yield Recipe("data with NaN and infinities", Data.WHOLE, self._special)

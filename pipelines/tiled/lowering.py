@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,7 @@ from ck_mlir.pipelines.tiled.kernels.launcher import Executable
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request
 from ck_mlir.pipelines.tiled.kernels.repacking import plan as repacking
 from ck_mlir.pipelines.tiled.kernels.rows import plan as rows
+from ck_mlir.pipelines.tiled.kernels.staging import plan as staging
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
 from ck_mlir.pipelines.tiled.sizes.classes import Planner, SizeClass, classify
 from ck_mlir.pipelines.tiled.sizes.samples import spread
@@ -146,13 +148,23 @@ class Source:
     def plans(self, request: Request, multiples: Mapping[str, int]) -> Sequence[Plan]:
         """Best first, given that `multiples` divide the run-time sizes."""
         try:
-            graph = self._graph(frozenset(multiples.items()))
-            return next(plans for family in _FAMILIES if (plans := family.plans(graph, request)))
+            return _plans(self._graph(frozenset(multiples.items())), request)
         except OverflowError as error:
             raise OperandError(f"{error}; the limit is {LONGEST}. Split the call.") from None
 
     def _read(self, multiples: frozenset[tuple[str, int]]) -> Graph:
         return read(self._function, self.signature, known_sizes(self.signature, dict(multiples)))
+
+
+def _plans(graph: Graph, request: Request) -> Sequence[Plan]:
+    """Those of the first family that takes the graph. What is refused whole may still be taken in two parts."""
+    try:
+        return next(plans for family in _FAMILIES if (plans := family.plans(graph, request)))
+    except Unsupported:
+        with contextlib.suppress(Unsupported):
+            if staged := staging.plans(graph, request, _plans):
+                return staged
+        raise
 
 
 def _run(module: ir.Module, passes: str) -> None:

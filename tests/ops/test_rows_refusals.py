@@ -102,7 +102,10 @@ UNTRACEABLE = {
         dim=-1
     ),
     "argument 'order'": lambda x: np.reshape(x, -1, order="F"),
-    "Use ck.gemm": lambda x: x @ x.T,
+    "only @ can be traced": lambda x: np.dot(x, x.T),
+    "Pass b as [K, N]": lambda x: x @ x[:1],
+    "both floats or both int8": lambda x: x @ x.T.astype(np.int8),
+    "Use * with a scalar": lambda x: x @ x.sum(),
     "Use ck.where": lambda x: x if x.sum() > 0 else -x,
     "math's functions cannot take it": lambda x: x / math.sqrt(x.sum()),
     "cannot be put into a numpy array": lambda x: np.array([x, x]),

@@ -327,14 +327,22 @@ func.func @f(%a: tensor<32x32xf32>, %b: tensor<32x32xf32>) -> tensor<32x32xf32> 
 }"""
 
 
-def test_other_ir_goes_to_the_iree_pipeline_with_the_reason():
-    with pytest.warns(UserWarning, match="one contraction feeds another"):
-        kernel = ck.compile(CHAINED, "gfx942")
-    assert kernel.schedule.pipeline == "iree"
-    assert "one contraction feeds another" in kernel.note
+def test_a_product_that_feeds_another_goes_through_memory():
+    kernel = ck.compile(CHAINED, "gfx942", "pipeline=tiled")
+    assert "goes through memory as f32" in kernel.note
     ck.verify(kernel, reference=lambda a, b: a @ b @ b)
-    with pytest.raises(ck.ScheduleError, match="one contraction feeds another"):
-        ck.compile(CHAINED, "gfx942", "pipeline=tiled")
+
+
+def test_other_ir_goes_to_the_iree_pipeline_with_the_reason():
+    head, _, tail = CHAINED.replace("ins(%c", "ins(%b").rpartition("%zeros")
+    seeded = f"{head}%c{tail}"
+    with pytest.warns(UserWarning, match="starts from the result of another"):
+        kernel = ck.compile(seeded, "gfx942")
+    assert kernel.schedule.pipeline == "iree"
+    assert "starts from the result of another" in kernel.note
+    ck.verify(kernel, reference=lambda a, b: a @ b + b @ b)
+    with pytest.raises(ck.ScheduleError, match="starts from the result of another"):
+        ck.compile(seeded, "gfx942", "pipeline=tiled")
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ from ck_mlir.dtypes import DType
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.program import GROUPS, Entry
 from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.kernels.launcher import Executable, Launcher
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES, Region, regions_of
 from ck_mlir.signature import Signature
-from ck_mlir.symbolic import Index
+from ck_mlir.symbolic import Index, maximum, minimum
 from ck_mlir.targets import Target
 
 TYPICAL_SIZE, _TYPICAL_GROUPS = 4096, 8  # stand in for what is left to run time
@@ -60,6 +61,24 @@ class Workspace(NamedTuple):
     @property
     def region(self) -> Region:
         return Region(self.dtype, self.bytes.high > NEAR_BYTES)
+
+    @property
+    def near(self) -> Workspace:
+        """With run-time sizes it gets 32-bit addresses, as the tensors do. Its bytes must then be a counter."""
+        if self.elements.is_constant:
+            return self
+        return self._replace(elements=minimum(self.elements, NEAR_BYTES // self.dtype.size))
+
+
+def shared(needs: Iterable[Mapping[str, Workspace]]) -> dict[str, Workspace]:
+    """For launches that run one after another. Those of one name are one, as large as the largest."""
+    workspaces: dict[str, Workspace] = {}
+    for name, own in (item for need in needs for item in need.items()):
+        earlier = workspaces.get(name, own)
+        if earlier.dtype.size != own.dtype.size:
+            raise Unsupported("two contractions keep partial results in types of different sizes")
+        workspaces[name] = Workspace(own.dtype, maximum(earlier.elements, own.elements))
+    return workspaces
 
 
 class Bound(enum.Enum):

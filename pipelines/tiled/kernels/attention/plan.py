@@ -17,8 +17,7 @@ from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles
 from ck_mlir.pipelines.tiled.kernels.attention.wave_loop import padded_depth
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request, Workspace, rank
-from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
-from ck_mlir.symbolic import Index, minimum
+from ck_mlir.symbolic import Index
 
 _LARGEST_HEAD = 576
 _ENOUGH_ROWS, _MMA_SYNC = 64, (16, 8, 16)
@@ -59,11 +58,7 @@ class AttentionPlan(Plan):
 
     @property
     def workspaces(self) -> dict[str, Workspace]:
-        """With run-time sizes they get 32-bit addresses, as the tensors do. Their bytes are among the counters."""
-        return {
-            name: x if x.elements.is_constant else x._replace(elements=minimum(x.elements, NEAR_BYTES // x.dtype.size))
-            for name, x in self._needs.items()
-        }
+        return {name: x.near for name, x in self._needs.items()}
 
     @property
     def counters(self) -> list[Index]:

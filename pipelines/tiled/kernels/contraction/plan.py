@@ -24,7 +24,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedParti
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle
 from ck_mlir.pipelines.tiled.kernels.contraction.stages import match_stages
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
-from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, fitting, rank
+from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, fitting, rank, shared
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
@@ -167,13 +167,7 @@ class ContractionPlan(Plan):
 
     @property
     def workspaces(self) -> dict[str, Workspace]:
-        shared = dict(self._staged)
-        for name, own in (item for launches in self._launches for item in launches.workspaces.items()):
-            earlier = shared.get(name, own)
-            if earlier.dtype.size != own.dtype.size:
-                raise Unsupported("two contractions keep partial results in types of different sizes")
-            shared[name] = Workspace(own.dtype, maximum(earlier.elements, own.elements))
-        return shared
+        return shared([self._staged, *(launches.workspaces for launches in self._launches)])
 
     @property
     def counters(self) -> list[Index]:

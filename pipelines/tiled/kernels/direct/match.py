@@ -150,6 +150,8 @@ def _of_store(graph: Graph, store: Store) -> Convolution | None:
     kept, over, factors = _running(reduction.kept), _running(reduction.over), reduction.term.operands
     if not all(_is_affine(x, {**kept, **over}) for x in indices_of(*factors)):
         return None
+    if not {load.tensor for load in loads(*factors)} <= {p.name for p in graph.signature.tensors}:
+        return None
     matrix_operands(reduction)
     total, start = Supplied(reduction.term.type, "sum", frozenset(kept)), reduction.start
     is_zero = isinstance(start, Constant) and start.is_zero

@@ -43,6 +43,8 @@ def _copy_of(graph: Graph, load: Node) -> Repacking | None:
     """If it is a plain matrix, or a batch of them, that is loaded often enough."""
     if not isinstance(load, Load) or load.type.width not in (8, 16) or not load.mask.is_always:
         return None
+    if all(p.name != load.tensor for p in graph.signature.tensors):
+        return None
     if not all(x == 0 or [x] == list(map(variable, x.variables)) for x in load.coordinates):
         return None
     shape, strides, size = graph.shape_of(load.tensor), graph.strides_of(load.tensor), load.type.width // 8

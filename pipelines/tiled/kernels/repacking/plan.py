@@ -13,8 +13,7 @@ from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace
 from ck_mlir.pipelines.tiled.kernels.repacking.aligned_rows import with_aligned_rows
 from ck_mlir.pipelines.tiled.kernels.repacking.kernel import repack
 from ck_mlir.pipelines.tiled.kernels.repacking.rewrite import Repacking, repacked
-from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
-from ck_mlir.symbolic import Index, minimum, product
+from ck_mlir.symbolic import Index, product
 
 _WORKSPACES = 3  # the two copies and the tensor maps, beside one for each reduction
 _FOR_CHANNELS = "Each call first repacks {}. Channels that are last, and a multiple of 16 bytes, spare that."
@@ -44,12 +43,7 @@ class RepackingPlan(Plan):
 
     @property
     def workspaces(self) -> dict[str, Workspace]:
-        """One with run-time sizes is held to the limit for such tensors, by its counter."""
-        near = {
-            name: x if x.elements.is_constant else x._replace(elements=minimum(x.elements, NEAR_BYTES // x.dtype.size))
-            for name, x in self._own.items()
-        }
-        return {**self.product.workspaces, **near}
+        return {**self.product.workspaces, **{name: x.near for name, x in self._own.items()}}
 
     @property
     def counters(self) -> list[Index]:
