@@ -10,7 +10,8 @@ from iree.compiler.dialects import arith, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
-from ck_mlir.dialects.sequences import At, Dense, Sequences, all_of, plus, sequences_of
+from ck_mlir.dialects.positions import all_of, is_at_most, plus
+from ck_mlir.dialects.sequences import At, Dense, Sequences, sequences_of
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import boolean, f32, i32
 from ck_mlir.mlir import Value
@@ -68,7 +69,7 @@ def attention_backward(op: AttentionOp, arguments: Sequence[Value]) -> list[Valu
         return _without_keys(sequences)
     named, rows, dtype = sequences.arguments, [*sequences.heads, "m"], op._q.dtype
     q, do = sequences.per_query(named["q"], "k"), sequences.per_query(named["do"], "o")
-    k, v = (_operand(sequences, named[name], feature, only_seen=name == "k") for name, feature in ("kk", "vo"))
+    k, v = _operand(sequences, named["k"], "k", only_seen=True), _operand(sequences, named["v"], "o")
     lse, along_o = sequences.per_query(named["lse"]), sequences.per_query(_row_products(sequences))
 
     scorer, pairs = _Scorer(sequences), [*rows, "n"]
@@ -142,11 +143,12 @@ class _Scorer:
         elif op._bias and op._hides_nan:
             is_seen = scalar.apply("not_equal", scalar.widen(elements[0], f32), _float(-math.inf))
             value = arith.select(is_seen, value, _float(filler))
-        tests = sequences.exists(at, *("n" if filler else "mn"))  # a query past its sequence only matters to gradients
+        # Only gradients, whose filler is 0, sum over the queries, and so must hide those past their sequence's end.
+        tests = sequences.exists(at, "n") if filler else sequences.exists(at, "m", "n")
         if (op._horizon, op._lookback) != (None, None):
             query, key = _position(sequences, at), at("n")
-            tests += [] if op._horizon is None else [_is_at_most(key, plus(query, op._horizon))]
-            tests += [] if op._lookback is None else [_is_at_most(plus(query, -op._lookback), key)]
+            tests += [] if op._horizon is None else [is_at_most(key, plus(query, op._horizon))]
+            tests += [] if op._lookback is None else [is_at_most(plus(query, -op._lookback), key)]
         return arith.select(all_of(tests), value, _float(filler)) if tests else value
 
     def masked(self, at: At, product: Value, *elements: Value) -> Value:
@@ -175,9 +177,9 @@ def _operand(
     def element(at: At, x: Value, *factor: Value) -> Value:
         x = scalar.convert(arith.mulf(scalar.convert(x, f32), *factor) if factor else x, dtype)
         if cuts_start:
-            is_seen = _is_at_most(plus(sequences.shift(at), -(op._lookback or 0)), at("n"))
+            is_seen = is_at_most(plus(sequences.shift(at), -(op._lookback or 0)), at("n"))
         elif cuts_end:
-            is_seen = _is_at_most(at("n"), plus(sequences.counts(at)[0], (op._horizon or 0) - 1))
+            is_seen = is_at_most(at("n"), plus(sequences.counts(at)[0], (op._horizon or 0) - 1))
         return arith.select(is_seen, x, mlir.constant(0, x.type)) if cuts_start or cuts_end else x
 
     return sequences.compute([operand, *scales], sequences.blank([*sequences.batch, "n", feature], dtype), element)
@@ -210,9 +212,9 @@ def _row_products(sequences: Sequences) -> Value:
 
 
 def _is_empty(op: AttentionOp) -> bool:
-    return any(
-        0 in p.tensor.shape for p in op._signature.tensors if p.name not in ("v", "v_cache", "do", "o", "dv", "out")
-    )
+    """Whether there is no score. Values of size 0 still leave scores, and so an lse."""
+    as_wide_as_values = ("v", "v_cache", "do", "o", "dv", "out")
+    return any(0 in p.tensor.shape for p in op._signature.tensors if p.name not in as_wide_as_values)
 
 
 def _without_keys(sequences: Sequences) -> list[Value]:
@@ -246,10 +248,6 @@ def _multiply_add(x: Value, y: Value, total: Value) -> Value:
 def _contracted(operation: Callable[..., Value], x: Value, y: Value) -> Value:
     """An op that may be fused with its neighbour into one multiply-add."""
     return operation(x, y, fastmath=mlir.attribute("#arith.fastmath<contract>"))
-
-
-def _is_at_most(x: Value, y: Value) -> Value:
-    return arith.cmpi(arith.CmpIPredicate.sle, x, y)
 
 
 def _float(value: float) -> Value:

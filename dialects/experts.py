@@ -4,35 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.body import Body, multiply, prologue
+from ck_mlir.dialects.positions import Place, Size, clamped, is_below, looked_up, number, stored
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Value
 from ck_mlir.ops.base import by_operand
 from ck_mlir.ops.experts import Moe, RaggedGemm
 
-_Size = int | Value
-_BELOW = arith.CmpIPredicate.ult
-
 
 def ragged_gemm(op: RaggedGemm, body: Body) -> list[Value]:
     """Each expert multiplies the rows from its group's first on, and those that are in its group are stored."""
-    ends, (out,) = body.out, body.more_outputs
+    ends, (out,) = body.out, body.more_outputs  # the offsets follow the extras, where `Body` expects the result
     (rows, columns), experts = tensors.sizes(out), op._offsets.shape_at({})[0]
     if 0 in out.type.shape:
         return [out]
 
     def end(expert: Value) -> Value:
-        return _clamped(tensor.extract(ends, [expert]), _index(rows))
+        return clamped(looked_up(ends, expert), number(rows))
 
     def start(expert: Value) -> Value:
-        before = end(arith.maxsi(arith.subi(expert, _index(1)), _index(0)))
-        return arith.muli(before, arith.minsi(expert, _index(1)))
+        before = end(arith.maxsi(arith.subi(expert, number(1)), number(0)))
+        return arith.muli(before, arith.minsi(expert, number(1)))
 
     def in_groups(source: Value) -> Indexed:
         """A scalar, or a tensor that broadcasts to [rows, any]."""
@@ -42,7 +39,7 @@ def ragged_gemm(op: RaggedGemm, body: Body) -> list[Value]:
             )
 
         def element(expert: Value, row: Value, column: Value) -> Value:
-            last = arith.subi(_index(rows), _index(1))
+            last = arith.subi(number(rows), number(1))
             return tensor.extract(source, [arith.minsi(arith.addi(start(expert), row), last), column])
 
         gathered = _generated([experts, *tensors.sizes(source)], source, element)
@@ -52,13 +49,12 @@ def ragged_gemm(op: RaggedGemm, body: Body) -> list[Value]:
     a_loops = ("e", "m", "k")[-len(a.subscripts) :]
     sums = body.multiply(Indexed(a.value, a_loops), Indexed(body.b, ("e", "k", "n")), shape, loops)
     results = body.epilogue(sums, list(map(in_groups, body.extras)), loops, tensors.empty(shape, op._out.dtype))
-    scatter = ir.Operation.create("iree_linalg_ext.map_store", [out.type], [results, out], regions=1)
-    block = scatter.regions[0].blocks.append(*[mlir.index_type()] * len(loops))
-    with ir.InsertionPoint(block):
-        expert, row, column = block.arguments
-        count = arith.maxsi(arith.subi(end(expert), start(expert)), _index(0))
-        mlir.effect("iree_linalg_ext.yield", arith.addi(start(expert), row), column, arith.cmpi(_BELOW, row, count))
-    return [scatter.result]
+
+    def place(expert: Value, row: Value, column: Value) -> Place:
+        count = arith.maxsi(arith.subi(end(expert), start(expert)), number(0))
+        return [arith.addi(start(expert), row), column], [is_below(row, count)]
+
+    return [stored(results, out, place)]
 
 
 def moe(op: Moe, arguments: Sequence[Value]) -> list[Value]:
@@ -71,8 +67,8 @@ def moe(op: Moe, arguments: Sequence[Value]) -> list[Value]:
 
     def product(a: Indexed, weight: Value, first: int, count: int) -> Indexed:
         def element(token: Value, slot: Value, row: Value, k: Value) -> Value:
-            expert = _clamped(tensor.extract(ids, [token, slot]), _index(experts - 1))
-            return tensor.extract(weight, [expert, arith.addi(row, _index(first)), k])
+            expert = clamped(looked_up(ids, token, slot), number(experts - 1))
+            return tensor.extract(weight, [expert, arith.addi(row, number(first)), k])
 
         b = _generated([tokens, chosen, count, weight.type.shape[2]], weight, element)
         return Indexed(multiply(a, Indexed(b, "tsnk"), [tokens, chosen, count], list("tsn"), f32), "tsn")
@@ -81,7 +77,7 @@ def moe(op: Moe, arguments: Sequence[Value]) -> list[Value]:
         return scalar.convert(scalar.call(op._activation, [gate, up]), dtype)
 
     def weighted(y: Value, weight: Value, expert: Value, _: Value) -> Value:
-        exists = arith.cmpi(_BELOW, expert, mlir.constant(experts, expert.type))
+        exists = is_below(expert, mlir.constant(experts, expert.type))
         return scalar.convert(
             arith.select(exists, arith.mulf(y, scalar.convert(weight, f32)), mlir.constant(0, y.type)), dtype
         )
@@ -101,16 +97,8 @@ def moe(op: Moe, arguments: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _generated(shape: Sequence[_Size], like: Value, element: Callable[..., Value]) -> Value:
+def _generated(shape: Sequence[Size], like: Value, element: Callable[..., Value]) -> Value:
     """A tensor with the element type of `like`, from a function of the position."""
     loops = [f"i{axis}" for axis in range(len(shape))]
     empty = Indexed(tensors.empty(shape, mlir.dtype_of(like.type)), loops)
     return tensors.generic([], empty, lambda _: element(*(linalg.IndexOp(i).result for i in range(len(shape)))))
-
-
-def _index(size: _Size) -> Value:
-    return mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
-
-
-def _clamped(number: Value, most: Value) -> Value:
-    return arith.minsi(arith.maxsi(arith.index_cast(mlir.index_type(), number), _index(0)), most)

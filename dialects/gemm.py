@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.body import Body
+from ck_mlir.dialects.positions import number
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.mlir import Value
 from ck_mlir.ops.gemm import Contraction, GemmReduce, Labels, TracedReduction
+from ck_mlir.tracing.steps import neutral
 
-# For each row reduction: how two values combine, and the neutral float and integer.
-_COMBINERS = {
-    "sum": ("add", 0.0, 0),
-    "mean": ("add", 0.0, 0),
-    "max": ("maximum", -math.inf, -(2**31)),
-    "min": ("minimum", math.inf, 2**31 - 1),
-}
+_COMBINERS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 
 
 def contraction(op: Contraction, body: Body) -> list[Value]:
@@ -44,8 +38,7 @@ def _fused_product(op: Contraction, body: Body, into: Value) -> Value:
 
 
 def _reduce_rows(reduction: TracedReduction, c: Value, loops: Labels, out: Value) -> Value:
-    combine, neutral_float, neutral_integer = _COMBINERS[reduction.kind]
-    dtype = reduction.dtype
+    combine, dtype = _COMBINERS[reduction.kind], reduction.dtype
     *rows, columns = tensors.sizes(c)
 
     def step(x: Value, total: Value) -> Value:
@@ -53,10 +46,9 @@ def _reduce_rows(reduction: TracedReduction, c: Value, loops: Labels, out: Value
 
     def finish(total: Value, _: Value) -> Value:
         if reduction.kind == "mean":
-            count = mlir.constant(columns, mlir.index_type()) if isinstance(columns, int) else columns
-            total = arith.divf(total, scalar.convert(arith.index_cast(mlir.integer(32), count), dtype))
+            total = arith.divf(total, scalar.convert(arith.index_cast(mlir.integer(32), number(columns)), dtype))
         return scalar.convert(total, reduction.out.dtype)
 
-    neutral = tensors.filled(tensors.empty(rows, dtype), neutral_float if dtype.is_float else neutral_integer)
-    totals = tensors.generic([Indexed(c, loops)], Indexed(neutral, loops[:-1]), step)
+    start = tensors.filled(tensors.empty(rows, dtype), neutral(combine, dtype))
+    totals = tensors.generic([Indexed(c, loops)], Indexed(start, loops[:-1]), step)
     return tensors.generic([Indexed(totals, loops[:-1])], Indexed(out, loops[:-1]), finish)

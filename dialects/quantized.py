@@ -8,6 +8,7 @@ from iree.compiler.dialects import arith, linalg, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
+from ck_mlir.dialects.positions import number
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import DType, f32, fp4
 from ck_mlir.mlir import Value
@@ -21,7 +22,7 @@ def dequantized(operand: Quantized, values: Sequence[Value]) -> Value:
 
     def body(_: Value) -> Value:
         at = [linalg.IndexOp(axis).result for axis in range(len(shape))]
-        value, *others = (_number(*x, at) for x in zip(values, operand.spreads, dtypes, strict=True))
+        value, *others = (_value_at(*x, at) for x in zip(values, operand.spreads, dtypes, strict=True))
         if operand.zero:
             value = arith.subf(value, mlir.constant(operand.zero, value.type))
         if len(others) == 2:
@@ -38,25 +39,21 @@ def dequantized(operand: Quantized, values: Sequence[Value]) -> Value:
     return tensors.generic([], Indexed(tensors.empty(shape, f32), loops), body)
 
 
-def _number(source: Value, spread: Spread, dtype: DType, at: Sequence[Value]) -> Value:
+def _value_at(source: Value, spread: Spread, dtype: DType, at: Sequence[Value]) -> Value:
     """The one of an input's numbers that serves a position of the operand, as an f32."""
     if not hasattr(source.type, "shape"):
         return source
     own = zip(at[len(at) - len(spread.blocks) :], spread.blocks, strict=True)
-    places = [_index(0) if block == WHOLE else x if block == 1 else arith.divui(x, _index(block)) for x, block in own]
+    places = [number(0) if block == WHOLE else x if block == 1 else arith.divui(x, number(block)) for x, block in own]
     if (packing := spread.packing) is None:
         return scalar.convert(tensor.extract(source, places), f32, dtype)
     count = dtype.bits // 4
-    place = arith.remui(places[packing.axis], _index(count))
-    places[packing.axis] = arith.divui(places[packing.axis], _index(count))
+    place = arith.remui(places[packing.axis], number(count))
+    places[packing.axis] = arith.divui(places[packing.axis], number(count))
     if packing.interleaved:
-        place = arith.addi(arith.divui(place, _index(2)), arith.muli(arith.remui(place, _index(2)), _index(count // 2)))
+        place = arith.addi(arith.divui(place, number(2)), arith.muli(arith.remui(place, number(2)), number(count // 2)))
     word = tensor.extract(source, places)
-    bits = arith.trunci(mlir.integer(4), arith.shrui(word, arith.index_cast(word.type, arith.muli(place, _index(4)))))
+    bits = arith.trunci(mlir.integer(4), arith.shrui(word, arith.index_cast(word.type, arith.muli(place, number(4)))))
     if packing.format == "fp4":
         return arith.extf(mlir.element(f32), arith.bitcast(mlir.element(fp4), bits))
     return (arith.sitofp if packing.format == "int4" else arith.uitofp)(mlir.element(f32), bits)
-
-
-def _index(number: int) -> Value:
-    return mlir.constant(number, mlir.index_type())

@@ -5,14 +5,13 @@ Sequences of different lengths are padded to the longest that could be. `tiled` 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import tensors
+from ck_mlir.dialects.positions import Place, Size, all_of, clamped, is_below, looked_up, number, plus, stored
 from ck_mlir.dialects.tensors import Indexed, Subscript
 from ck_mlir.dtypes import DType, f32
 from ck_mlir.mlir import Value
@@ -21,23 +20,6 @@ from ck_mlir.ops.attention_base import AttentionOp
 from ck_mlir.ops.paged_attention import PagedAttention
 
 At = Callable[[str], Value]  # inside a generic, the position along a loop
-Size = int | Value
-
-
-def number(size: Size) -> Value:
-    return mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
-
-
-def plus(x: Value, amount: int) -> Value:
-    return arith.addi(x, number(amount)) if amount else x
-
-
-def is_below(x: Value, size: Size) -> Value:
-    return arith.cmpi(arith.CmpIPredicate.ult, x, number(size))
-
-
-def all_of(tests: Sequence[Value]) -> Value:
-    return functools.reduce(arith.andi, tests)
 
 
 class Sequences:
@@ -152,21 +134,16 @@ class Packed(Sequences):
     def _start(self, loop: str, sequence: Value) -> Value:
         """Of that sequence's queries (m) or keys (n), clamped to the tokens that there are."""
         tokens, last = number(self.sizes[loop]), plus(number(self._offsets), -1)
-        listed = self._integer(f"cu_seqlens_{'q' if loop == 'm' else 'k'}", arith.minsi(sequence, last))
-        is_leftover = self._clamped(arith.subi(sequence, plus(last, loop == "n")), number(1))
-        return arith.maxsi(self._clamped(listed, tokens), arith.muli(is_leftover, tokens))
+        listed = looked_up(
+            self.arguments["cu_seqlens_q" if loop == "m" else "cu_seqlens_k"], arith.minsi(sequence, last)
+        )
+        is_leftover = clamped(arith.subi(sequence, plus(last, loop == "n")), number(1))
+        return arith.maxsi(clamped(listed, tokens), arith.muli(is_leftover, tokens))
 
     def _count(self, loop: str, at: At) -> Value:
         if not self._is_packed:
             return number(self.sizes[loop])
         return arith.maxsi(arith.subi(self._start(loop, plus(at("b"), 1)), self._start(loop, at("b"))), number(0))
-
-    def _integer(self, name: str, *position: Value) -> Value:
-        return arith.index_cast(mlir.index_type(), tensor.extract(self.arguments[name], list(position)))
-
-    @staticmethod
-    def _clamped(x: Value, most: Value) -> Value:
-        return arith.minsi(arith.maxsi(x, number(0)), most)
 
     def counts(self, at: At) -> tuple[Value, Value]:
         return self._count("m", at), self._count("n", at)
@@ -182,25 +159,19 @@ class Packed(Sequences):
         place = [token, self._query_head(at), at(feature)] if feature else [self._query_head(at), token]
         return place if self._is_packed else [at("b"), *place]
 
-    def _key_place(self, at: At) -> tuple[list[Value], list[Value]]:
+    def _key_place(self, at: At) -> Place:
         """Where a key lies, and the tests that it does."""
         return [arith.addi(self._start("n", at("b")), at("n")), at("h")], self.exists(at, "n")
 
-    def _gathered(
-        self, value: Value, loops: Sequence[str], find: Callable[[At], tuple[list[Value], list[Value]]]
-    ) -> Indexed:
-        def element(at: At) -> Value:
-            place, tests = find(at)
-            return _guarded(value, place, tests)
-
-        return self.compute([], self.blank(loops, mlir.dtype_of(value.type)), element)
+    def _gathered(self, value: Value, loops: Sequence[str], find: Callable[[At], Place]) -> Indexed:
+        return self.compute([], self.blank(loops, mlir.dtype_of(value.type)), lambda at: _guarded(value, *find(at)))
 
     def per_query(self, value: Value, feature: str = "") -> Indexed:
         loops = [*self.heads, "m", *feature]
         return self._gathered(value, loops, lambda at: (self._query_place(at, feature), self.exists(at, "m")))
 
     def per_key(self, value: Value, feature: str = "") -> Indexed:
-        def find(at: At) -> tuple[list[Value], list[Value]]:
+        def find(at: At) -> Place:
             place, tests = self._key_place(at)
             return [*place, *map(at, feature)], tests
 
@@ -218,14 +189,13 @@ class Packed(Sequences):
         out, along = self.arguments[name], "m" if "m" in loops else "n"
         padded = self.compute(inputs, self.blank(loops, mlir.dtype_of(out.type)), body).value
         feature = loops[-1] if loops[-1] != along else ""
-        op = ir.Operation.create("iree_linalg_ext.map_store", [out.type], [padded, out], regions=1)
-        block = op.regions[0].blocks.append(*[mlir.index_type()] * len(loops))
-        with ir.InsertionPoint(block):
-            at = dict(zip(loops, block.arguments, strict=True)).__getitem__
-            place = self._query_place(at, feature) if along == "m" else [*self._key_place(at)[0], at(feature)]
-            tests = self.exists(at, along) or [mlir.constant(-1, mlir.integer(1))]
-            mlir.effect("iree_linalg_ext.yield", *place, all_of(tests))
-        return op.result
+
+        def place(*position: Value) -> Place:
+            at = dict(zip(loops, position, strict=True)).__getitem__
+            own = self._query_place(at, feature) if along == "m" else [*self._key_place(at)[0], at(feature)]
+            return own, self.exists(at, along)
+
+        return stored(padded, out, place)
 
 
 class Paged(Packed):
@@ -237,20 +207,18 @@ class Paged(Packed):
 
     def _row(self, at: At) -> Value:
         """Of the table and the lengths. The sequence of leftover queries has none, and borrows the last."""
-        return (
-            self._clamped(at("b"), arith.maxsi(plus(number(self._rows), -1), number(0))) if self._is_packed else at("b")
-        )
+        return clamped(at("b"), arith.maxsi(plus(number(self._rows), -1), number(0))) if self._is_packed else at("b")
 
     def _count(self, loop: str, at: At) -> Value:
         if loop == "m":
             return super()._count(loop, at)
         most = number(self.sizes["n"])
         if self._is_packed:
-            most = arith.muli(self._clamped(arith.subi(number(self._rows), at("b")), number(1)), most)
-        return self._clamped(self._integer("kv_lengths", self._row(at)), most)
+            most = arith.muli(clamped(arith.subi(number(self._rows), at("b")), number(1)), most)
+        return clamped(looked_up(self.arguments["kv_lengths"], self._row(at)), most)
 
-    def _key_place(self, at: At) -> tuple[list[Value], list[Value]]:
-        page = self._integer("block_table", self._row(at), arith.divui(at("n"), number(self._page)))
+    def _key_place(self, at: At) -> Place:
+        page = looked_up(self.arguments["block_table"], self._row(at), arith.divui(at("n"), number(self._page)))
         place = [page, arith.remui(at("n"), number(self._page)), at("h")]
         return place, [*self.exists(at, "n"), is_below(page, self._pages)]
 

@@ -54,9 +54,8 @@ class RaggedGemm(Contraction):
     def _signature(self) -> Signature:
         *inputs, out = signature = super()._signature
         parameters = (*inputs, Parameter("offsets", self._offsets), out)
-        return _with_most_rows(
-            replace(signature, parameters=parameters), MAX_EXTENT // 2
-        )  # a start plus a row must fit
+        most = MAX_EXTENT // 2  # so that a group's start plus a row fits in 32 bits
+        return _with_most_rows(replace(signature, parameters=parameters), most)
 
     @property
     def _in_place(self) -> frozenset[str]:

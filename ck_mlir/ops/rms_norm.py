@@ -42,9 +42,8 @@ def rms_norm_backward(dy: Any, x: Any, weight: Any, rstd: Any, *extras: Any, epi
     rstd = norm.row_statistic(rstd, "rstd", x, axes)
     normal, g = x * rstd, norm.affine(norm.widened(dy), weight)
     dx = rstd * (g - normal * (g * normal).mean(axes, keepdims=True))
-    return finish(dx, x.nominal, epilogue, extras), norm.parameter_gradient(
-        dy * normal, tuple(range(axes[0])), weight, x
-    )
+    dx, rows = finish(dx, x.nominal, epilogue, extras), tuple(range(axes[0]))
+    return dx, norm.parameter_gradient(dy * normal, rows, weight, x)
 
 
 class RmsNorm(Formula):
