@@ -139,21 +139,6 @@ def report(rows: Sequence[dict[str, Any]], groups: dict[str, list[float]]) -> No
     Console(width=180).print(table, summary)
 
 
-def plot(groups: dict[str, list[float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 1 + 0.4 * len(groups)), layout="constrained")
-    axes = figure.subplots()
-    for line, speeds in enumerate(groups.values()):
-        axes.plot(speeds, [line] * len(speeds), "o", color="C0", alpha=0.5)
-        axes.plot(statistics.geometric_mean(speeds), line, "|", color="black", markersize=18)
-    axes.axvline(1, color="grey", linewidth=1)
-    axes.set_yticks(range(len(groups)), list(groups))
-    axes.set(title=torch.cuda.get_device_name(), xlabel="Speed relative to the peer (a bar marks the geomean)")
-    axes.invert_yaxis()
-    figure.savefig(path)
-
-
 def all_cases(seed: int) -> list[Case]:
     drawn = (gemm_cases, conv_cases, row_cases, attention_cases)
     return [*cases(), *(case for draw in drawn for case in draw(seed)), *quantized_cases()]
@@ -180,7 +165,9 @@ def main() -> int:
     if arguments.json:
         arguments.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": rows}, indent=1))
     if arguments.plot:
-        plot(groups, arguments.plot)
+        from plot import plot  # only this needs matplotlib
+
+        plot(rows, torch.cuda.get_device_name(), arguments.plot)
     return 0
 
 
