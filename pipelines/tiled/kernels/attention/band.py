@@ -22,7 +22,7 @@ class _Edge(NamedTuple):
 
 class Band:
     def __init__(self, chain: Chain) -> None:
-        self._keys, self._edges = chain.keys, list[_Edge]()
+        self._queries, self._keys, self._edges = chain.queries, chain.keys, list[_Edge]()
         self.is_exact = True  # whether the edges say all that the mask does
         row = variable(_QUERY) * chain.group + variable(_HEAD, chain.group - 1)
         for position, extent in chain.visible.tests:
@@ -36,6 +36,12 @@ class Band:
         """1 if later rows see more keys, -1 if they see fewer, and otherwise 0."""
         total = sum(edge.per_query for edge in self._edges if edge.per_key)
         return (total > 0) - (total < 0)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the sizes and the mask prove that no query sees any key."""
+        start, stop = self.seen(index(0), self._queries - 1, by_all=False)
+        return (stop - start).high <= 0
 
     def seen(self, first: Index, last: Index, by_all: bool) -> tuple[Index, Index]:
         """The start and stop of the keys that any, or all, of these queries see. The stop may lie before the start."""

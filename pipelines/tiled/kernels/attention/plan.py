@@ -10,6 +10,7 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.kernels.attention import fitting
+from ck_mlir.pipelines.tiled.kernels.attention.band import Band
 from ck_mlir.pipelines.tiled.kernels.attention.match import Attention, match
 from ck_mlir.pipelines.tiled.kernels.attention.results import SHARES, Results
 from ck_mlir.pipelines.tiled.kernels.attention.splits import FEW_ROWS, Splitter
@@ -82,6 +83,8 @@ def plans(graph: Graph, request: Request) -> Sequence[AttentionPlan]:
     sizes = [size for x in problem.chains for size in (*(p.depth for p in x.products), *(s.width for s in x.sums))]
     if max(sizes) > _LARGEST_HEAD:
         raise Unsupported(f"its head size is {max(sizes)}, and the fused kernel's limit is {_LARGEST_HEAD}")
+    if any(Band(chain).is_empty for chain in problem.chains):
+        raise Unsupported("it resembles attention, but its mask hides every key")
     return rank(_candidates(request, _depth(problem)), lambda schedule: [_plan(problem, request, schedule)])
 
 
