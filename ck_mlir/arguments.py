@@ -29,6 +29,11 @@ def is_flag(value: Any) -> bool:
     return isinstance(value, int | np.integer | np.bool_) and value in (0, 1)
 
 
+def is_real(value: Any) -> bool:
+    """Whether it is a number, of Python's or numpy's, that is not complex."""
+    return isinstance(value, int | float | np.generic) and not isinstance(value, np.complexfloating | np.flexible)
+
+
 def as_integer(value: Any, name: str, least: int = 0, most: int | None = None) -> int:
     try:
         number = operator.index(value)

@@ -102,6 +102,8 @@ def as_dtype(value: object) -> DType:
     if isinstance(value, np.dtype) and value in _BY_NUMPY:
         return _BY_NUMPY[value]
     name = np.dtype(value).name if isinstance(value, type | np.dtype) else str(value).removeprefix("torch.")
+    if name in ("int4", "uint4", fp4.numpy.name):
+        raise OperandError(f"a tensor cannot hold {name}. Pack the numbers into integers, and pass ck.packed of those.")
     if name not in _BY_NAME:
         raise OperandError(_refusal(name, ALL))
     return _BY_NAME[name]

@@ -11,7 +11,7 @@ from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.ops.base import Product
-from ck_mlir.ops.gemm import Labels, broadcast_labels
+from ck_mlir.ops.labels import Labels, broadcast_labels
 from ck_mlir.ops.operands import Operand
 from ck_mlir.ops.quantized import Quantized
 from ck_mlir.signature import TensorType

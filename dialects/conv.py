@@ -12,6 +12,7 @@ from iree.compiler.dialects import arith, tensor
 from ck_mlir import mlir
 from ck_mlir.dialects import tensors
 from ck_mlir.dialects.body import Body
+from ck_mlir.dialects.positions import is_below, plus
 from ck_mlir.dialects.tensors import Affine, Indexed, Subscript
 from ck_mlir.mlir import Value
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
@@ -145,7 +146,7 @@ def _store_phases(
     positions, gradient = [], dict(zip(dy.subscripts, tensors.sizes(dy.value), strict=True))
     for axis, length in zip(map(str, dx.subscripts), tensors.sizes(dx.value), strict=True):
         if p := by_axis.get(axis):
-            shape |= {axis: tensors.plus(gradient[axis], len(p.rows) - p.window.outputs), p.loop: len(p.firsts)}
+            shape |= {axis: plus(gradient[axis], len(p.rows) - p.window.outputs), p.loop: len(p.firsts)}
         else:
             shape[axis] = length
         start = p.rows.start * p.window.stride + p.firsts[0] * p.window.dilation - p.window.left if p else 0
@@ -168,7 +169,7 @@ def _at_places(extra: Indexed, shape: Mapping[str, int | Value], places: Mapping
         for place, axis in enumerate(map(str, extra.subscripts)):
             position = places[axis].emit(loops) if axis else zero
             if axis and len(places[axis].terms) > 1:
-                last = tensors.plus(tensor.dim(extra.value, mlir.constant(place, zero.type)), -1)
+                last = plus(tensor.dim(extra.value, mlir.constant(place, zero.type)), -1)
                 position = arith.minsi(arith.maxsi(position, zero), last)
             at.append(position)
         return tensor.extract(extra.value, at)
@@ -188,7 +189,7 @@ def _without_missing_taps(dy: Indexed, phases: _Phases, rows: int | Value) -> In
     position = Affine({phases.loop: 1, tap: -phases.tap_step}, phases.last_tap)
 
     def body(x: Value, _: Value) -> Value:
-        exists = tensors.is_below(position.emit(tensors.loop_indices(loops)), phases.window.taps)
+        exists = is_below(position.emit(tensors.loop_indices(loops)), phases.window.taps)
         return arith.select(exists, x, mlir.constant(0, x.type))
 
     source = Indexed(dy.value, [dy.subscripts[i] if i == place else loop for i, loop in enumerate(own)])

@@ -18,7 +18,7 @@ from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
 from ck_mlir.ops.formula import Formula
-from ck_mlir.ops.gemm import broadcast_labels
+from ck_mlir.ops.labels import broadcast_labels
 from ck_mlir.tracing.steps import Length, Shape, Step, neutral
 
 # Where an element lies: for each axis, a sum of loops times constants. It is empty for an axis of length 1.

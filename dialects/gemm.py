@@ -10,7 +10,8 @@ from ck_mlir.dialects.body import Body
 from ck_mlir.dialects.positions import number
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.mlir import Value
-from ck_mlir.ops.gemm import Contraction, GemmReduce, Labels, TracedReduction
+from ck_mlir.ops.gemm import Contraction, GemmReduce, TracedReduction
+from ck_mlir.ops.labels import Labels
 from ck_mlir.tracing.steps import neutral
 
 _COMBINERS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}

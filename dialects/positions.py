@@ -19,7 +19,9 @@ def number(size: Size) -> Value:
     return mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
 
 
-def plus(x: Value, amount: int) -> Value:
+def plus(x: Size, amount: int) -> Size:
+    if isinstance(x, int):
+        return x + amount
     return arith.addi(x, number(amount)) if amount else x
 
 

@@ -128,7 +128,7 @@ class Packed(Sequences):
         self.sizes |= {"h": op._heads[1], "m": queries, "n": tensors.sizes(arguments[op._NAMES[0]])[0]}
         if self._is_packed:
             (offsets,), more = tensors.sizes(arguments["cu_seqlens_q"]), int("dk" in arguments)
-            self._offsets, batch = offsets, [offsets + more if isinstance(offsets, int) else plus(offsets, more)]
+            self._offsets, batch = offsets, [plus(offsets, more)]
         (self.sizes["b"],) = batch
 
     def _start(self, loop: str, sequence: Value) -> Value:

@@ -11,6 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
 from ck_mlir import mlir
+from ck_mlir.dialects.positions import Place, is_below, plus, stored
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Type, Value
 
@@ -124,12 +125,6 @@ def window(value: Value, ranges: Mapping[int, tuple[int, int]]) -> Value:
     return _padded(value, low, high, mlir.constant(0, element)) if any(low + high) else value
 
 
-def plus(size: int | Value, more: int) -> int | Value:
-    if isinstance(size, int):
-        return size + more
-    return arith.addi(size, mlir.constant(more, size.type)) if more else size
-
-
 def part(value: Value, starts: Sequence[int], shape: Sequence[int | Value], strides: Sequence[int]) -> Value:
     static, dynamic = mixed(shape)
     result = type_of(shape, value.type.element_type)
@@ -172,12 +167,6 @@ def loop_indices(loops: Iterable[str]) -> dict[str, Value]:
     return {loop: linalg.IndexOp(axis).result for axis, loop in enumerate(loops)}
 
 
-def is_below(position: Value, size: int | Value) -> Value:
-    """False for a negative position too."""
-    limit = mlir.constant(size, mlir.index_type()) if isinstance(size, int) else size
-    return arith.cmpi(arith.CmpIPredicate.ult, position, limit)
-
-
 def gather(source: Value, shape: Mapping[str, int], positions: Sequence[Affine]) -> Indexed:
     """A tensor with the named axes of `shape`, whose elements are `source[positions]`."""
 
@@ -192,12 +181,9 @@ def gather(source: Value, shape: Mapping[str, int], positions: Sequence[Affine])
 def scatter(source: Value, loops: Sequence[str], destination: Value, positions: Sequence[Affine]) -> Value:
     """`destination[positions] = source[loops]`, for the positions that lie inside it."""
     shape = sizes(destination)
-    op = ir.Operation.create("iree_linalg_ext.map_store", [destination.type], [source, destination], regions=1)
-    block = op.regions[0].blocks.append(*[mlir.index_type()] * len(loops))
-    with ir.InsertionPoint(block):
-        indices = [position.emit(dict(zip(loops, block.arguments, strict=True))) for position in positions]
-        inside = mlir.constant(-1, mlir.integer(1))
-        for index, size in zip(indices, shape, strict=True):
-            inside = arith.andi(inside, is_below(index, size))
-        mlir.effect("iree_linalg_ext.yield", *indices, inside)
-    return op.result
+
+    def place(*at: Value) -> Place:
+        indices = [position.emit(dict(zip(loops, at, strict=True))) for position in positions]
+        return indices, list(map(is_below, indices, shape))
+
+    return stored(source, destination, place)

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-from ck_mlir.arguments import as_flag, is_flag, refuse
+import numpy as np
+
+from ck_mlir.arguments import as_flag, is_flag, is_real, refuse
 from ck_mlir.capabilities import INPUT_TYPES
 from ck_mlir.dtypes import ALL, DType, bf16, f16, f32
 from ck_mlir.errors import OperandError
@@ -190,14 +192,14 @@ def _alignment(causal: Any, from_end: bool) -> tuple[bool, bool]:
 def _window(window: Any) -> tuple[int | None, int | None]:
     sides = (None, None) if window is None else window
     is_pair = isinstance(sides, tuple | list) and len(sides) == 2
-    if not is_pair or not all(x is None or (hasattr(x, "__index__") and x >= -1) for x in sides):
+    if not is_pair or not all(x is None or (hasattr(x, "__index__") and not np.ndim(x) and x >= -1) for x in sides):
         refuse(window, "window", "(left, right): the keys seen on each side of a query, with -1 or None for all")
     left, right = (None if x is None or not 0 <= x < _WIDEST_WINDOW else int(x) for x in sides)
     return left, right
 
 
 def _softcap(cap: Any) -> float | None:
-    if not (cap is None or (is_scalar(cap) and cap is not True and 0 <= cap < 1e38)):
+    if not (cap is None or (is_real(cap) and cap is not True and 0 <= cap < 1e38)):
         refuse(cap, "softcap", "a positive number, or 0 or None for no cap")
     return float(cap) if cap else None
 

@@ -12,7 +12,8 @@ from ck_mlir.dtypes import bf16, check_among, f16, f32, i32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue, Op, parameters_of
 from ck_mlir.ops.gated_gemm import swiglu
-from ck_mlir.ops.gemm import FIXED, Contraction, describe_product, loosened_operand, with_any_alignment, with_symbols
+from ck_mlir.ops.gemm import Contraction, describe_product
+from ck_mlir.ops.labels import FIXED, loosened_operand, with_any_alignment, with_symbols
 from ck_mlir.ops.operands import Operand, output_type, tensor_type
 from ck_mlir.ops.quantized import Quantized, describe_factors
 from ck_mlir.signature import MAX_EXTENT, Parameter, Role, Signature, SizePromise, TensorType
@@ -42,9 +43,10 @@ class RaggedGemm(Contraction):
     ) -> Self:
         """The op that `ck.grouped_gemm` runs if it is given `offsets`. `dynamic` may have "m", "n" and "k"."""
         (a, b), ends = describe_factors(a, b), _positions(offsets, "offsets")
-        if len(a.shape) != 2 or len(b.shape) != 3 or ends.shape != b.shape[:1]:
+        if len(a.shape) != 2 or len(b.shape) != 3 or ends.shape != b.shape[:1] or a.shape[1] != b.shape[1]:
             raise OperandError(
-                f"a has shape {a.shape}, b {b.shape} and offsets {ends.shape}. Pass [T, K], [E, K, N] and [E]."
+                f"a has shape {a.shape}, b {b.shape} and offsets {ends.shape}. Pass [T, K], [E, K, N] and [E]: "
+                "each group's end, with no 0 before them."
             )
         _check_experts(b, "b")
         labels = ("m", "k"), ("expert", "k", "n"), ("m", "n")
@@ -101,6 +103,12 @@ class Moe(Op):
         (tokens, first), (_, second) = describe_factors(x, w1, ("x", "w1")), describe_factors(x, w2, ("x", "w2"))
         if isinstance(tokens, Quantized) or tokens.dtype not in (f16, bf16, f32):
             raise OperandError("x must be float16, bfloat16 or float32. Of a layer of experts, quantise the weights.")
+        for name, weight in (("w1", first), ("w2", second)):
+            if not weight.dtype.is_float or weight.dtype.bits > 32:
+                raise OperandError(
+                    f"{name} is {weight.dtype.numpy.name}. Convert it to the type of x, or give integers their scales "
+                    "with ck.scaled."
+                )
         weights, ids = tensor_type(topk_weights, "topk_weights"), _positions(topk_ids, "topk_ids")
         check_among(weights.dtype, (f32, f16, bf16), "topk_weights")
         _check_shapes(tokens, first, second, weights, ids)

@@ -8,7 +8,8 @@ from typing import Any, Self
 from ck_mlir.epilogue import silu
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue
-from ck_mlir.ops.gemm import Contraction, describe_product, loosened_operand, matmul_labels
+from ck_mlir.ops.gemm import Contraction, describe_product
+from ck_mlir.ops.labels import loosened_operand, matmul_labels
 from ck_mlir.ops.operands import Operand, element_type
 from ck_mlir.ops.quantized import Quantized, describe_factors
 
@@ -43,9 +44,8 @@ class GatedGemm(Contraction):
             raise OperandError(f"w_gate is {own}, but w_up is {_format(up)}. Give them one shape and one format.")
         if epilogue is None:
             raise OperandError("a gated GEMM needs an epilogue of both products, such as lambda g, u: ck.silu(g) * u.")
-        return describe_product(
-            cls, a, gate, matmul_labels(a, gate), extras, epilogue, out, out_dtype, False, dynamic, up
-        )
+        labels = matmul_labels(a, gate, ("x", "w_gate"))
+        return describe_product(cls, a, gate, labels, extras, epilogue, out, out_dtype, False, dynamic, up)
 
     @property
     def _factors(self) -> tuple[Operand, ...]:

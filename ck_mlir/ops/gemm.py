@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -14,14 +13,21 @@ from ck_mlir.arguments import refuse
 from ck_mlir.dtypes import DType, f32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue, Product, common_fields
+from ck_mlir.ops.labels import (
+    FIXED,
+    Labels,
+    loosened_input,
+    loosened_operand,
+    matmul_labels,
+    parse_subscripts,
+    with_any_alignment,
+    with_symbols,
+)
 from ck_mlir.ops.operands import Operand, check_broadcast, is_scalar, output_type
 from ck_mlir.ops.quantized import Quantized, describe_factors
-from ck_mlir.signature import Parameter, Role, Signature, SizePromise, TensorType
+from ck_mlir.signature import Parameter, Role, Signature, TensorType
 from ck_mlir.tracing import Function, trace
 
-Labels = tuple[str, ...]
-BROADCAST = ""  # the label of an axis of size 1 that is repeated
-FIXED = "_"  # and of one that is never left to run time
 _PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
 
 
@@ -46,7 +52,7 @@ class Contraction(Product):
     ) -> Self:
         """The op that `ck.contract` runs for these arguments. `dynamic` lists run-time subscripts."""
         a, b = describe_factors(a, b)
-        labels = _parse_subscripts(subscripts, a, b)
+        labels = parse_subscripts(subscripts, a, b)
         return describe_product(cls, a, b, labels, extras, epilogue, out, out_dtype, accumulate, dynamic)
 
     @property
@@ -108,7 +114,7 @@ class Contraction(Product):
             self,
             _a=loosened_operand(self._a, self._NAMES[0], a_axes, letters),
             _b=loosened_operand(self._b, self._NAMES[1], b_axes, letters),
-            _extras=tuple(_loosened(x, f"d{i}", self._out, out_axes, letters) for i, x in enumerate(self._extras)),
+            _extras=tuple(loosened_input(x, f"d{i}", self._out, out_axes, letters) for i, x in enumerate(self._extras)),
             _out=with_symbols(self._out, out_axes, letters, "out"),
         )
 
@@ -268,57 +274,13 @@ def split_groups(arguments: Sequence[Any]) -> list[list[Any]]:
     """One list of arguments per group. A scalar, or None, is shared by all groups."""
     lists = [x for x in arguments if not (x is None or is_scalar(x))]
     if not all(isinstance(x, list | tuple) for x in lists):
-        raise OperandError("every tensor operand of a grouped GEMM is a list, with one tensor per group.")
+        raise OperandError(
+            "every tensor operand of a grouped GEMM is a list, with one tensor per group. "
+            "For runs of the rows of one matrix, pass offsets=."
+        )
     if len({len(x) for x in lists}) != 1:
         raise OperandError(f"the lists have {[len(x) for x in lists]} entries; each needs one per group.")
     return [[x if x is None or is_scalar(x) else x[i] for x in arguments] for i in range(len(lists[0]))]
-
-
-def broadcast_labels(shape: Sequence[object], full: Sequence[object], labels: Labels) -> Labels:
-    """The labels of a tensor that is broadcast to one of shape `full`."""
-    skipped = len(full) - len(shape)
-    axes = zip(shape, full[skipped:], labels[skipped:], strict=True)
-    return tuple(label if size == whole else BROADCAST for size, whole, label in axes)
-
-
-def matmul_labels(a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
-    if not a.shape or not b.shape:
-        raise OperandError(f"a has shape {a.shape} and b has shape {b.shape}; each needs at least one axis.")
-    a_own, b_own = ("m", "k")[-len(a.shape) :], ("k", "n")[: len(b.shape)]
-    if a.shape[-1] != b.shape[-len(b_own)]:
-        raise OperandError(
-            f"a has shape {a.shape} and b has shape {b.shape}: K is {a.shape[-1]} in a "
-            f"but {b.shape[-len(b_own)]} in b. Pass b as [K, N]; b.T makes no copy."
-        )
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise OperandError(
-            f"the batch axes {a.shape[:-2]} of a and {b.shape[:-2]} of b do not broadcast; each must match or be 1."
-        ) from None
-    names = tuple(f"b{i}" for i in range(len(batch)))
-    a_batch, b_batch = (broadcast_labels(x.shape[:-2], batch, names) for x in (a, b))
-    return (*a_batch, *a_own), (*b_batch, *b_own), (*names, *a_own[:-1], *b_own[1:])
-
-
-def _parse_subscripts(subscripts: str, a: Operand, b: Operand) -> tuple[Labels, Labels, Labels]:
-    match = (
-        re.fullmatch(r"([a-zA-Z]*),([a-zA-Z]*)->([a-zA-Z]*)", "".join(subscripts.split()))
-        if isinstance(subscripts, str)
-        else None
-    )
-    if not match:
-        raise OperandError(f"subscripts {subscripts!r} must be letters in the form 'gmk,gnk->mgn'.")
-    for name, operand, letters in zip("ab", (a, b), match.groups(), strict=False):
-        if len(letters) != len(operand.shape):
-            raise OperandError(f"{name} has shape {operand.shape}, but {len(letters)} subscripts {letters!r}.")
-    for letter in sorted(set("".join(match.groups()))):
-        counts = [letters.count(letter) for letters in match.groups()]
-        if max(counts) > 1 or sum(counts) < 2:
-            raise OperandError(
-                f"subscript {letter!r} of {subscripts!r} must be in two or three of the tensors, once in each."
-            )
-    return tuple(match[1]), tuple(match[2]), tuple(match[3])
 
 
 def describe_product(
@@ -345,41 +307,3 @@ def describe_product(
     for i, extra in enumerate(op._extras):
         check_broadcast(extra, shape, f"d{i}", "the result's")
     return op._as_dynamic(dynamic)
-
-
-def with_any_alignment(signature: Signature, narrow: Sequence[Parameter]) -> Signature:
-    """With the promise that no variant needs to align the sizes which only the `narrow` tensors would ask for."""
-    if not narrow:
-        return signature
-    others = [p.tensor for p in signature.tensors if p not in narrow]
-    aligned = {x for tensor in others for x in (*tensor.strides, tensor.offset)}
-    aligned |= {n for x in others for n, stride in zip(x.shape, x.strides, strict=True) if stride == 1}
-    return replace(signature, promises=tuple(SizePromise(x, 1) for x in sorted(set(signature.symbols) - aligned)))
-
-
-def loosened_operand(operand: Operand, name: str, axes: Labels, letters: str) -> Operand:
-    def own(number: int, x: Any) -> Any:
-        if isinstance(operand, Quantized) and isinstance(x, TensorType):
-            return with_symbols(x, operand.labels_of(number, axes, FIXED), letters, f"{name}{number or ''}")
-        return _loosened(x, f"{name}{number or ''}", operand.tensor, axes, letters)
-
-    return replace(operand, inputs=tuple(own(i, x) for i, x in enumerate(operand.inputs)))
-
-
-def _loosened(x: Any, name: str, full: TensorType, axes: Labels, letters: str) -> Any:
-    is_tensor = isinstance(x, TensorType)
-    return with_symbols(x, broadcast_labels(x.shape, full.shape, axes), letters, name) if is_tensor else x
-
-
-def with_symbols(tensor: TensorType, axes: Labels, letters: str, name: str) -> TensorType:
-    """Leave axes to run time, and with them the offset and all strides but the contiguous one."""
-    dynamic = {label for label in axes if label and label[0] in letters}
-    if not dynamic:
-        return tensor
-    contiguous = max((i for i, stride in enumerate(tensor.strides) if stride == 1 and axes[i]), default=None)
-    return TensorType(
-        tensor.dtype,
-        tuple(label if label in dynamic else size for label, size in zip(axes, tensor.shape, strict=True)),
-        tuple(1 if i == contiguous else f"{name}_stride{i}" if label else 0 for i, label in enumerate(axes)),
-        f"{name}_offset",
-    )

@@ -97,7 +97,9 @@ def as_tensor(value: Any, name: str) -> Tensor:
         try:
             return np.asarray(value)
         except ValueError as error:
-            raise OperandError(f"{name} is not a tensor: {error}") from None
+            is_pair = isinstance(value, tuple) and len(value) == 2
+            remedy = " Pass data and scales as ck.scaled(data, scales, block)." * is_pair
+            raise OperandError(f"{name} is not a tensor: {error}{remedy}") from None
     raise OperandError(f"{name} must be a numpy array or a tensor with DLPack, not a {type(value).__name__}.")
 
 

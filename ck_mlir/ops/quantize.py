@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dtypes
+from ck_mlir.arguments import refuse
 from ck_mlir.dtypes import DType, as_dtype, bf16, check_among, e8m0, f16, f32, fp4, i8
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.formula import Formula
@@ -25,7 +26,8 @@ def quantize(x: Any, dtype: Any, *, block: Sequence[int | None] = (None,), scale
     """`(data, scales)`, of which `ck.scaled(data, scales, block)` is nearly `x`. By default a block is a row.
 
     A block's scale is its largest magnitude over that of `dtype`: an fp8 type, int8, or "int4" or "fp4", which come
-    two to a byte along the last axis. Scales are float32, or float8_e8m0fnu for "fp4". In that type they round up.
+    two to a byte along the last axis, for `ck.packed` to read. Scales are float32, or float8_e8m0fnu for "fp4". In
+    that type they round up.
     """
     check_floats(x, "x")
     kind, limit = _format(dtype)
@@ -45,6 +47,10 @@ def _parts(x: Any, block: Block, in_pairs: bool) -> tuple[list[Any], Block]:
     """The whole, or the even and the odd elements of each row, and a block of that."""
     if len(block) > x.ndim:
         raise OperandError(f"x has shape {x.lengths}, but block={block} has {len(block)} axes.")
+    if any(n == 0 and extent is None for n, extent in zip(x.lengths[::-1], block[::-1], strict=False)):
+        raise OperandError(
+            f"x has shape {x.lengths}, so a block of {block} is empty and has no scale. Give it elements."
+        )
     if not in_pairs:
         return [x], block
     if not block or x.shape[-1].__index__() % 2 or (block[-1] or 0) % 2:
@@ -57,7 +63,10 @@ def _parts(x: Any, block: Block, in_pairs: bool) -> tuple[list[Any], Block]:
 def _format(dtype: Any) -> tuple[DType | str, float]:
     if isinstance(dtype, str) and dtype in _NIBBLE_LIMITS:
         return dtype, _NIBBLE_LIMITS[dtype]
-    check_among(kind := as_dtype(dtype), _TYPES, 'dtype, if it is not "int4" or "fp4"')
+    try:
+        check_among(kind := as_dtype(dtype), _TYPES, "dtype")
+    except OperandError:  # whose message would not name the 4-bit formats
+        refuse(dtype, "dtype", f'"int4", "fp4", or one of the types {", ".join(x.numpy.name for x in _TYPES)}')
     return kind, kind.largest if kind.is_float else kind.limits[1]
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ck_mlir import dtypes
-from ck_mlir.arguments import as_flag, as_integer, refuse
+from ck_mlir.arguments import as_flag, as_integer, is_real, refuse
 from ck_mlir.dtypes import DType, bf16, check_among, e8m0, f16, f32, i8, u8
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.operands import (
@@ -25,6 +24,7 @@ from ck_mlir.signature import Extent, TensorType
 Block = tuple[int | None, ...]  # how many elements share a scale along each of the last axes; None is all
 
 WHOLE = 0  # in `Spread.blocks`, where one element serves the whole axis
+_LARGEST_ZERO = f32.largest
 _FORMATS = ("int4", "uint4", "fp4")
 _FLOATS = (f32, f16, bf16, *(x for x in dtypes.ALL if x.is_fp8))
 _INTEGERS = tuple(x for x in dtypes.ALL if not x.is_float and x is not dtypes.boolean)
@@ -97,6 +97,8 @@ def scaled(data: Any, scales: Any, block: Sequence[int | None] | None = None, ze
     """
     if isinstance(data, Scaled | Elementwise):
         refuse(data, "the data of ck.scaled", "a tensor, or ck.packed of one")
+    if is_scalar(zero) and not (is_real(zero) and abs(float(zero)) <= _LARGEST_ZERO):
+        refuse(zero, "zero", "a finite number that float32 holds, or a tensor")
     return Scaled(data, scales, None if block is None else as_block(block), zero)
 
 
@@ -204,9 +206,7 @@ def _describe_scaled(value: Scaled, name: str) -> Quantized:
     inputs.append(scales)
     spreads.append(Spread(_blocks(getattr(scales, "shape", ()), shape, value.block, f"{name}'s scales", False)))
     if value.zero is None or is_scalar(value.zero):
-        if not math.isfinite(zero := float(value.zero or 0)):
-            refuse(value.zero, f"{name}'s zero point", "finite")
-        return Quantized(tuple(inputs), f32, spreads=tuple(spreads), zero=zero)
+        return Quantized(tuple(inputs), f32, spreads=tuple(spreads), zero=float(value.zero or 0))
     zeros, packing, counts = _stored(value.zero, f"{name}'s zero points", (*_INTEGERS, f32, f16, bf16))
     spreads.append(Spread(_blocks(counts, shape, value.block, f"{name}'s zero points", True), packing))
     return Quantized((*inputs, zeros), f32, spreads=tuple(spreads))

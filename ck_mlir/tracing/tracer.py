@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import traceback
 from collections.abc import Callable, Sequence
@@ -41,12 +42,27 @@ def apply_elementwise(
     outer, tape.accumulator = tape.accumulator, accumulator
     remedy = "It may use arithmetic, comparisons, and ck's or numpy's element-wise functions."
     failure = f"the {what} failed on its {len(arguments)} traced argument(s)"
-    result = guarded(lambda: tape.lift(function(*map(tape.widen, arguments))), failure, remedy)
+    try:
+        result = guarded(lambda: tape.lift(function(*map(tape.widen, arguments))), failure, remedy)
+    except OperandError:
+        _check_parameters(function, len(arguments), failure)
+        raise
     tape.accumulator = outer
     dtype = result.step.dtype
     if not (dtype.is_float or i32.holds(dtype) or dtype is accumulator):
         raise OperandError(f"the {what} returns {dtype}, which i32 does not hold. End it with astype(np.int32).")
     return tape.convert(result, accumulator if dtype is boolean else promotion.working(promotion.common([dtype, i32])))
+
+
+def _check_parameters(function: Any, count: int, failure: str) -> None:
+    """Where it could not even be called, what it may compute is beside the point."""
+    remedy = f"Pass a function with {count} parameter(s), one for each value that it is given."
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError as misfit:
+        raise OperandError(f"{failure}: {misfit}. {remedy}") from None
+    except ValueError:  # some that are written in C have no signature
+        pass
 
 
 def guarded(call: Callable[[], Any], failure: str, remedy: str) -> Any:

@@ -157,12 +157,23 @@ TOP, IDS = shaped(6, 2, dtype=f32), np.zeros((6, 2), np.int32)
         (lambda: ck.grouped_gemm(X, W2, offsets=np.int32([1, 6])), r"\[E, K, N\] and \[E\]"),
         (lambda: ck.GatedGemm.like(X, W2[0], W1[0]), "one shape and one format"),
         (lambda: ck.GatedGemm.like(X, W2[0], W2[0].astype(f32)), "one shape and one format"),
-        (lambda: ck.GatedGemm.like(X, W2[0], W2[0], epilogue=lambda c: c), "2 traced argument"),
+        (lambda: ck.GatedGemm.like(X, W2[0], W2[0], epilogue=lambda c: c), "function with 2 parameter"),
+        (lambda: ck.GatedGemm.like(X, W2[0].T, W2[0].T), "K is 32 in x but 16 in w_gate"),
+        (lambda: ck.Moe.like(X, W1, W2, TOP, IDS, activation="silu"), "not a callable"),
+        (lambda: ck.Moe.like(X, shaped(4, 32, 32, dtype=np.int8), W2, TOP, IDS), "w1 is int8.*ck.scaled"),
+        (lambda: ck.Moe.like(X, W1, shaped(4, 32, 16, dtype=float), TOP, IDS), "w2 is float64"),
+        (lambda: ck.grouped_gemm(X, W2.swapaxes(1, 2), offsets=np.int32([1, 3, 3, 6])), r"\[E, K, N\]"),
     ],
 )
 def test_refusals(call, complaint):
     with pytest.raises(ck.OperandError, match=complaint):
         call()
+
+
+def test_weights_that_need_different_instructions_leave_the_tiled_pipeline_with_the_reason():
+    op = ck.Moe.like(X, W1, shaped(4, 32, 16, dtype=f32), TOP, IDS)
+    with pytest.raises(ck.Error, match="only some of them must be multiplied in f32"):
+        ck.compile(op, "gfx942", "pipeline=tiled")
 
 
 def test_experts_take_no_split_of_k():

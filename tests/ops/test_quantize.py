@@ -82,6 +82,8 @@ def test_it_ends_a_fused_norm_in_the_same_kernel(device, target):
     ("arguments", "options", "complaint"),
     [
         ((shaped(4, 8), f32), {}, "int4"),
+        ((shaped(4, 8), "fp8"), {}, "one of the types float8_e4m3fnuz"),
+        ((shaped(4, 0), i8), {}, r"shape \(4, 0\), so a block"),
         ((shaped(4, 8, dtype=i8), i8), {}, "floating point"),
         ((shaped(4, 7), "fp4"), {}, "in pairs"),
         ((shaped(4, 8), i8), {"block": (1, 1, 4)}, "3 axes"),

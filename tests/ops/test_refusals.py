@@ -3,6 +3,7 @@
 import math
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -28,7 +29,7 @@ OPERANDS = {
         A, B, shaped(64), epilogue=np.add
     ),
     "1 extra operands but no epilogue": lambda: ck.gemm(A, B, shaped(48)),
-    "missing 1 required positional argument": lambda: ck.gemm(A, B, epilogue=lambda c, d: c + d),
+    "required argument: 'd'. Pass a function with 1 parameter": lambda: ck.gemm(A, B, epilogue=lambda c, d: c + d),
     "Use ck.where": lambda: ck.gemm(A, B, epilogue=lambda c: max(c, 0)),
     "It may use arithmetic": lambda: ck.gemm(A, B, epilogue=math.exp),
     "Pass tensors as extra operands": lambda: ck.gemm(A, B, epilogue=lambda c: c + B),
@@ -41,6 +42,10 @@ OPERANDS = {
     "axis 'k' has size 32 in a but 48 in b": lambda: ck.contract("mk,nk->mn", A, B),
     "subscript 'j'": lambda: ck.contract("mk,kj->m", A, B),
     "the lists have [2, 1] entries": lambda: ck.grouped_gemm([A, A], [B]),
+    "For runs of the rows of one matrix, pass offsets=": lambda: ck.grouped_gemm(A, B[None]),
+    "as ck.scaled(data, scales, block)": lambda: ck.gemm(A, (B, shaped(32, 1))),
+    "a tensor cannot hold int4": lambda: ck.gemm(A, shaped(32, 48, dtype=ml_dtypes.int4)),
+    "window is": lambda: ck.attention(A, A, A, window=(np.arange(2), 0)),
     "round keeps 0 digits here, not 2": lambda: ck.gemm(A, B, epilogue=lambda c: round(c, 2)),
     "cannot use or return a complex64": lambda: ck.gemm(A, B, epilogue=lambda c: c * np.complex64(1j)),
     "reductions must be a list": lambda: ck.gemm_reduce(A, B, reductions=ck.RowReduction("sum")),

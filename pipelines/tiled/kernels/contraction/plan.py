@@ -211,6 +211,8 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
     busy = [problem for problem in problems if problem.multiplies] or [x for x in problems if x.operands][:1]
     if not busy:
         raise Unsupported("no result depends on a contraction")
+    if staged and len({factors.instructions(x, target)[0].a.bits > 16 for x in busy}) > 1:
+        raise Unsupported("its products share one schedule, but only some of them must be multiplied in f32")
 
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
         loops = _loops([_tiling(problem, candidate, grouped) for problem in busy], target, candidate)
