@@ -2,8 +2,9 @@
 
     python tests/sweep_programs.py 0 1000 --on cpu emulator:gfx942 emulator:gfx942/iree --log sweep.jsonl
 
-Seeds take the devices in turn; `/iree` or `/tiled` asks for that pipeline. With `--log` it resumes, runs the
-faults again, and sums up the whole log. `--show` prints the programs instead. It exits with 1 if any is at fault.
+Seeds take the devices in turn; `/iree` or `/tiled` asks for that pipeline, the latter with programs in its
+families' forms and with drawn schedules. With `--log` it resumes, runs the faults again, and sums up the whole log.
+`--show` prints the programs instead. It exits with 1 if any is at fault.
 """
 
 import argparse
@@ -64,7 +65,7 @@ def main():
     options = parser.parse_args()
     cases = [(seed, options.on[seed % len(options.on)]) for seed in range(options.start, options.stop)]
     if options.show:
-        print(*(generate(seed).text for seed, _ in cases), sep="\n")
+        print(*(generate(seed, place.endswith("/tiled")).text for seed, place in cases), sep="\n")
         return 0
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     known = {(seed, place): Verdict(*fields) for seed, place, *fields in map(json.loads, lines)}

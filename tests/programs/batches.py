@@ -4,10 +4,13 @@ Each is lowered as it always is. Only their modules are put together, and each k
 """
 
 import contextlib
+import random
+from dataclasses import replace
 from unittest import mock
 
 import ck_mlir as ck
 from ck_mlir import compiler, mlir, pipelines
+from ck_mlir.pipelines.tiled.kernels.repacking import rewrite
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
 from programs.generator import generate
@@ -15,13 +18,39 @@ from programs.judge import judge
 
 
 def judge_seeds(seeds, device, pipeline=None):
-    """A verdict for each seed. If they fail to compile together, each is compiled alone."""
-    programs, lowered = {seed: generate(seed) for seed in seeds}, {}
-    for program in programs.values() if len(programs) > 1 else ():
+    """A verdict for each seed. If they fail to compile together, each is compiled alone.
+
+    For `tiled` the programs are in its families' forms, the schedules are drawn, and even small operands are repacked.
+    """
+    with (
+        mock.patch.multiple(rewrite, LEAST_PRODUCTS=0, LEAST_USES=4)
+        if pipeline == "tiled"
+        else contextlib.nullcontext()
+    ):
+        return _judge_together({seed: generate(seed, pipeline == "tiled") for seed in seeds}, device, pipeline)
+
+
+def _some_schedule(linalg, target, seed):
+    """The default, or any that fits, perhaps with its sums split."""
+    draw, default = random.Random(seed), ck.Schedule(pipeline="tiled")
+    if draw.random() < 0.25:
+        return default
+    split = draw.choice([{}, {}, {}, {"split_k": 2}, {"split_k": 3}, {"split_k": 7}, {"stream_k": ck.StreamK(3)}])
+    try:
+        return draw.choice(pipelines.ranked(linalg, target, replace(default, **split), {})).schedule
+    except ck.ScheduleError:
+        return draw.choice(pipelines.ranked(linalg, target, default, {})).schedule
+
+
+def _judge_together(programs, device, pipeline):
+    schedules, lowered = dict.fromkeys(programs, ck.Schedule(pipeline=pipeline)), {}
+    for seed, program in programs.items():
         with contextlib.suppress(Exception):  # the judge will meet it again
-            target = as_target(open_device(device).target)
-            linalg = pipelines.adopt(program.text).linalg
-            lowered[linalg] = pipelines.lower(linalg, target, ck.Schedule(pipeline=pipeline))
+            target, linalg = as_target(open_device(device).target), pipelines.adopt(program.text).linalg
+            if pipeline == "tiled":
+                schedules[seed] = _some_schedule(linalg, target, seed)
+            if len(programs) > 1:
+                lowered[linalg] = pipelines.lower(linalg, target, schedules[seed])
     binaries = {}
     for flags in {x.flags for x in lowered.values()}:
         modules = [x.module for x in lowered.values() if x.flags == flags]
@@ -37,7 +66,7 @@ def judge_seeds(seeds, device, pipeline=None):
             compiler, "compile_module", lambda text, flags: binaries.get(text) or compile_module(text, flags)
         ),
     ):
-        return {seed: judge(program, device, pipeline, seed) for seed, program in programs.items()}
+        return {seed: judge(program, device, schedules[seed], seed) for seed, program in programs.items()}
 
 
 def compile_seeds(seeds, target, pipeline=None):

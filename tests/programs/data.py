@@ -5,7 +5,8 @@ import numpy as np
 
 from ck_mlir.dtypes import as_dtype
 
-KINDS = ("whole", "normal", "special")
+FINITE = ("whole", "normal")
+KINDS = (*FINITE, "special")
 GAP = 0x55  # the bytes between the elements of a strided tensor
 
 

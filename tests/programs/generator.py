@@ -4,10 +4,10 @@ import functools
 import math
 from dataclasses import dataclass
 
-from programs import control, movement, products, scalars, structured
+from programs import control, families, movement, products, scalars, structured
 from programs.writer import Argument, RunTime, Writer, is_float, listed
 
-_MOST_ELEMENTS = 6000
+_MOST_ELEMENTS, _MOST_FOR_TILED = 6000, 120_000
 _BEFORE = {
     structured.elementwise: 10,
     structured.named_elementwise: 5,
@@ -34,11 +34,11 @@ _ANY = {
 class Program:
     text: str
     arguments: list[Argument]  # inputs first
+    is_reordered: bool = False  # see `Writer`
 
 
-def generate(seed):
-    w = Writer(seed)
-    if w.chance(0.35):  # the form that the tiled pipeline is made for
+def _anything(w):
+    if w.chance(0.35):  # a product, and what may be fused with it
         plan = [_BEFORE] * w.choice([0, 0, 1, 2]) + [_PRODUCTS] + [_AFTER] * w.choice([0, 1, 1, 2])
     else:
         plan = [_ANY] * w.choice([1, 1, 2, 2, 2, 3, 3, 4])
@@ -46,9 +46,18 @@ def generate(seed):
     shape = [w.some_size(33 if rank < 3 else 9) for _ in range(rank)]
     if rank in (1, 2) and w.chance(0.06):
         shape[w.randrange(rank)] = w.choice([130, 257, 600] if rank == 1 else [70, 129, 300])
-    w.tensors.append(w.argument(shape, w.some_element()))
+    return w.argument(shape, w.some_element()), plan
+
+
+def generate(seed, for_tiled=False):
+    w = Writer(seed)
+    if for_tiled:
+        w.has_run_time_sizes = w.chance(0.35)
+        w.is_plain = w.has_run_time_sizes and w.chance(0.4)
+    first, plan = (w.pick(families.FORMS) if for_tiled else _anything)(w)
+    w.tensors.append(first)
     for steps in plan:
-        _take_step(w, steps)
+        _take_step(w, steps, _MOST_FOR_TILED if for_tiled else _MOST_ELEMENTS)
     results = [w.tensors[-1], *(w.choice(w.tensors) for _ in range(w.pick({0: 16, 1: 3, 2: 1})))]
     results = _ending(w, [structured.converted(w, x, "i8") if x.element == "i1" else x for x in results])
     arguments = sorted(w.arguments, key=lambda x: x.role != "input")
@@ -57,16 +66,17 @@ def generate(seed):
     return Program(
         "\n".join([head, *w.lines, f"  return {listed(results)} : {listed(x.type for x in results)}", "}", ""]),
         arguments,
+        w.is_reordered,
     )
 
 
-def _take_step(w, steps):
+def _take_step(w, steps, most_elements):
     x = w.tensors[-1] if w.chance(0.9) else w.choice(w.tensors)
     for _ in range(20):
         lists = w.lines, w.arguments, w.tensors, w.scalars
         lengths = list(map(len, lists))
         y = w.pick(steps)(w, x)
-        if y and y.rank <= 5 and math.prod(y.shape) <= _MOST_ELEMENTS:
+        if y and y.rank <= 5 and math.prod(y.shape) <= most_elements:
             w.tensors.append(y)
             return
         for items, length in zip(lists, lengths, strict=True):
@@ -75,7 +85,7 @@ def _take_step(w, steps):
 
 def _ending(w, results):
     """The results are allocated, or each has an argument with a role."""
-    if not any(isinstance(n, RunTime) for x in results for n in x.shape) and w.chance(0.5):
+    if w.is_plain or (not any(isinstance(n, RunTime) for x in results for n in x.shape) and w.chance(0.5)):
         return results
     return [_into_argument(w, x) for x in results]
 

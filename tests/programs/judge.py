@@ -12,7 +12,12 @@ from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
 from programs import data
 
-_NOT_OURS = ("iree-compile", "the MLIR is invalid", "IREE ignored")  # how the errors start that give no reason
+_NOT_OURS = (
+    "iree-compile",
+    "the MLIR is invalid",
+    "IREE ignored",
+    "the compiler did not",
+)  # how the errors start that give no reason
 
 
 @dataclass
@@ -27,26 +32,26 @@ class Verdict:
         return self.outcome not in ("right", "refused")
 
 
-def judge(program, device, pipeline=None, seed=0, kinds=data.KINDS):
-    random = np.random.default_rng(seed)
+def judge(program, device, schedule=None, seed=0):
+    random, kinds = np.random.default_rng(seed), data.FINITE if program.is_reordered else data.KINDS
     drawn = [[data.draw(random, kind, x) for x in program.arguments] for kind in kinds]
-    return _judge(program.text, device, pipeline, drawn, sum(x.role == "input" for x in program.arguments))
+    return _judge(program.text, device, schedule, drawn, sum(x.role == "input" for x in program.arguments))
 
 
 def judge_text(text, device, *inputs, pipeline=None, out=()):
     """For a program that was written by hand, on the given arguments."""
-    return _judge(text, device, pipeline, [[(x, None) for x in (*inputs, *out)]], len(inputs))
+    return _judge(text, device, ck.Schedule(pipeline=pipeline), [[(x, None) for x in (*inputs, *out)]], len(inputs))
 
 
-def _judge(text, device, pipeline, drawn, inputs):
+def _judge(text, device, schedule, drawn, inputs):
     target, kernel = open_device(device).target, None
     try:
         with warnings.catch_warnings(action="ignore"):
-            kernel = ck.compile(text, target, ck.Schedule(pipeline=pipeline))
-        verdict = Verdict("right", kernel.schedule.pipeline)
+            kernel = ck.compile(text, target, schedule)
+        verdict = Verdict("right", _lowered_by(kernel))
         for arguments in drawn:
             if fault := _run(text, kernel, device, arguments, inputs, verdict):
-                return Verdict("wrong", f"{verdict.detail}: {fault}")
+                return Verdict("wrong", f"{verdict.detail}: {fault}. The schedule is {kernel.schedule}")
     except Exception as error:
         is_ours = isinstance(error, ck.CompileError | ck.ScheduleError) and not str(error).startswith(_NOT_OURS)
         if is_ours and kernel is None:
@@ -55,6 +60,12 @@ def _judge(text, device, pipeline, drawn, inputs):
         lowered_by = f"{kernel.schedule.pipeline}: " if kernel else ""
         return Verdict("failed", f"{lowered_by}{type(error).__name__} in {where.name}: {error}")
     return verdict
+
+
+def _lowered_by(kernel):
+    """The pipeline, and in `tiled` whether there are run-time sizes."""
+    is_open = kernel.schedule.pipeline == "tiled" and kernel._program.signature.symbols
+    return kernel.schedule.pipeline + ", with run-time sizes" * bool(is_open)
 
 
 def _leeway(kernel):

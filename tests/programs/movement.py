@@ -4,7 +4,7 @@ import math
 
 from programs import scalars
 from programs.structured import operand
-from programs.writer import FLOATS, INTEGERS, RunTime, Tensor, listed, tensor_type
+from programs.writer import FLOATS, INTEGERS, RunTime, Tensor, is_float, listed, tensor_type
 
 
 def _is_open(*sizes):
@@ -77,9 +77,10 @@ def extract(w, x):
     return w.tensor(f"tensor.from_elements {listed(elements)} : {{}}", [len(elements)], x.element)
 
 
-def _by_position(w, head, shape, element, closing, varies):
+def _by_position(w, head, shape, element, closing, varies, is_zero=False):
     name, position = w.fresh(), [(w.fresh("i"), "index") for _ in shape]
     fixed = None if varies else scalars.outside(w, element)
+    fixed = scalars.constant(w, element, "0.0" if is_float(element) else 0) if is_zero else fixed
     with w.region(f"{name} = {head} {{", f"}} : {closing}{tensor_type(shape, element)}"):
         w.line(f"^bb0({listed(f'{i}: index' for i, _ in position)}):")
         w.line(f"tensor.yield {(fixed or scalars.expression(w, position, element))[0]} : {element}")
@@ -89,9 +90,13 @@ def _by_position(w, head, shape, element, closing, varies):
 def pad(w, x):
     if not x.rank:
         return None
-    low, high = ([w.choice([0, 0, 1, 2, 5]) for _ in x.shape] for _ in range(2))
+    return padded(w, x, *([w.choice([0, 0, 1, 2, 5]) for _ in x.shape] for _ in range(2)))
+
+
+def padded(w, x, low, high, with_zeros=False):
     shape = [type(n)(a + n + b) for a, n, b in zip(low, x.shape, high, strict=True)]
-    return _by_position(w, f"tensor.pad {x} low{low} high{high}", shape, x.element, f"{x.type} to ", w.chance(0.15))
+    head = f"tensor.pad {x} low{low} high{high}"
+    return _by_position(w, head, shape, x.element, f"{x.type} to ", w.chance(0.15), with_zeros)
 
 
 def generate(w, x):

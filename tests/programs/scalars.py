@@ -52,11 +52,13 @@ def outside(w, element):
     return constant(w, element)
 
 
-def convert(w, value, element):
+def convert(w, value, element, sign=None):
+    """Given a sign, "s" or "u", it keeps the value as far as the type allows."""
+
     def cast(op, value, to):
         return w.define(f"arith.{op} {value[0]} : {value[1]} to {to}"), to
 
-    source, sign = value[1], w.choice("ssu")
+    source, may_bitcast, sign = value[1], not sign, sign or w.choice("ssu")
     if source == element:
         return value
     if "index" in (source, element):
@@ -65,7 +67,7 @@ def convert(w, value, element):
         return cast("index_cast" if sign == "s" else "index_castui", value, element)
     if "f32" not in (source, element) and (source in FP8 or element in FP8):
         return convert(w, convert(w, value, "f32"), element)
-    if bits(source) == bits(element) and w.chance(0.1):
+    if bits(source) == bits(element) and may_bitcast and w.chance(0.1):
         return cast("bitcast", value, element)
     if element == "i1":
         return compare(w, value, constant(w, source))

@@ -60,11 +60,14 @@ class Argument:
     shape: tuple | None = None  # None for a scalar
     strides: tuple = ()
     role: str = "input"
+    is_plain: bool = False
 
     @property
     def declaration(self):
         if self.shape is None:
             return f"{self.name}: {self.element}"
+        if self.is_plain:
+            return f"{self.name}: {tensor_type(self.shape, self.element)}"
         shape = [f'"n{n}"' if isinstance(n, RunTime) else n for n in self.shape]
         strides = [f'"{self.name[1:]}s{i}"' if isinstance(n, RunTime) else n for i, n in enumerate(self.strides)]
         notes = [f"ck.strides = [{listed(strides)}]"] * bool(strides)
@@ -79,6 +82,9 @@ class Writer(random.Random):
         self.lines, self.arguments, self.tensors, self.scalars = [], [], [], []
         self._numbers, self._depth = itertools.count(), 1
         self.has_run_time_sizes = self.chance(0.2)
+        self.is_plain = False  # whether its inputs have no attributes, as other tools write them
+        self.is_reordered = False  # whether its kernel may compute in an order that only finite numbers allow
+        self.sizes = SIZES
 
     def chance(self, probability):
         return self.random() < probability
@@ -90,7 +96,11 @@ class Writer(random.Random):
         return self.choice(FP8) if self.chance(0.03) else self.pick(FLOATS if self.chance(0.7) else INTEGERS)
 
     def some_size(self, most=33):
-        size = 0 if self.chance(0.006) else self.pick({n: weight for n, weight in SIZES.items() if n <= most})
+        limit = most if most < max(SIZES) else max(self.sizes)
+        size = 0 if self.chance(0.006) else self.pick({n: weight for n, weight in self.sizes.items() if n <= limit})
+        return self.perhaps_open(size)
+
+    def perhaps_open(self, size):
         return RunTime(size) if self.has_run_time_sizes and self.chance(0.5) else size
 
     def fresh(self, stem="v"):
@@ -139,6 +149,9 @@ class Writer(random.Random):
         return self.tensor(f"tensor.empty({self.open_sizes(shape)}) : {{}}", shape, element)
 
     def argument(self, shape, element, role="input"):
+        if self.is_plain:
+            self.arguments.append(Argument(self.fresh("a"), element, tuple(shape), is_plain=True))
+            return Tensor(self.arguments[-1].name, tuple(shape), element)
         order, is_open = list(range(len(shape))), any(isinstance(n, RunTime) for n in shape)
         if self.chance(0.25):
             self.shuffle(order)
