@@ -34,6 +34,14 @@ def test_through_the_iree_pipeline(seed, device):
     assert_right(range(3 * BATCH * seed + 2, 3 * BATCH * (seed + 1), 3), device, "iree")
 
 
+@pytest.mark.draws(2)
+def test_the_forms_of_tiled_under_drawn_schedules(seed, some_chip):
+    """Some have a step that `tiled` refuses."""
+    verdicts = judge_seeds(range(BATCH // 2 * seed, BATCH // 2 * (seed + 1)), some_chip, "tiled")
+    assert {seed: x.detail for seed, x in verdicts.items() if x.is_fault} == {}
+    assert sum(x.outcome == "right" and x.sharp > x.elements / 2 for x in verdicts.values()) >= 3
+
+
 @pytest.mark.draws(1)
 def test_they_compile_for_hopper(seed):
     assert ".entry" in compile_seeds(range(BATCH * seed, BATCH * (seed + 1)), "sm_90a", "iree")

@@ -405,3 +405,30 @@ def test_attention_from_text_is_held_to_its_linalg(device):
     other = ck.compile(text.replace("0.176776692", "0.178"), target_of(device))
     with pytest.raises(ck.VerificationError):
         ck.verify(ck.Kernel(None, text, other._program, other._binary), device=device)
+
+
+def test_a_computed_scale_counts_for_nothing_beyond_the_end_of_k(device):
+    """The last step has blocks that lie past K. There a load gives 0, whose reciprocal would make NaN of the sums."""
+    data, scales, real = "tensor<32x96xi8>", "tensor<32x3xf32>", "tensor<32x96xf32>"
+    text = f"""
+    func.func @f(%a: {data}, %scales: {scales}, %b: tensor<96x32xi8>) -> tensor<32x32xf32> {{
+      %one = arith.constant 1.0 : f32
+      %none = tensor.empty() : {real}
+      %scaled = linalg.generic {{indexing_maps = [{BOTH}, affine_map<(i, j) -> (i, j floordiv 32)>, {BOTH}],
+          iterator_types = ["parallel", "parallel"]}} ins(%a, %scales : {data}, {scales}) outs(%none : {real}) {{
+      ^bb0(%x: i8, %divisor: f32, %unused: f32):
+        %value = arith.sitofp %x : i8 to f32
+        %scale = arith.divf %one, %divisor : f32
+        %y = arith.mulf %value, %scale fastmath<reassoc> : f32
+        linalg.yield %y : f32
+      }} -> {real}
+      %wide = arith.sitofp %b : tensor<96x32xi8> to tensor<96x32xf32>
+      %zeros = arith.constant dense<0.0> : tensor<32x32xf32>
+      %c = linalg.matmul ins(%scaled, %wide : {real}, tensor<96x32xf32>) outs(%zeros : tensor<32x32xf32>)
+          -> tensor<32x32xf32>
+      return %c : tensor<32x32xf32>
+    }}"""
+    a, b = random(32, 96, dtype=i8), random(96, 32, dtype=i8)
+    divisors = np.exp2(np.rint(random(32, 3, dtype=f32)))
+    c = ck.compile(text, target_of(device), "block=64x64x128")(a, divisors, b, device=device)
+    assert_close(c, np.matmul(*wide(a / divisors.repeat(32, 1), b)), 96, scale=2**16)

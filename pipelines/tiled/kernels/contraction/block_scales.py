@@ -8,7 +8,7 @@ from iree.compiler.dialects import arith, math
 
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Node, loads, rewrite
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, choose, loads, rewrite, walk
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.tile import Tile
@@ -17,6 +17,8 @@ from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.pipelines.tiled.lang.view import Point, shared_by
 from ck_mlir.symbolic import Index, ceil_div, variable, within
 
+_KEEP_FINITE = ("arith.extf", "arith.bitcast", "arith.mulf")  # of a masked load
+
 
 def guarded_by_blocks(scale: Node, tiling: Tiling) -> Node:
     """It reads nothing for a block that lies beyond the problem. Positions in one block still share their load."""
@@ -24,7 +26,10 @@ def guarded_by_blocks(scale: Node, tiling: Tiling) -> Node:
     for axis in tiling.edges.keys() & scale.variables:
         count = shared_by(scale, axis)
         edges[axis] = within(variable(axis), ceil_div(tiling.problem.extents[axis], count) * count)
-    return rewrite([scale], {}, edges)[scale]
+    guarded = rewrite([scale], {}, edges)[scale]
+    is_computed = any(isinstance(node, Apply) and node.name not in _KEEP_FINITE for node in walk([scale]))
+    # Beyond K the partial sums are 0, and so is a load. A function of it may be infinite, and would make NaN of them.
+    return choose(edges[K], guarded, Constant(scale.type, 1)) if is_computed and K in edges else guarded
 
 
 class ScaleLoader:

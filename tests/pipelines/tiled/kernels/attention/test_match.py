@@ -1,10 +1,13 @@
 """What only looks like attention must be refused, since the kernel never looks at the IR again."""
 
+import re
+
 import numpy as np
 import pytest
 from graph_values import graph_of
 
 import ck_mlir as ck
+from ck_mlir import dialects
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.kernels.attention.match import match
 from support import bf16, random, target_of, wide
@@ -102,3 +105,13 @@ def test_one_changed_line_is_refused(line, old, new, message):
     lines = [x.replace(old, new) if x.startswith(f"  {line} =") else x for x in attention().splitlines()]
     with graph_of("\n".join(lines)) as graph, pytest.raises(Unsupported, match=message):
         match(graph)
+
+
+def test_a_mask_that_hides_every_key_is_refused():
+    """The compiler would remove the whole loop, and leave no kernel that has the schedule."""
+    q = random(1, 1, 24, 32)
+    text = dialects.build(ck.Attention.like(q, q, q, causal=True))
+    hidden = re.sub(r"arith.cmpi sle, (%\w+), (%\w+)", r"arith.cmpi slt, \1, %zero", text)
+    hidden = hidden.replace("    %0 = ", "    %zero = arith.constant 0 : index\n    %0 = ", 1)
+    with pytest.raises(ck.ScheduleError, match="its mask hides every key"):
+        ck.compile(hidden, "gfx942", "pipeline=tiled")
