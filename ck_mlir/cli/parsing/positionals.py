@@ -22,6 +22,7 @@ class Field:
     help: str
     read: Callable[[str], Any]  # raises a ValueError that says what the word must be
     per_dim: int = 0  # if not 0, the value is a tuple of this many times `ndim` words
+    sets_ndim: bool = False  # whether `ndim` follows from the number of words
 
     def __str__(self) -> str:
         return f"{self.name}.." if self.per_dim else self.name
@@ -92,6 +93,11 @@ def per_dim(field: Field, times: int = 1) -> Field:
     return replace(field, per_dim=times)
 
 
+def per_axis(field: Field) -> Field:
+    """For a program that has no `ndim`, and takes as many axes as there are words for."""
+    return replace(field, per_dim=1, sets_ndim=True)
+
+
 def per_group(field: Field) -> Field:
     """One word that lists a value for each group."""
     help = f"{field.help}; one per group, with commas between"
@@ -125,7 +131,8 @@ def read(accepted: Sequence[Form], words: Sequence[str]) -> Values:
 
 def _widths(form: Form, words: Sequence[str]) -> list[int]:
     widths: list[int] = []
-    ndim = 2
+    sharing = sum(field.sets_ndim for field in form)
+    ndim = max((len(words) - len(form)) // sharing + 1, 1) if sharing else 2
     for field in form:
         if field.name == "ndim" and sum(widths) < len(words):
             ndim = field.value(words[sum(widths)])
@@ -148,7 +155,7 @@ def add_program(
 ) -> argparse.ArgumentParser:
     """Add a subcommand whose help names each positional. It leaves them in `arguments.words`."""
     fields = max(accepted, key=len)
-    lines = [f"  {field!s:14}{field.help}{_default(field, defaults)}" for field in fields]
+    lines = [f"  {field!s:13} {field.help}{_default(field, defaults)}" for field in fields]
     if any(field.per_dim for field in fields):
         lines.append("A name that ends in .. stands for a word per axis.")
     parser = programs.add_parser(

@@ -70,6 +70,18 @@ STREAM_K_EXAMPLE: Modes = {
     3: Mode(Fill(-2, 1), ONES),
     4: USUAL[2],
 }
+ADD_MULTIPLY: Modes = {**USUAL, 1: Mode(INTEGERS, INTEGERS, Fill(-1, 0), between=(INTEGERS,))}
+MULTIPLY_ADD: Modes = {**ADD_MULTIPLY, 2: Mode(Fill(0.0, 0.2), Fill(-0.1, 0.1))}
+MULTIPLY_MULTIPLY: Modes = {**USUAL, 1: Mode(Fill(-1, 1), Fill(-1, 1), Fill(-1, 0), between=(INTEGERS,))}
+AB_SCALE: Modes = {0: UNSET, 1: _all(Fill(-2, 1)), 2: _all(CENTRED)}
+STREAM_K: Modes = {**USUAL, 1: Mode(INTEGERS, Fill(-3, 2))}
+GEMM_NORM: Modes = {0: UNSET, 1: _all(Fill(-1.0, 1.0))}
+GEMM_GEMM: Modes = {0: UNSET, 1: _all(Fill(-2, 2)), 2: Mode(POSITIVE, POSITIVE, CENTRED)}
+RELU_CHAIN: Modes = {**GEMM_GEMM, 2: Mode(POSITIVE, CENTRED, between=(POSITIVE, CENTRED))}
+GROUPED_GELU: Modes = {**USUAL, 1: _all(Fill(-5, 5))}
+TILE_LOOP: Modes = {**CENTRED_D, 1: _all(Fill(-5, 5)), 3: _all(ONES)}
+SCALED_CONV: Modes = {0: UNSET, 1: Mode(INTEGERS, Fill(-1, 0)), 2: Mode(Fill(-5.0, 5.0), Fill(-1.0, 1.0))}
+REARRANGE: Modes = {**USUAL, 2: _all(POSITIVE)}
 BACKWARD_DATA: Modes = {**USUAL, 0: _all(ONES), 3: _all(ONES)}
 ATTENTION: Modes = {0: UNSET, 1: _all(Fill(-2, 1)), 2: Mode(POSITIVE, POSITIVE, Fill(-1, 0), between=(CENTRED,))}
 TRANSPOSE: Modes = {0: UNSET, 1: _all(Fill(-1, 1)), 2: _all(POSITIVE)}

@@ -23,6 +23,7 @@ _TYPES = {
     "bf16": dtypes.bf16,
     "int8": dtypes.i8,
     "int32": dtypes.i32,
+    "int4": dtypes.u8,  # two to a byte
 }
 _FNUZ = {"f8": dtypes.fp8_fnuz, "bf8": dtypes.bf8_fnuz}
 _OCP = {"f8": dtypes.fp8_ocp, "bf8": dtypes.bf8_ocp}
@@ -42,6 +43,7 @@ class Types:
     b: str
     out: str
     compute: tuple[str, str] | None = None  # what A and B are rounded to before they are multiplied
+    d: str | None = None  # of the epilogue's tensors, if that is not the result's
 
     @classmethod
     def all(cls, name: str) -> Types:

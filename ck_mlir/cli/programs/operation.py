@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import ck_mlir as ck
 from ck_mlir.cli.parsing import flags, positionals
 from ck_mlir.cli.parsing.flags import Flag
-from ck_mlir.cli.parsing.positionals import Form, Values, integer
+from ck_mlir.cli.parsing.positionals import Field, Form, Values, code, integer
 from ck_mlir.cli.problems import inits
-from ck_mlir.cli.problems.problem import Problem
+from ck_mlir.cli.problems.problem import Problem, Types
 from ck_mlir.cli.running import instances, perf_lines
 from ck_mlir.cli.running.harness import TIME, VERIFY, init_field
 from ck_mlir.targets import Target
+from ck_mlir.timing import MAX_REPEATS
 
 _LOG = integer("log", "1 prints the tensors", most=1)
+
+
+LAUNCHES = (integer("warmup", "launches before timing"), integer("iters", "launches to time", 1, MAX_REPEATS))
+
+
+def dtype_codes(types: Sequence[Types | str] | Mapping[int, Types | str]) -> Field:
+    """They count from 0, unless they are given. A name stands for that type in all tensors."""
+    numbered = types.items() if isinstance(types, Mapping) else enumerate(types)
+    return code("dtype", {number: Types.all(x) if isinstance(x, str) else x for number, x in numbered})
+
+
+def splitting(name: str, *sweep: int) -> Callable[[Values], list[ck.Schedule]]:
+    """For the argument that cuts K into pieces, if it is there."""
+    return lambda values: instances.split_k(values[name], sweep) if name in values else instances.whole_k(values)
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,8 @@ class Operation:
     perf: perf_lines.Line = perf_lines.perf
     flags: Sequence[Flag] = ()  # where one of them is `verify`, only `init time` stand between the head and the tail
     bare: Values | None = None  # all its values, if it also runs with no arguments
+    notes: Callable[[Values], list[str]] = lambda values: []  # lines to print after the tensors
+    settled: Callable[[Values], Values] = lambda values: values  # what the words mean, where that is not what they say
 
     @property
     def forms(self) -> list[Form]:
@@ -43,4 +60,5 @@ class Operation:
     def read(self, arguments: argparse.Namespace) -> Values:
         if self.bare and not arguments.words and not flags.given(self.flags, arguments):
             return self.bare
-        return self.defaults | positionals.read(self.forms, arguments.words) | flags.read(self.flags, arguments)
+        given = positionals.read(self.forms, arguments.words) | flags.read(self.flags, arguments)
+        return self.settled(self.defaults | given)

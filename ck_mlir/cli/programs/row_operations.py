@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ck_mlir.cli.parsing.flags import Flag
-from ck_mlir.cli.parsing.positionals import Field, Form, Values, code
+from ck_mlir.cli.parsing.positionals import Field, Form, Values
 from ck_mlir.cli.problems import inits, norms, pools, reductions
 from ck_mlir.cli.problems.problem import Problem, Types
-from ck_mlir.cli.programs.operation import Operation
+from ck_mlir.cli.programs.operation import Operation, dtype_codes
 from ck_mlir.cli.running import perf_lines
 from ck_mlir.cli.running.harness import VERIFY
 from ck_mlir.targets import Target
@@ -19,14 +19,10 @@ Builder = Callable[[Values, Target], Problem]
 _VERIFY = Flag(VERIFY, "v", 0)
 
 
-def _dtype(names: Mapping[int, str]) -> Field:
-    return code("dtype", {number: Types.all(name) for number, name in names.items()})
-
-
-_HALF_FIRST = _dtype({0: "f16", 1: "f32"})
-_OF_BATCHES = _dtype({0: "f16", 1: "f32", 5: "bf16", 6: "f64"})
-_OF_POOLS = _dtype({0: "f16", 1: "f32", 3: "int8", 5: "bf16", 7: "f8"})
-_OF_MAX_POOL2D = _dtype({0: "f32", 1: "bf16", 2: "f16", 3: "int8", 4: "f8"})  # as its code has them, not its help
+_HALF_FIRST = dtype_codes({0: "f16", 1: "f32"})
+_OF_BATCHES = dtype_codes({0: "f16", 1: "f32", 5: "bf16", 6: "f64"})
+_OF_POOLS = dtype_codes({0: "f16", 1: "f32", 3: "int8", 5: "bf16", 7: "f8"})
+_OF_MAX_POOL2D = dtype_codes({0: "f32", 1: "bf16", 2: "f16", 3: "int8", 4: "f8"})  # as its code has them, not its help
 
 
 def _norm(summary: str, build: Builder, modes: inits.Modes, best: perf_lines.BestAfterSizes) -> Operation:
@@ -79,7 +75,7 @@ ROW_OPERATIONS = {
     "softmax": Operation(
         "a softmax along any axes",
         reductions.softmax,
-        (_dtype({0: "f32", 1: "f16", 2: "bf16"}),),
+        (dtype_codes({0: "f32", 1: "f16", 2: "bf16"}),),
         [()],
         perf_lines.softmax_best,
         inits.SOFTMAX,

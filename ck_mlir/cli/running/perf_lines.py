@@ -18,11 +18,15 @@ class Suffixes:
 
     perf: str = ""
     best: str = ""
+    argument: str = ""  # if any, they are printed only where the command line has it
+
+    def given(self, values: Values) -> Suffixes:
+        return Suffixes() if self.argument and self.argument not in values else self
 
 
 K_BATCH = Suffixes(", KBatch {pieces}", " KBatch = {pieces}")
 GROUPED_K_BATCH = Suffixes(", KBatch {pieces}", ", KBatch = {pieces}")
-SPLIT_K = Suffixes(", SplitK {pieces}", ", SplitK {pieces}")
+SPLIT_K = Suffixes(", SplitK {pieces}", ", SplitK {pieces}", "SplitK")
 STREAM_K = Suffixes(
     ", Grid_size {grid}, streamk selection strategy{select}",
     " Grid_size = {grid} Stream-K selection strategy = {select}",
@@ -40,23 +44,32 @@ def perf(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str
     return f"Perf: {performance(problem, trial, width=10)}, {trial.kernel.schedule}{ending}"
 
 
+def narrow_perf(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Perf: {performance(problem, trial)}, {trial.kernel.schedule}{ending}"
+
+
+def grouped_perf(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    verdict = "FAILED" if trial.mismatch else trial.verification and "SUCCEED"
+    checked = f"Instance: {trial.kernel.schedule} verification {verdict}\n" if verdict else ""
+    return checked + perf(values, problem, trial, ending)
+
+
 def long_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
-    (a, b, c), layout = problem.tensors, values["layout"]
+    layout, (m, n, k) = values["layout"], (values[size] for size in "MNK")
     majors = [" RowMajor" if by_rows else " ColumnMajor" for by_rows in (layout.a_rows, layout.b_rows)]
+    packed = {"StrideA": k if layout.a_rows else m, "StrideB": n if layout.b_rows else k, "StrideC": n, "StrideE": n}
     settings = {
-        "datatype": values["dtype"].out,
+        "datatype": {"f8": "fp8"}.get(values["dtype"].out, values["dtype"].out),
         "ALayout": majors[0],
         "BLayout": majors[1],
         **{size: values[size] for size in "MNK"},
-        "StrideA": a.strides[not layout.a_rows],
-        "StrideB": b.strides[not layout.b_rows],
-        "StrideC": c.strides[0],
+        **{name: stride if values[name] < 0 else values[name] for name, stride in packed.items() if name in values},
     }
     return _best_for(settings, problem, trial, ending)
 
 
 def contraction_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
-    a, b, _, e = problem.tensors
+    a, b, *_, e = problem.tensors
     lists = {size: values[size] for size in "MNK"} | {
         "StridesA": a.strides,
         "StridesB": b.strides,
@@ -81,6 +94,20 @@ def conv_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -
         f"Best configuration parameters:\nname: {trial.kernel.schedule}\n"
         f"avg_time: {taken:g}\ntflops: {tflops:g}\nGB/s: {gbps:g}{ending}"
     )
+
+
+def tile_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    """That of a gradient, which has an ending, is indented."""
+    parts = (
+        "Best configuration parameters:",
+        f"name: {trial.kernel.schedule}",
+        f"avg_time: {rates(problem, trial)[0]:g}",
+    )
+    return ("\n\t" if ending else "\n").join(parts) + ending
+
+
+def rearrange_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"{tile_best(values, problem, trial, ending)}\nGB/s: {rates(problem, trial)[2]:g}"
 
 
 def _bandwidth(problem: Problem, trial: KernelRun, width: int = 0) -> str:
@@ -110,6 +137,14 @@ def bandwidth_best(values: Values, problem: Problem, trial: KernelRun, ending: s
 
 def reduce_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
     return f"Best Perf: {_bandwidth(problem, trial)}"
+
+
+def gemm_norm_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"{reduce_best(values, problem, trial, ending)}, {trial.kernel.schedule}"
+
+
+def permute_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:
+    return f"Best perf = {_bandwidth(problem, trial)}, {trial.kernel.schedule}"
 
 
 def softmax_best(values: Values, problem: Problem, trial: KernelRun, ending: str) -> str:

@@ -1,7 +1,6 @@
 """`ck-mlir profile`: ckProfiler's operations, codes, sweeps and log lines."""
 
 import itertools
-import math
 
 import pytest
 
@@ -16,11 +15,13 @@ from ck_mlir.targets import as_target
 PRODUCTS = [name for name in OPERATIONS if name not in ROW_OPERATIONS]  # the others have a file of their own
 EMULATOR = "--device emulator:gfx942"
 TILE = "--schedule block=32x32x32"
-OTHER_TILES = {"transpose": "--schedule block=32x32x1"}
+CHOOSES = ("transpose", "permute_scale", "conv_tensor_rearrange", "batched_gemm_gemm", "batched_gemm_add_relu_gemm_add")
 SIZE = "40 48 64 -1 -1 -1"
 CONV = "2 2 2 16 8  3 2  7 6  2 1  1 2  1 0  0 1"  # gives 3 x 5
+GROUPS = "0,40,8 16,48,24 64,64,96 -1,-1,-1 -1,-1,-1 -1,56,-1"
+CHAIN = "40 48 32 24 2"
 
-# The arguments, the number of results, and where CK's log parser looks for TFlops.
+# The arguments, the number of results, and where CK's log parser looks for TFlops, if it has any.
 CASES = {
     "gemm": (f"2 3 1 2 0 1 {SIZE}", 1920, "Best Perf for", 33),
     "gemm_universal": (f"7 1 1 2 0 1 {SIZE} 2", 1920, "Best Perf for", 36),
@@ -30,27 +31,79 @@ CASES = {
     "gemm_add_add_fastgelu": ("1 1 1 2 0 1 40 48 64 -1 -1 0 -1 -1", 1920, "Best Perf:", 4),
     "gemm_reduce": (f"1 2 1 2 0 1 {SIZE} 1", 2000, "Best Perf:", 4),
     "batched_gemm": (f"0 1 1 2 0 1 {SIZE} -1 0 2000 2", 3840, "Best Perf:", 4),
-    "grouped_gemm": ("1 1 1 2 0 1 0,40,8 16,48,24 64,64,96 -1,-1,-1 -1,-1,-1 -1,56,-1 2 1 10", 2112, "Best Perf:", 4),
+    "grouped_gemm": (f"1 1 1 2 0 1 {GROUPS} 2 1 10", 2112, "Best Perf:", 4),
     "grouped_conv_fwd": (f"6 2 0 1 2 0 1 {CONV}", 960, "tflops:", 1),
     "grouped_conv_bwd_data": (f"1 1 1 2 0 1 {CONV}", 1344, "tflops:", 1),
     "grouped_conv_bwd_weight": (f"2 0 1 2 0 1 {CONV} 2", 1536, "tflops:", 1),
     "contraction_bilinear": ("0 2 2 1 1 2 0 1 2 -1 3 4 2 8 2 4", 192, "Best Perf for", 39),
     "transpose": ("1 1 2 0 1 2 16 3 4 5", 1920, "Best Perf:", 4),
+    "gemm_universal_reduce": (f"5 0 1 1 0 1 {SIZE} 2 1 10 0", 1920, "Best Perf for", 36),
+    "gemm_streamk": ("1 0 1 1 0 1 40 48 64 0 0 0 3", 1920, "Best Perf for", 33),
+    "gemm_add": (f"0 0 1 2 0 1 {SIZE} -1", 1920, "Best Perf:", 4),
+    "gemm_add_relu": (f"1 0 1 1 0 1 {SIZE} 56", 1920, "Best Perf:", 4),
+    "gemm_add_silu": (f"0 1 1 2 0 1 {SIZE} -1", 1920, "Best Perf:", 4),
+    "gemm_fastgelu": (f"1 3 1 2 0 1 {SIZE}", 1920, "Best Perf:", 4),
+    "gemm_add_fastgelu": (f"5 0 1 2 0 1 {SIZE} -1", 1920, "Best Perf:", 4),
+    "gemm_add_multiply": (f"1 2 1 1 0 1 {SIZE} -1 -1", 1920, "Best Perf:", 4),
+    "gemm_multiply_add": (f"1 1 1 2 0 1 {SIZE} -1 -1", 1920, "Best Perf:", 4),
+    "gemm_multiply_multiply": ("7 1 1 2 0 1 40 48 64 -1 -1 0 0 -1 2 1 10 0", 1920, "Best Perf for", 36),
+    "gemm_ab_scale": ("7 1 1 1 1 0 1 40 144 256 -1 -1 -1", 5760, "Best Perf for", 33),
+    "gemm_add_relu_add_layernorm": ("1 1 1 1 0 1 40 48 64 -1 -1 0 -1 56", 1920, "Best Perf:", None),
+    "gemm_bias_add_reduce": (f"1 1 1 2 0 1 {SIZE} -1", 2000, "Best Perf:", 4),
+    "batched_gemm_multi_d": (f"1 1 1 1 0 1 {SIZE} -1 -1 -1 2", 3840, "Best Perf:", 4),
+    "batched_gemm_reduce": (f"1 0 1 2 0 1 {SIZE} 2", 4000, "Best Perf:", 4),
+    "batched_gemm_gemm": (f"1 1 1 1 0 1 {CHAIN}", 1920, "Best Perf:", 4),
+    "batched_gemm_add_relu_gemm_add": (f"1 0 1 2 0 1 {CHAIN} -1 -1 0 -1 0 32 -1 0 -1 -1 -1 -1", 1920, "Best Perf:", 4),
+    "grouped_gemm_fixed_nk": ("0 0 1 1 0 1 8,40 48,48 64,64 64,64 48,48 48,48", 2304, "Best Perf:", 4),
+    "grouped_gemm_two_stage": (f"2 1 1 2 0 1 {GROUPS} 2", 2112, "Best Perf:", 4),
+    "grouped_gemm_fastgelu": (f"1 2 1 2 0 1 {GROUPS}", 2112, "Best Perf:", 4),
+    "grouped_gemm_tile_loop": (f"0 0 1 1 0 1 {GROUPS} 1 10", 2112, "Best Perf:", 4),
+    "grouped_gemm_multiply_tile_loop": (f"0 0 1 2 0 1 {GROUPS}", 2112, "Best Perf:", 4),
+    "contraction_scale": ("0 0 2 0 1 2 0 1 0.5 3 4 2 8 2 4", 192, "Best Perf for", 39),
+    "grouped_conv_fwd_tile": (f"2 3 0 1 2 0 1 {CONV}", 960, "avg_time:", None),
+    "grouped_conv_bwd_data_tile": (f"1 3 1 2 0 1 {CONV} 2", 1344, "\tavg_time:", None),
+    "grouped_conv_bwd_weight_tile": (f"1 4 1 2 0 1 {CONV} 1", 1536, "\tavg_time:", None),
+    "grouped_conv_fwd_outelementop": (f"2 1 1 1 1 0 1 {CONV}", 960, "tflops:", 1),
+    "conv_fwd": (f"3 1 1 1 0 1 {CONV}", 960, "tflops:", 1),
+    "conv_bwd_data": (f"2 0 1 2 0 1 {CONV}", 1344, "tflops:", 1),
+    "conv_fwd_bias_relu": (f"1 1 1 1 1 2 0 1 {CONV[4:]}", 480, "Best Perf:", 4),
+    "conv_fwd_bias_relu_add": (f"1 0 1 0 1 2 0 1 {CONV[4:]}", 480, "Best Perf:", 4),
+    "conv_tensor_rearrange": (f"1 1 1 1 0 1 0 {CONV}", 2880, "avg_time:", None),
+    "permute_scale": ("1 1 2 0 1 8 6 40 0 1 2 2 0 1", 1920, "Best perf", None),
 }
 
 
 def build(name, arguments, target="gfx942"):
     operation = OPERATIONS[name]
-    return operation.build(positionals.read(operation.forms, arguments.split()), as_target(target))
+    values = operation.settled(operation.defaults | positionals.read(operation.forms, arguments.split()))
+    return operation.build(values, as_target(target))
+
+
+def schedule_of(name):
+    return "--schedule default" if name in CHOOSES else "--schedule block=32x32x128" if "ab_scale" in name else TILE
+
+
+def run_case(cli, name):
+    return cli(f"profile {name} {CASES[name][0]} {EMULATOR} {schedule_of(name)}")
+
+
+def test_there_are_cks_61_operations_and_the_tile_names():
+    assert len([name for name in OPERATIONS if not name.endswith("_tile")]) == 61 == len(OPERATIONS) - 3
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_each_operation_verifies_on_the_emulator(cli, name):
-    arguments, elements, start, position = CASES[name]
-    run = cli(f"profile {name} {arguments} {EMULATOR} {OTHER_TILES.get(name, TILE)}")
-    assert run.passed_on_emulator(elements)
-    assert math.isnan(float(run.words(start)[position])) and "has no time" in run.out
-    assert ck.Schedule.parse(run.words("Perf:")[7]).block[:2] == (32, 32)
+    (_, elements, start, position), run = CASES[name], run_case(cli, name)
+    assert run.passed_on_emulator(elements) and not run.err
+    assert (
+        run.words(start)[position] == "nan" if position else "nan" in run.lines(start)[0]
+    ) and "has no time" in run.out
+    schedule = ck.Schedule.parse(next(word for word in run.words("Perf:") if "=" in word).rstrip(","))
+    assert schedule.pipeline == "tiled" and (name in CHOOSES or schedule.block[:2] == (32, 32))
+    launches = {line.split()[1] for line in run.lines("launch:")}
+    assert run.lines("The best takes") == [f"The best takes {len(launches)} launches, and a time covers them all."] * (
+        len(launches) > 1
+    )
 
 
 @pytest.fixture
@@ -63,10 +116,9 @@ def made_up_times(monkeypatch):
 
 
 @pytest.mark.usefixtures("made_up_times")
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", {(x, y): name for name, (_, _, x, y) in reversed(CASES.items()) if y}.values())
 def test_tflops_are_where_cks_log_parser_looks(cli, name):
-    arguments, _, start, position = CASES[name]
-    run = cli(f"profile {name} {arguments} {EMULATOR} {OTHER_TILES.get(name, TILE)}")
+    (arguments, _, start, position), run = CASES[name], run_case(cli, name)
     milliseconds = float(run.words("Perf:")[1])
     expected = build(name, arguments).flop / 1e9 / milliseconds
     assert float(run.words(start)[position]) == pytest.approx(expected, rel=1e-5)
@@ -125,9 +177,11 @@ def test_conv_layout_codes_are_shifted_for_backward_weight():
     def input_strides(name, arguments):
         return build(name, arguments).tensors[0].strides
 
-    by_code = [[672, 336, 42, 6, 1], [672, 336, 1, 48, 8], [8, 672, 1, 96, 16], [336, 672, 42, 6, 1]]
-    assert [input_strides("grouped_conv_bwd_weight", f"1 {x} 1 1 0 0 {CONV} 1") for x in range(4)] == by_code
-    assert [input_strides("grouped_conv_fwd", f"1 {x} 0 1 1 0 0 {CONV}") for x in range(3)] == by_code[1:]
+    by_code = [[672, 336, 42, 6, 1], [672, 336, 1, 48, 8], [8, 672, 1, 96, 16], *[[336, 672, 42, 6, 1]] * 2]
+    assert [input_strides("grouped_conv_bwd_weight", f"1 {x} 1 1 0 0 {CONV} 1") for x in range(5)] == by_code
+    assert [input_strides("grouped_conv_fwd", f"1 {x} 0 1 1 0 0 {CONV}") for x in range(4)] == by_code[1:]
+    weights = [build("grouped_conv_fwd", f"1 {x} 0 1 1 0 0 {CONV}").tensors[1].strides for x in (2, 3)]
+    assert weights == [[768, 48, 1, 16, 8], [768, 48, 6, 2, 1]]
 
 
 def test_a_contraction_honours_its_strides():
@@ -135,6 +189,31 @@ def test_a_contraction_honours_its_strides():
     arguments = " ".join(map(str, itertools.chain(*strides)))
     problem = build("contraction_bilinear", f"{CASES['contraction_bilinear'][0]} {arguments}")
     assert [x.strides for x in problem.tensors] == strides
+
+
+def test_four_bit_weights_keep_cks_stride(cli):
+    run = cli(f"profile gemm_universal 8 1 1 2 0 1 40 48 64 64 80 48 1 {EMULATOR} {TILE}")
+    assert run.passed_on_emulator(1920) and " StrideB = 80 " in run.out
+    assert run.lines("b_k_n:") == ["b_k_n: dim 2, lengths {32, 48}, strides {1, 40}"]
+
+
+def test_lines_that_depend_on_the_arguments(cli):
+    def out(line):
+        return cli(f"profile {line} --target gfx942 --compile-only {TILE}").out
+
+    assert "Best Perf for datatype = fp8 ALayout" in out(f"gemm 4 1 1 1 0 0 {SIZE}")
+    assert "SplitK" not in out(f"grouped_conv_bwd_data {CASES['grouped_conv_bwd_data'][0]}")
+    assert "GB/s: nan, SplitK 2" in out(f"grouped_conv_bwd_data 1 3 1 2 0 1 {CONV} 2")
+    assert "There is no tf32 here" in out(f"grouped_conv_fwd 8 1 0 1 1 0 0 {CONV}")
+
+
+def test_instances_are_listed_and_chosen_by_number(cli):
+    line = f"profile grouped_conv_bwd_weight 1 2 1 1 0 0 {CONV} all --target gfx942 --compile-only {TILE}"
+    listing = cli(f"{line} --list-instances")
+    count = len(listing.lines("["))
+    assert count > 1 and listing.lines("Total:") == [f"Total: {count} valid instances"] and "Perf" not in listing.out
+    assert cli(f"{line} --instance 1").words("name:")[1] == listing.words("[1]")[1]
+    assert cli(f"{line} --instance {count}").refused(f"the last is {count - 1}")
 
 
 def test_log_prints_the_tensors(cli):
@@ -163,6 +242,9 @@ def test_help_names_each_positional(cli, name):
         (f"gemm 1 4 1 1 0 0 {SIZE}", ["layout is '4'", "1 (MK_NK_MN)"]),
         (f"gemm 1 1 1 1 0 0 {SIZE} 1", ["got 13 arguments", "12 or 14"]),
         ("grouped_conv_fwd 1 1 0 1 1 0 0 3 1 1 1 1 3 3", ["got 14 arguments", "takes 30"]),
+        ("permute_scale 1 1 1 0 0 8 4 0 0 1 0", ["input_order is [0, 0]", "from 0 to 1 once"]),
+        ("permute_scale 1 1 1 0 0 8 4 0 1 1", ["got 10 arguments"]),
+        ("gemm_universal 8 1 1 1 0 0 8 8 7 -1 -1 -1 1", ["K is 7", "make both even"]),
         ("grouped_gemm 1 1 1 1 0 0 8,8 8 8 8 8 8", ["M has 2, N has 1"]),
         ("grouped_gemm 1 1 1 1 0 0 8,x 8 8 8 8 8", ["M is 'x'"]),
     ],

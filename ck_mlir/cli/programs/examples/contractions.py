@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from dataclasses import replace
 
 from ck_mlir.cli.problems import contractions, inits
 from ck_mlir.cli.problems.gemms import RCR, SCALES
@@ -29,7 +29,7 @@ EXAMPLES = {
     ),
     "contraction_bilinear": Example(
         "E = alpha * A B + beta * D, with two axes each for M, N and K",
-        functools.partial(contractions.contraction_bilinear, counts_d=True),
+        replace(contractions.BILINEAR, counts_d=True),
         [contractions.SIZES + contractions.STRIDES + SCALES],
         _CONTRACTION | _SPREAD_OUT | UNSCALED,
         _in_each_type("example_contraction_bilinear_xdl"),

@@ -34,17 +34,17 @@ EXAMPLES = {
     "conv2d_fwd": _CONV_2D,
     "conv2d_fwd_bias_relu": _CONV_2D.but(
         summary="relu(convolution + bias)",
-        build=convs.ForwardBuilder(gemms.bias_relu),
+        build=convs.ForwardBuilder(gemms.bias_relu, [convs.BIAS]),
         binaries=named("conv2d_fwd_xdl_bias_relu"),
     ),
     "conv2d_fwd_bias_relu_add": _CONV_2D.but(
         summary="relu(convolution + bias) + residual",
-        build=convs.ForwardBuilder(gemms.bias_relu_add, has_residual=True),
+        build=convs.ForwardBuilder(gemms.bias_relu_add, [convs.BIAS, convs.RESIDUAL]),
         binaries=named("conv2d_fwd_xdl_bias_relu_add"),
     ),
     "conv2d_fwd_bias_relu_atomic_add": _CONV_2D.but(
         summary="output += relu(convolution + bias), atomically",
-        build=convs.ForwardBuilder(gemms.bias_relu, accumulate=True),
+        build=convs.ForwardBuilder(gemms.bias_relu, [convs.BIAS], accumulate=True),
         binaries=named("conv2d_fwd_xdl_bias_relu_atomic_add"),
     ),
     "conv2d_fwd_int8": _CONV_2D.but(
