@@ -54,12 +54,13 @@ _CONV_FIELDS = ", ".join((_TILE, "{ConvForwardSpecialization}", _XDL, _LOADS, "{
 _LOOP = "LoopScheduler: {LoopSched}, PipelineVersion: {PipelineVer}"
 _PIPELINE = "BlkGemmPipelineScheduler: {BlkGemmPipeSched}, BlkGemmPipelineVersion: {BlkGemmPipelineVer}"
 
+UNIVERSAL_NAME = "DeviceGemmXdlUniversal"  # which several classes print
 _UNIVERSAL = DeviceClass(
     "DeviceGemm_Xdl_CShuffleV3",
     "gemm_universal_v3",
     (*_PLAIN, "GemmSpec"),
     (*_BLOCK_PIPELINE, *_COMPUTE),
-    "DeviceGemmXdlUniversal<{GemmSpec}, {ALayout[0]}{BLayout[0]}{ELayout[0]}> BlkSize: {BlockSize}, "
+    UNIVERSAL_NAME + "<{GemmSpec}, {ALayout[0]}{BLayout[0]}{ELayout[0]}> BlkSize: {BlockSize}, "
     "BlkTile: {MPerBlock}x{NPerBlock}x{KPerBlock}, WaveTile: {MPerXDL}x{NPerXDL}, "
     "WaveMap: {MXdlPerWave}x{NXdlPerWave}, "
     "VmemReadVec: {ABlockTransferSrcScalarPerVector}x{BBlockTransferSrcScalarPerVector}, "

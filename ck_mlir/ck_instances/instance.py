@@ -32,6 +32,8 @@ class Instance:
     listed: Mapping[str, tuple[Any, ...]]  # where several were given, all of them
     place: str = ""  # in the text that it came from
     labels: Mapping[str, Any] = field(default_factory=dict)  # keys that only say where it came from
+    printed: str = ""  # the name that it was read from, which may be that of a class like `device_class`
+    partition: str = ""  # how the run that printed it divided K, as part of a schedule
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -48,6 +50,8 @@ class Instance:
     @property
     def type_string(self) -> str:
         """What CK's GetTypeString returns, with ? for a parameter that is absent."""
+        if self.printed:
+            return self.printed
         fields = collections.defaultdict(lambda: "?", self.values, name=self.device_class.name)
         if self.device_class.is_universal:
             fields["PrefetchStages"] = str(self._prefetch_stages())
@@ -69,8 +73,6 @@ class Instance:
 
 def instantiate(device_class: DeviceClass, given: Mapping[str, Any]) -> Instance:
     """`given` holds parameters of the class, as integers, names and tuples."""
-    if missing := [name for name in REQUIRED if name not in given]:
-        raise ScheduleError(f"the instance lacks {', '.join(missing)}. It needs at least {', '.join(REQUIRED)}.")
     values, listed = {}, {}
     for name, value in given.items():
         parameter = PARAMETERS[name]
@@ -79,6 +81,8 @@ def instantiate(device_class: DeviceClass, given: Mapping[str, Any]) -> Instance
         values[name] = parameter.usual if parameter.usual in options else options[0]
         if len(options) > 1:
             listed[name] = options
+    if missing := [name for name in REQUIRED if name not in given]:
+        raise ScheduleError(f"the instance lacks {', '.join(missing)}. It needs at least {', '.join(REQUIRED)}.")
     values = _usual_values(device_class, values) | values
     values = {name: values[name] for name in device_class.parameters if name in values}
     _check_tensors(device_class, values)

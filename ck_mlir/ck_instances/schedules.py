@@ -25,6 +25,6 @@ def printed_schedule(instance: Instance, target: Target = DEFAULT_TARGET) -> str
         f"waves={rules.waves(instance, 'M')}x{rules.waves(instance, 'N')}",
         f"mma={mma.m}x{mma.n}x{mma.k}",
         f"scheduler={'interwave' if instance.is_interwave else 'intrawave'}",
-        *(["stream_k=auto"] if instance.device_class.is_stream_k else []),
+        instance.partition or "stream_k=auto" * instance.device_class.is_stream_k,
     ]
-    return ",".join(fields)
+    return ",".join(filter(None, fields))

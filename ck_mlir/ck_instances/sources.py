@@ -1,4 +1,4 @@
-"""Instances from what a user has: named parameters, JSON or pasted C++, as text or in a file."""
+"""Instances from what a user has: named parameters, JSON, pasted C++ or printed names, as text or in a file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
 
-from ck_mlir.ck_instances import cpp
+from ck_mlir.ck_instances import cpp, printed
 from ck_mlir.ck_instances.classes import BY_KEY, BY_NAME, CLASSES, DeviceClass
 from ck_mlir.ck_instances.instance import Instance, brief, instantiate
 from ck_mlir.ck_instances.parameters import LEFT_OPEN, PARAMETERS, SYNONYMS, TUNING
@@ -22,6 +22,7 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 
 _LONGEST = 2**20  # bytes; over a thousand rows of an instance list
 _ROW_LABELS = ("class", "list", "source", "line")
+_PRINTED = "type_string"  # the key of a printed name
 _FILE_LABELS = ("origin", "notes")
 
 
@@ -29,7 +30,7 @@ def read(source: Source) -> list[Instance]:
     """At least one instance. A string is a file's name unless it has a <, a { or a line break."""
     if isinstance(source, Mapping):
         return _from_document(source)
-    if isinstance(source, str) and re.search(r"[<{\n]|^\s*$", source[:_LONGEST]):
+    if isinstance(source, str) and re.search(r"[<{\n]|^\s*$|\bGemmXdlSplitKCShuffle_\w{1,99}$", source[:_LONGEST]):
         return _from_text(source)
     if not isinstance(source, str | os.PathLike):
         raise ScheduleError(f"a CK instance is a dict, text or a path, not a {type(source).__name__}.")
@@ -70,11 +71,26 @@ def _from_text(text: str) -> list[Instance]:
     text = re.sub(r"(?m)^```.*", "", text)  # Markdown's fences
     cpp.refuse_placeholders(text)
     if not text.lstrip().startswith(("{", "[")):
-        return _from_cpp(text)
+        return _from_printed(text) or _from_cpp(text)
     try:
         return _from_document(json.loads(text, object_pairs_hook=_without_repeats))
     except (ValueError, RecursionError) as error:
+        if instances := _from_printed(text):  # a log's lines may start with a bracket too
+            return instances
         raise ScheduleError(f"the instance is not valid JSON: {error}.") from None
+
+
+def _from_printed(text: str, more: Mapping[str, Any] = {}) -> list[Instance]:
+    """`more` has parameters that a name does not give, such as the types."""
+    instances = []
+    for name in printed.find(text):
+        with _at(place := f"line {name.line}"):
+            implied = {} if "ADataType" in more else printed.types_implied(name.parameters)
+            _check_own(name.device_class, more)
+            found = instantiate(name.device_class, implied | name.parameters | dict(more))
+            assumed = (*implied, *found.assumed)
+            instances.append(replace(found, assumed=assumed, place=place, printed=name.text, partition=name.partition))
+    return instances
 
 
 def _from_cpp(text: str) -> list[Instance]:
@@ -97,14 +113,17 @@ def _from_cpp(text: str) -> list[Instance]:
     if not instances:
         other = re.search(r"\b(Device\w{1,100})\s*<", text)
         found = f"{other[1]} is not a class that ck_mlir reads" if other else "the text holds no CK instance"
-        raise ScheduleError(f"{found}. Give JSON, or one of {', '.join(BY_NAME)} with its template arguments.")
+        raise ScheduleError(
+            f"{found}. Give JSON, an XDL instance's printed name, or one of {', '.join(BY_NAME)} with its template "
+            "arguments."
+        )
     return instances
 
 
 def _from_document(document: Any) -> list[Instance]:
     """One instance's parameters, a list of those, or such lists under their classes' short names."""
     if isinstance(document, list):
-        sections = {"": document}
+        sections = {"": [{_PRINTED: row} if isinstance(row, str) else row for row in document]}
     elif BY_KEY.keys() & document.keys():
         sections = {key: rows for key, rows in document.items() if key not in _FILE_LABELS}
     else:
@@ -123,14 +142,22 @@ def _from_document(document: Any) -> list[Instance]:
 
 def _from_names(named: Mapping[str, Any]) -> Instance:
     labels = {key: named[key] for key in _ROW_LABELS if named.get(key) is not None}
-    pairs = [(SYNONYMS.get(key, key), value) for key, value in named.items() if key not in _ROW_LABELS]
+    pairs = [(SYNONYMS.get(key, key), value) for key, value in named.items() if key not in (*_ROW_LABELS, _PRINTED)]
     if unknown := [key for key, _ in pairs if key not in PARAMETERS]:
         raise ScheduleError(" ".join(map(_unknown, unknown[:5])))
     given = {name: _plain(value) for name, value in _without_repeats(pairs).items()}
-    device_class = _class_of(given, labels)
+    if _PRINTED in named:
+        _check_length(len(text := str(named[_PRINTED])))
+        if len(found := _from_printed(text, given)) != 1:
+            raise ScheduleError(f"{_PRINTED} is {brief.repr(text)}; it must be one XDL instance's printed name.")
+        return replace(found[0], labels=labels)
+    _check_own(device_class := _class_of(given, labels), given)
+    return replace(instantiate(device_class, given), labels=labels)
+
+
+def _check_own(device_class: DeviceClass, given: Mapping[str, Any]) -> None:
     if foreign := [name for name in given if name not in device_class.parameters]:
         raise ScheduleError(f'{device_class.name} has no {" or ".join(foreign)}. Leave that out, or change "class".')
-    return replace(instantiate(device_class, given), labels=labels)
 
 
 def _plain(value: Any, is_entry: bool = False) -> Any:

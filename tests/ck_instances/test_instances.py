@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +130,11 @@ def test_each_class_is_read_in_order_and_has_cks_type_string(text: str, expected
     assert (schedule.block, schedule.waves, schedule.mma) == (SCHEDULE.block, SCHEDULE.waves, SCHEDULE.mma)
     assert schedule.scheduler == ("interwave" if "Interwave" in expected else "intrawave")
     assert schedule.stream_k == (ck.StreamK() if text is STREAM_K else None)
+
+    named = read_one(expected)
+    given = {name: value for name, value in named.values.items() if name not in named.assumed}
+    assert given.items() <= instance.values.items() and replace(named, printed="").type_string[:-1] == expected[:-1]
+    assert ck.Schedule.from_ck(expected) == replace(schedule, stream_k=None)
 
 
 def test_pipeline_v2_prefetches_more_of_a_small_tile() -> None:

@@ -1,7 +1,8 @@
 """Say whether a CK instance is legal, and what its schedule costs here.
 
-INSTANCE is a file, - for standard input, or the text itself: C++ with its aliases, or JSON with CK's parameter
-names. Each instance in it is held to CK's rules and then compiled. The status is 2 if any of them is refused.
+INSTANCE is a file, - for standard input, or the text itself: C++ with its aliases, JSON with CK's parameter
+names, or the names that ckProfiler prints. Each instance in it is held to CK's rules and then compiled. The status is
+2 if any of them is refused.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import Any
 import ck_mlir as ck
 from ck_mlir import ck_instances
 from ck_mlir.ck_instances import Instance, rules, sources
+from ck_mlir.ck_instances.classes import UNIVERSAL_NAME
 from ck_mlir.ck_instances.parameters import PARAMETERS, Effect
 from ck_mlir.cli.parsing import options
 from ck_mlir.cli.problems import instance_problem
@@ -114,6 +116,13 @@ def _parameters(instance: Instance, target: Target) -> Record:
 def _notes(instance: Instance) -> Iterator[str]:
     for name, values in instance.listed.items():
         yield f"{name} lists {', '.join(values)}; this is {instance[name]}. Give one value to check another."
+    if instance.printed and "ADataType" in instance.assumed:
+        yield 'A name gives no types. To set them, write {"type_string": NAME, "ADataType": "BF16"}.'
+    if instance.printed and instance.printed.partition("<")[0] not in (
+        own := instance.device_class.name,
+        UNIVERSAL_NAME,
+    ):
+        yield f"Its tile is held to the rules of {own}, and compiled for that class's problem."
     if instance.labels:
         yield f"Not parameters, but labels: {', '.join(instance.labels)}."
     if (
