@@ -8,20 +8,23 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
+from typing import Any
 
-from ck_mlir.cli.commands import batch, check, devices, example, miopen, opt, profile
+from ck_mlir.cli.commands import batch, blas, check, devices, example, miopen, opt, profile
 from ck_mlir.cli.parsing.options import Parser, exit_status
 
-COMMANDS: dict[str, ModuleType] = {
+# Each has a docstring for its help, `add_arguments` and `run`.
+COMMANDS: dict[str, Any] = {
     "example": example,
     "profile": profile,
     "miopen": miopen,
+    **blas.BENCHMARKS,
     "batch": batch,
     "check": check,
     "opt": opt,
     "devices": devices,
 }
+_ALIASES = {"miopen": ["MIOpenDriver"], "profile": ["ckProfiler"]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +51,9 @@ def _run(words: Sequence[str]) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         manual = module.__doc__ or ""
-        command = commands.add_parser(name, help=manual.partition("\n")[0], description=manual)
+        command = commands.add_parser(
+            name, aliases=_ALIASES.get(name, ()), help=manual.partition("\n")[0], description=manual
+        )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     arguments: argparse.Namespace = parser.parse_args(words or ["--help"])

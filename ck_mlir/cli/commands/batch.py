@@ -1,91 +1,182 @@
-"""Run a file of ckProfiler, example and MIOpenDriver command lines.
+"""Run the commands in a log, a list or a script.
 
-A line may start with the program's path, as in ./bin/ckProfiler gemm ..., or with a profiler operation.
-A # starts a comment, and a backslash at the end of a line continues it.
-The options here apply to each line that does not give its own. A refusal does not stop the lines after it.
+They are those of ckProfiler, CK's examples, MIOpenDriver, hipblaslt-bench and rocblas-bench. Other lines are skipped.
+A problem that is repeated runs once, and is counted. A refusal does not stop the lines after it.
+The options here apply to each line that does not give its own.
 """
 
 from __future__ import annotations
 
 import argparse
+import difflib
 import functools
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from pathlib import PureWindowsPath
-from types import ModuleType
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from ck_mlir.cli.commands import example, miopen, profile
-from ck_mlir.cli.parsing import options
+from ck_mlir.cli.commands import blas, example, miopen, profile, sweeps
+from ck_mlir.cli.parsing import options, scripts
 from ck_mlir.cli.parsing.options import RAN, REFUSED, WRONG, UsageError
 from ck_mlir.cli.programs import examples
+from ck_mlir.cli.programs.miopen import DRIVERS
 from ck_mlir.cli.programs.operations import OPERATIONS
+from ck_mlir.cli.running import report
+from ck_mlir.errors import Error
 
-_PROGRAMS = {"ckProfiler": profile, "profile": profile, "example": example, "miopen": miopen}
-_LONGEST_LINE, _ECHOED = 2**16, 1000  # characters
-_COMMENT = re.compile(r"(^|\s)#.*")  # as in the shell, so that MIOpenDriver's flag -# is none
+_COMMANDS: dict[str, Any] = {"profile": profile, "example": example, "miopen": miopen, **blas.BENCHMARKS}
+# The command for each program, and for each word that may start a line in a program's place.
+_BINARIES = {"ckProfiler": "profile", "MIOpenDriver": "miopen"} | {name: name for name in blas.BENCHMARKS}
+_FIRST_WORDS = {
+    word: command
+    for command, words in (("miopen", DRIVERS), ("example", examples.NAMES), ("profile", OPERATIONS))
+    for word in words
+}
+_ARGUMENT = re.compile(r"-{1,2}\S+|\d[\d.,e]*")
+_SHELL_TAIL = re.compile(r" (?:\|(?!\|)|[12&]?>).*|\s*;$| &$")  # a pipe, a redirection, or the command's end
+_ECHOED, _LISTED = 1000, 5  # characters of a line, and numbers of skipped lines
+
+
+@dataclass
+class _Problem:
+    line: scripts.Line  # the first that states it
+    run: Callable[[], int]
+    count: int = 0
+
+
+@dataclass
+class _Contents:
+    problems: dict[str, _Problem] = field(default_factory=dict)
+    skipped: list[int] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="one command to a line; - is standard input")
+    parser.add_argument("given", nargs="*", metavar="ARGUMENT", help="a script's $1, $2 and so on, or NAME=VALUE")
     options.add_run_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    statuses = []
-    for number, line in _lines(options.read_text(arguments.file)):
+    contents, statuses = _read(arguments), []
+    if not contents.problems:
+        raise UsageError(f"{arguments.file} has no commands of {', '.join(_BINARIES)} or CK's examples.")
+    for problem in contents.problems.values():
+        number, text = problem.line.number, problem.line.text
         if not arguments.json:
-            print(f"== line {number}: {line[:_ECHOED]}{' ...' * (len(line) > _ECHOED)}")
-        command = functools.partial(_run_line, line, number, arguments)
-        statuses.append(options.exit_status(command, where=f"ck-mlir: line {number}"))
-    if not statuses:
-        raise UsageError(f"{arguments.file} has no commands, only comments or empty lines.")
+            times = f", {problem.count} times" * (problem.count != 1)
+            print(f"== line {number}{times}: {text[:_ECHOED]}{' ...' * (len(text) > _ECHOED)}")
+        with report.also_recording(line=number, count=problem.count):
+            statuses.append(options.exit_status(problem.run, where=f"ck-mlir: line {number}"))
+    print(*_summary(contents, statuses), sep="\n", file=sys.stderr if arguments.json else sys.stdout)
+    return WRONG if WRONG in statuses else max(statuses)
+
+
+def _summary(contents: _Contents, statuses: Sequence[int]) -> Iterator[str]:
+    if skipped := contents.skipped:
+        listed = ", ".join(map(str, skipped[:_LISTED])) + ", ..." * (len(skipped) > _LISTED)
+        yield f"== skipped {len(skipped)} line{'s' * (len(skipped) > 1)} with no command: {listed}"
+    if (total := sum(x.count for x in contents.problems.values())) != len(statuses):
+        yield f"== {total} problems, of which {len(statuses)} differ"
     ran, wrong, refused = map(statuses.count, (RAN, WRONG, REFUSED))
-    print(f"== {ran} ran, {wrong} wrong, {refused} refused", file=sys.stderr if arguments.json else sys.stdout)
-    return WRONG if wrong else max(statuses)
+    yield f"== {ran} ran, {wrong} wrong, {refused} refused"
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each command, and the number of the line on which it starts."""
-    parts: list[str] = []
-    for number, line in enumerate([*text.splitlines(), ""], 1):
-        parts.append(_COMMENT.sub("", line).strip())
-        if not parts[-1].endswith("\\"):
-            if command := " ".join(word for part in parts for word in part.removesuffix("\\").split()):
-                yield number - len(parts) + 1, command
-            parts = []
+def _read(shared: argparse.Namespace) -> _Contents:
+    contents = _Contents()
+    keys: dict[tuple[str, ...], list[str]] = {}  # a log repeats a few commands very often
+    for line in scripts.read(options.read_text(shared.file), shared.given):
+        if not (words := _command_in(line)):
+            contents.skipped.append(line.number)
+            continue
+        if words not in keys:
+            stated = _problems(words, line, shared)
+            keys[words] = list(stated)
+            for key, action in stated.items():
+                contents.problems.setdefault(key, _Problem(line, action))
+        for key in keys[words]:
+            contents.problems[key].count += line.count
+    return contents
 
 
-def _run_line(line: str, number: int, shared: argparse.Namespace) -> int:
-    if len(line) > _LONGEST_LINE:
-        raise UsageError(f"the line has {len(line)} characters; the limit is {_LONGEST_LINE}. Put one command on each.")
+def _program(word: str) -> str:
+    return re.split(r"[/\\]", word.strip("\"'`"))[-1].removesuffix(".exe")
+
+
+def _command_in(line: scripts.Line) -> tuple[str, ...]:
+    """From the program's name on, whatever a log, a prompt or a launcher puts before that. Empty if there is none."""
+    words = line.text.split()
+    if words[:1] == ["echo"]:
+        return ()
+    for i, word in enumerate(words):
+        if (name := _program(word)) in _BINARIES or name == "ck-mlir" or (name != word and name in examples.NAMES):
+            is_remark = words[i + 1 : i + 2] in (["INFO:"], ["warning:"])
+            if not is_remark and (i == 0 or name in examples.NAMES or any(map(_ARGUMENT.fullmatch, words[i + 1 :]))):
+                rest = " ".join(words[i + 1 :])
+                is_quoted = word[0] in "\"'`" and word[-1] != word[0]
+                return name, *(rest.partition(word[0])[0] if is_quoted else rest).split()
+    if not words:
+        return ()
+    if words[0] in _FIRST_WORDS or words[0] in _COMMANDS:  # these are English too, so the next word decides
+        is_prose = words[1:] and words[1][0].isalpha() and not (words[0] in _COMMANDS and words[1] in _FIRST_WORDS)
+        return () if is_prose else tuple(words)
+    has_arguments = len(words) > 3 and all(map(_ARGUMENT.fullmatch, words[-3:]))
+    is_mistyped = has_arguments and difflib.get_close_matches(_program(words[0]), [*_BINARIES, *_FIRST_WORDS], 1, 0.8)
+    return tuple(words) if is_mistyped or (line.unknown and words[0].lstrip('"')[:1] == "$" and words[1:]) else ()
+
+
+def _problems(words: Sequence[str], line: scripts.Line, shared: argparse.Namespace) -> dict[str, Callable[[], int]]:
+    """What runs each problem of a command, by a key that equal problems share."""
     try:
-        command, words = _command(shlex.split(line.replace("\\", "/")))  # for Windows' paths
+        program, arguments = _parsed(words, line)
+        command = _COMMANDS[program]
+        jobs = command.jobs(arguments) if hasattr(command, "jobs") else None
+    except (Error, SystemExit) as error:
+        return {" ".join(words): functools.partial(_stop, error)}
+    for name in options.RUN_OPTIONS:
+        setattr(arguments, name, getattr(arguments, name) or (getattr(shared, name) if name != "dump" else None))
+    settings, key = repr([getattr(arguments, name) for name in options.RUN_OPTIONS]), repr(arguments)
+    arguments.dump = arguments.dump or (shared.dump and shared.dump / f"line-{line.number}")
+    if jobs is None:
+        return {f"{program} {key}": functools.partial(command.run, arguments)}
+    return {
+        f"{job.name} {job.values} {settings}": functools.partial(sweeps.run, job, arguments, len(jobs) == 1)
+        for job in jobs
+    }
+
+
+def _stop(error: BaseException) -> int:
+    raise error
+
+
+def _parsed(words: Sequence[str], line: scripts.Line) -> tuple[str, argparse.Namespace]:
+    if len(line.text) > scripts.LONGEST_LINE:
+        raise UsageError(
+            f"the line has {len(line.text)} characters; the limit is {scripts.LONGEST_LINE}. Put one command on each."
+        )
+    text = _SHELL_TAIL.sub("", " ".join(words))
+    if line.unknown and re.search(r"\$[\w{]", text):
+        raise UsageError(line.unknown)
+    try:
+        first, *rest = shlex.split(text.replace("\\", "/"))  # for Windows' paths
     except ValueError:
         raise UsageError("a quotation is not closed.") from None
-    parser = options.Parser(prog=f"ck-mlir {command.__name__.rpartition('.')[2]}")
-    command.add_arguments(parser)
-    arguments = parser.parse_args(words)
-    inherited = vars(shared) | {"dump": shared.dump and shared.dump / f"line-{number}"}
-    for name in options.RUN_OPTIONS:
-        setattr(arguments, name, getattr(arguments, name) or inherited[name])
-    return command.run(arguments)
-
-
-def _command(words: Sequence[str]) -> tuple[ModuleType, Sequence[str]]:
-    if PureWindowsPath(words[0]).stem == "ck-mlir" and words[1:]:
-        words = words[1:]
-    program = PureWindowsPath(words[0]).stem
-    if program in _PROGRAMS:
-        return _PROGRAMS[program], words[1:]
-    if program in OPERATIONS:
-        return profile, words
-    if program in examples.NAMES:
-        return example, [program, *words[1:]]
-    if program in miopen.DRIVERS or any("MIOpenDriver" in word for word in words):
-        return miopen, words
+    if first == "ck-mlir" and rest:
+        first, *rest = rest
+    if (command := _BINARIES.get(first, first)) in _COMMANDS:
+        return command, _parser(command).parse_args(rest)
+    if first in _FIRST_WORDS:
+        return _FIRST_WORDS[first], _parser(_FIRST_WORDS[first]).parse_args([first, *rest])
+    close = difflib.get_close_matches(_program(first), [*_BINARIES, *_FIRST_WORDS], 1)
     raise UsageError(
-        f"{words[0]!r} is not ckProfiler, one of its operations, an example or MIOpenDriver. "
-        "Start a comment with #; the file is not run by a shell."
+        f"{first!r} is not ckProfiler, one of its operations, an example or a benchmark that runs here. "
+        + (f"Is it {close[0]}?" if close else "Start a comment with #.")
     )
+
+
+@functools.cache
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = options.Parser(prog=f"ck-mlir {command}")
+    _COMMANDS[command].add_arguments(parser)
+    return parser

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,17 @@ _COUNTS = {
     "global_bytes_written": "bytes written",
     "lds_bank_conflicts": "LDS bank conflicts",
 }
+_MORE_FIELDS: ContextVar[Mapping[str, Any]] = ContextVar("more_fields")
+
+
+@contextlib.contextmanager
+def also_recording(**fields: Any) -> Iterator[None]:
+    """Each line of JSON that is printed meanwhile has these fields too."""
+    token = _MORE_FIELDS.set(fields)
+    try:
+        yield
+    finally:
+        _MORE_FIELDS.reset(token)
 
 
 def rates(problem: Problem, trial: KernelRun) -> tuple[float, float, float]:
@@ -122,6 +135,7 @@ class Report:
             "best": self.best and _trial_record(problem, self.best),
             "kernels": [_trial_record(problem, trial) for trial in self._trials],
             "unsupported": self._unsupported,
+            **_MORE_FIELDS.get({}),
         }
 
 

@@ -17,6 +17,18 @@ def batch(cli, tmp_path):
     return run
 
 
+@pytest.fixture
+def swept(batch, monkeypatch):
+    """The outcome of a file, and the values of each problem that it runs."""
+
+    def run(text, given=""):
+        seen = []
+        monkeypatch.setattr(profile, "sweep", lambda name, values, *_: seen.append(values) or 0)
+        return batch(text, f"{given} --target gfx942"), seen
+
+    return run
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -24,12 +36,16 @@ def batch(cli, tmp_path):
         f"\ufeff{LINE}\r\n",
         f"#!/bin/sh\r\n# op dtype's layout\r\n\r\n  ./bin/ckProfiler {LINE}  # the row means\r\n",
         f".\\bin\\ckProfiler.exe\t{LINE}\n",
+        f"$ HIP_VISIBLE_DEVICES=0 timeout 9 /opt/rocm/bin/ckProfiler {LINE} 2>&1 | tee log\n",
+        f"It's slow: `ckProfiler {LINE}` takes 3 ms.\n",
+        f"\x1b[32mckProfiler {LINE}\x1b[0m;\n",
         f"ck-mlir profile {LINE.replace(' 40', ' ' + chr(92) + chr(10) + '40')}\n",
     ],
 )
 def test_a_line_reads_the_same_however_it_is_saved(cli, batch, text):
     run = batch(text)
-    assert (run.status, run.records) == (0, cli(f"profile {LINE} {OPTIONS}").records)
+    (record,), (alone,) = run.records, cli(f"profile {LINE} {OPTIONS}").records
+    assert (run.status, record) == (0, alone | {"line": record["line"], "count": 1})
 
 
 def test_examples_and_miopen_lines_and_their_own_options(batch, monkeypatch):
@@ -45,10 +61,67 @@ def test_examples_and_miopen_lines_and_their_own_options(batch, monkeypatch):
 
 
 def test_a_refusal_names_its_line_and_the_rest_still_run(batch):
-    run = batch(f"# sizes\nfor M in 1 2; do\ngemm 1 1\ngemm 'open\n{LINE}\n")
+    run = batch(f"# sizes\ngemm_univresal 1 2 1 2\ngemm 1 1\ngemm 'open\n{LINE}\n")
     assert run.status == 2 and run.records[0]["verified"]
     assert all(f"ck-mlir: line {number}: " in run.err for number in (2, 3, 4))
-    assert run.err.endswith("1 ran, 0 wrong, 3 refused\n")
+    assert "Is it gemm_universal?" in run.err and run.err.endswith("1 ran, 0 wrong, 3 refused\n")
+
+
+LOG = """\
+MIOpen(HIP): Info [Handle] the stream's id is 0
+4711 MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv -n 2 -F 1
+[rank0]: MIOpen(HIP)  12.500: Command [LogCmdConvolution] ./bin/MIOpenDriver conv --forw 1 --batchsize 2 -S 0
+MIOpen(HIP): Info2 [MIOpenDriver] hipMalloc 400 at 0x7f00 Ok
+softmax took 3 ms
+    120 MIOpen(HIP): Command [LogCmdConvolution] MIOpenDriver.exe conv -n 2 -F 3
+rocblas-bench INFO: lda < min_lda, set lda = 256
+./rocblas-bench -f gemm -m 256
+./rocblas-bench -f gemm -m 256 --lda 256 -r f32_r
+"""
+
+
+def test_a_log_runs_each_problem_once_and_counts_it(swept):
+    run, seen = swept(LOG)
+    assert (run.status, len(seen)) == (0, 3)
+    assert [line.partition(":")[0] for line in run.lines("== ")] == [
+        "== line 2, 122 times",
+        "== line 6, 120 times",
+        "== line 8, 2 times",
+        "== skipped 4 lines with no command",
+        "== 244 problems, of which 3 differ",
+        "== 3 ran, 0 wrong, 0 refused",
+    ]
+
+
+def test_lines_with_other_options_are_other_problems(swept):
+    run, seen = swept(f"{LINE}\nckProfiler {LINE}\n{LINE} --schedule default\nconv -F 1\nconv -F 1 --target gfx90a")
+    assert len(seen) == 4 and run.lines("== line 1, 2 times")
+
+
+SCRIPT = """\
+export DRIVER="../bin/ckProfiler"
+echo $DRIVER gemm
+RUN="$2 2 0 1"
+K=64
+$DRIVER $1 1 1 $RUN 16 32 ${K} -1 -1 -1
+for M in 1 2; do
+    K=$((M * 8))
+    $DRIVER $1 1 1 $RUN $M 32 $K -1 -1 -1
+done
+"""
+
+
+def test_a_script_takes_its_arguments_and_nothing_is_guessed(swept):
+    run, seen = swept(SCRIPT, "gemm 0")
+    assert [(x["verify"], x["M"], x["K"]) for x in seen] == [(0, 16, 64)]
+    assert run.status == 2 and "line 8: only a shell can tell what $M is. Give M=VALUE" in run.err
+    run, seen = swept(SCRIPT, "gemm 0 M=2 K=8")
+    assert (run.status, [(x["M"], x["K"]) for x in seen]) == (0, [(16, 8), (2, 8)])
+    assert swept(SCRIPT)[0].refused("line 5: $1 has no value")
+
+
+def test_variables_cannot_grow_without_limit(batch):
+    assert batch("A=12345678\n" + "A=$A$A\n" * 64).refused("longer than the limit")
 
 
 @pytest.mark.usefixtures("wrong_results")
@@ -57,7 +130,7 @@ def test_wrong_numbers_outrank_a_refusal(batch):
 
 
 def test_a_file_without_commands_is_refused(batch):
-    assert batch("# nothing\n").refused("no commands")
+    assert batch("# nothing\nMIOpen(HIP): Info [Handle] a remark\n").refused("no commands")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def stated(cli, monkeypatch):
 
     def run(words):
         calls = []
-        monkeypatch.setattr(profile, "sweep", lambda name, values, _: calls.append((name, values)) or 0)
+        monkeypatch.setattr(profile, "sweep", lambda name, values, *_: calls.append((name, values)) or 0)
         assert cli(f"miopen {words}").status == 0
         return calls
 
@@ -84,19 +84,74 @@ def test_int8_gives_int32(cli):
     assert ([x["dtype"] for x in run.records[0]["tensors"]], run.records[0]["verified"]) == (["i8", "i8", "i32"], True)
 
 
-def test_unknown_flags_are_listed(cli, monkeypatch):
-    monkeypatch.setattr(profile, "sweep", lambda *_: 0)
-    assert cli(f"miopen {SHORT} -S 0 --wall 2").err == "ck-mlir: warning: ignoring -S 0 --wall 2\n"
+def test_flags_that_leave_the_problem_alone_are_named(cli, stated):
+    assert stated(f"{SHORT} -S 0 --wall 2 -M 1 --pad_val 0 -Z 0 -b 0") == stated(SHORT)
+    assert [line.split()[2] for line in cli(f"miopen {SHORT} -S 0 -w 2").err.splitlines()] == ["--wall", "--solution"]
+
+
+def test_a_model_list_gives_zeros_along_the_depth_that_it_lacks(stated):
+    assert stated(f"{LONG} --conv_stride_d 0 --dilation_d 0 --in_d 1 --trans_output_pad_d 0") == stated(SHORT)
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("conv -m trans", "grouped_conv_bwd_data grouped_conv_fwd grouped_conv_bwd_weight"),
+        ("conv -b 1 -F 5", "conv_fwd_cb grouped_conv_bwd_weight conv_bwd_bias"),
+        ("convint8", "grouped_conv_fwd"),
+        ("CBAInfer", "conv_fwd_cbna"),
+        ("CBAInferfp16 -J 2", "bnorm_infer"),
+        ("bnorm", "bnorm_fwd"),
+        ("bnorm -F 0 -b 1", "bnorm_bwd"),
+        ("bnorm -F 1 -b 1", "bnorm_fwd"),
+        ("bnorm -F 2 -r 1", "bnorm_infer"),
+        ("layernorm", "layernorm_fwd"),
+        ("t5layernorm", "t5layernorm_fwd t5layernorm_bwd"),
+        ("pool", "pool_fwd pool_bwd"),
+        ("softmax -F 2", "softmax_bwd"),
+    ],
+)
+def test_which_passes_run(stated, words, names):
+    assert [name for name, _ in stated(words)] == names.split()
+
+
+def test_one_schedule_is_one_kernel(cli):
+    run = cli(f"miopen {SHORT} -n 64 -F 4 --target gfx942 --compile-only --schedule default --json")
+    assert len(run.records[0]["kernels"]) == 1
+
+
+def test_each_direction_rounds_its_own_operands(stated):
+    casts = [values["dtype"].compute for _, values in stated("convfp16 -U fp8 -R bf8 -T bf16")]
+    assert casts == [("f8", "bf8"), ("bf16", "bf8"), ("f8", "bf16")]
+
+
+def test_the_log_gives_a_transposed_convolution_the_channels_of_one_group(stated):
+    assert stated("conv -m trans -c 8 -k 1 -g 8") == stated("conv -m trans -c 8 -k 8 -g 8")
 
 
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [
         ("", "convfp16"),
-        ("bnorm -n 2", "'bnorm'"),
+        ("rnn -n 2", "'rnn'"),
         ("conv -c 3 -g 2", "in_channels is 3"),
-        ("conv -m trans", "mode is 'trans'"),
-        ("conv -I CHWN", "in_layout is 'CHWN'"),
+        ("conv -m deconv", "mode is 'deconv'"),
+        ("conv -I HWCN", "in_layout is 'HWCN'"),
+        ("conv --groups 2", "unrecognized arguments: --groups"),
+        ("conv -Z 1 -L 4", "tensor_vect is '1'"),
+        ("conv -r 1", "pads with zeros"),
+        ("conv -d input.bin", "no file is read"),
+        ("conv -_ 3 --dilation_d 0", "dilation_d is 0"),
+        ("conv -m trans -Y 1", "output padding is 1"),
+        ("conv -m trans -H 1 -p 2", "leaves -1 elements"),
+        ("bnorm -A 2", "alpha is '2'"),
+        ("bnorm -I 1", "-F 2 -r 1"),
+        ("layernorm -X 4x8 -o 2", "normalized_dim is 2"),
+        ("layernorm -X 4x8 -n 2", "either --input"),
+        ("pool -W 32", "--input has 1 lengths"),
+        ("pool -W 1x2x3x4,NDHWC", "as many strides"),
+        ("pool -M 1 -I miopenIndexUint8", "miopenIndexUint16"),
+        ("pool -O 100x3x5x5", "not the (100, 3, 5, 5)"),
         ("conv -n", "expected one argument"),
     ],
 )

@@ -1,0 +1,1 @@
+"""The problems that MIOpenDriver states and ckProfiler does not."""
