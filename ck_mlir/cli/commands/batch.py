@@ -36,6 +36,7 @@ _FIRST_WORDS = {
 }
 _ARGUMENT = re.compile(r"-{1,2}\S+|\d[\d.,e]*")
 _SHELL_TAIL = re.compile(r" (?:\|(?!\|)|[12&]?>).*|\s*;$| &$")  # a pipe, a redirection, or the command's end
+_REMARKS = (["INFO:"], ["warning:"])  # which the BLAS programs print after their own names
 _ECHOED, _LISTED = 1000, 5  # characters of a line, and numbers of skipped lines
 
 
@@ -107,23 +108,28 @@ def _program(word: str) -> str:
 def _command_in(line: scripts.Line) -> tuple[str, ...]:
     """From the program's name on, whatever a log, a prompt or a launcher puts before that. Empty if there is none."""
     words = line.text.split()
-    if words[:1] == ["echo"]:
+    if not words or words[0] == "echo":
         return ()
+    arguments = [i for i, word in enumerate(words) if _ARGUMENT.fullmatch(word)]
     for i, word in enumerate(words):
-        if (name := _program(word)) in _BINARIES or name == "ck-mlir" or (name != word and name in examples.NAMES):
-            is_remark = words[i + 1 : i + 2] in (["INFO:"], ["warning:"])
-            if not is_remark and (i == 0 or name in examples.NAMES or any(map(_ARGUMENT.fullmatch, words[i + 1 :]))):
-                rest = " ".join(words[i + 1 :])
-                is_quoted = word[0] in "\"'`" and word[-1] != word[0]
-                return name, *(rest.partition(word[0])[0] if is_quoted else rest).split()
-    if not words:
-        return ()
-    if words[0] in _FIRST_WORDS or words[0] in _COMMANDS:  # these are English too, so the next word decides
-        is_prose = words[1:] and words[1][0].isalpha() and not (words[0] in _COMMANDS and words[1] in _FIRST_WORDS)
-        return () if is_prose else tuple(words)
+        name, has_arguments = _program(word), i < max(arguments[-1:], default=0)
+        is_example = name in examples.NAMES and ("example_" in name or (i == 0 and name != word))
+        is_run = i == 0 or has_arguments or (is_example and word.startswith("./"))  # and not merely mentioned
+        if (is_example or name in (*_BINARIES, "ck-mlir")) and is_run and words[i + 1 : i + 2] not in _REMARKS:
+            rest, is_quoted = " ".join(words[i + 1 :]), word[0] in "\"'`" and word[-1] != word[0]
+            return name, *(rest.partition(word[0])[0] if is_quoted else rest).split()
+    return tuple(words) if _starts_as_a_command(words, line) else ()
+
+
+def _starts_as_a_command(words: Sequence[str], line: scripts.Line) -> bool:
+    """Without a program's name. One that is mistyped, or lacks a variable, must be refused and not skipped."""
+    first, second = [*words, ""][:2]
+    if first in _FIRST_WORDS or first in _COMMANDS:  # these are English too, so the next word decides
+        return not second[:1].isalpha() or (first in _COMMANDS and second in _FIRST_WORDS)
+    if line.unknown and first.lstrip('"').startswith("$"):
+        return bool(second)
     has_arguments = len(words) > 3 and all(map(_ARGUMENT.fullmatch, words[-3:]))
-    is_mistyped = has_arguments and difflib.get_close_matches(_program(words[0]), [*_BINARIES, *_FIRST_WORDS], 1, 0.8)
-    return tuple(words) if is_mistyped or (line.unknown and words[0].lstrip('"')[:1] == "$" and words[1:]) else ()
+    return has_arguments and bool(difflib.get_close_matches(_program(first), [*_BINARIES, *_FIRST_WORDS], 1, 0.8))
 
 
 def _problems(words: Sequence[str], line: scripts.Line, shared: argparse.Namespace) -> dict[str, Callable[[], int]]:

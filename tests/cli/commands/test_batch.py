@@ -72,7 +72,7 @@ MIOpen(HIP): Info [Handle] the stream's id is 0
 4711 MIOpen(HIP): Command [LogCmdFindConvolution] ./bin/MIOpenDriver conv -n 2 -F 1
 [rank0]: MIOpen(HIP)  12.500: Command [LogCmdConvolution] ./bin/MIOpenDriver conv --forw 1 --batchsize 2 -S 0
 MIOpen(HIP): Info2 [MIOpenDriver] hipMalloc 400 at 0x7f00 Ok
-softmax took 3 ms
+softmax from /data/gemm took 3 ms
     120 MIOpen(HIP): Command [LogCmdConvolution] MIOpenDriver.exe conv -n 2 -F 3
 rocblas-bench INFO: lda < min_lda, set lda = 256
 ./rocblas-bench -f gemm -m 256
