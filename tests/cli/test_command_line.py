@@ -1,4 +1,4 @@
-"""`ck-mlir opt`, `ck-mlir devices`, and how the program ends."""
+"""`ck-mlir opt`, `ck-mlir devices`, what the commands print, and how the program ends."""
 
 import io
 import os
@@ -85,3 +85,9 @@ def test_input_past_a_limit_is_refused_briefly(words, phrase, capsys):
     assert main(words) == 2
     complaint = capsys.readouterr().err
     assert phrase in complaint and len(complaint) < 2100
+
+
+def test_a_logged_matrix_is_printed_by_rows(cli):
+    run = cli("profile gemm 1 0 0 1 1 0 2 3 1 -1 -1 -1 --device cpu")
+    a, b, c = ([float(x) for x in run.words(name)[-1].split(",")] for name in ("a_m_k =", "b_k_n =", "c_m_n ="))
+    assert c == [x * y for x in a for y in b] != [x * y for y in b for x in a]

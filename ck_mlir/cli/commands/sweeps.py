@@ -19,9 +19,8 @@ def run(job: Job, arguments: argparse.Namespace, is_alone: bool) -> int:
         arguments = argparse.Namespace(**vars(arguments) | {"dump": arguments.dump / job.name})
     if not arguments.json:
         print(f"operation: {job.name}")
-    values = job.values
-    if arguments.schedule and "SplitK" in values:  # no flag asked for a sweep, so one schedule is one kernel
-        values = values | {"SplitK": None}
+    # No flag asks for a sweep over the pieces of K, so one schedule is one kernel.
+    values = {name: x for name, x in job.values.items() if name != "SplitK" or not arguments.schedule}
     if job.operation is None:
         return profile.sweep(job.name, values, arguments)
     return profile.sweep(job.name, values, arguments, job.operation)

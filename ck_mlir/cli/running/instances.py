@@ -23,10 +23,8 @@ class Instances:
     notes: list[str] = field(default_factory=list)
 
 
-def split_k(pieces: int | None, sweep: Sequence[int]) -> list[ck.Schedule]:
-    """For CK's KBatch or SplitK, of which 0 or less asks for a sweep. None leaves it to the library."""
-    if pieces is None:
-        return [_UNDECIDED]
+def split_k(pieces: int, sweep: Sequence[int]) -> list[ck.Schedule]:
+    """For CK's KBatch or SplitK, of which 0 or less asks for a sweep."""
     if pieces > 0:
         return [ck.Schedule(split_k=pieces)]
     return [_UNDECIDED, *(ck.Schedule(split_k=count) for count in sweep)]

@@ -99,7 +99,7 @@ class Report:
             arguments, out = self._harness.arrays
             kernel(*arguments, out=out, device=device.name)
             for tensor, array in zip(self._harness.problem.tensors, tensors_among([*arguments, out]), strict=True):
-                elements = array.transpose(tensor.shown).astype(float).flat
+                elements = array.transpose(tensor.shown or range(array.ndim)).astype(float).flat
                 self.say(f"{tensor.name} = {','.join(f'{x:g}' for x in elements)}")
 
     def finish(self) -> None:

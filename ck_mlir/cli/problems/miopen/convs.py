@@ -8,7 +8,7 @@ from typing import Any
 import ck_mlir as ck
 from ck_mlir.cli.parsing.positionals import Values
 from ck_mlir.cli.problems import inits
-from ck_mlir.cli.problems.convs import Shapes
+from ck_mlir.cli.problems.convs import BIAS, Extra, Shapes
 from ck_mlir.cli.problems.miopen.norms import FUSED_EPS, STATISTICS
 from ck_mlir.cli.problems.problem import NamedTensor, Problem, dense, fused_problem
 from ck_mlir.dtypes import f32
@@ -20,12 +20,10 @@ def fused(values: Values, target: Target) -> Problem:
     """`activation(batch_norm(x * w + bias))`, or some of that."""
     shapes, types = Shapes(values), values["dtype"]
     x, w, y = map(shapes.tensor, ("input", "weight", "output"), types.on(target))
-    extras = [dense("bias", y.type.dtype, (values["G"], values["K"]))] if values["bias"] else []
-    if values["norm"] == "spatial":
-        extras += [dense(name, f32, (values["G"], values["K"])) for name in STATISTICS]
-    elif values["norm"]:
-        one_image = Shapes(values | {"N": 1})
-        extras += [one_image.tensor("output", f32, name) for name in STATISTICS]
+    extras = [shapes.extra(BIAS, "output", y.type.dtype)] if values["bias"] else []
+    if values["norm"]:
+        one_image, is_spatial = Shapes(values | {"N": 1}), values["norm"] == "spatial"
+        extras += [one_image.extra(Extra(name, is_spatial), "output", f32) for name in STATISTICS]
 
     def epilogue(c: Any, *rest: Any) -> Any:
         c = c + rest[0] if values["bias"] else c
@@ -38,22 +36,6 @@ def fused(values: Values, target: Target) -> Problem:
     op = ck.Conv.like(*operands, **shapes.windows, epilogue=epilogue, out=y.type)
     problem = shapes.problem(op, x, w, *extras, y)
     return replace(problem, drawn={"variance": inits.Fill(0.5, 2.0).draw})
-
-
-def transposed_with_bias(values: Values, target: Target) -> Problem:
-    """Backward data, and a bias for each channel of its result."""
-    shapes, types = Shapes(values), values["dtype"]
-    dy, w, dx = map(shapes.tensor, ("output", "weight", "input"), types.on(target))
-    bias = dense("bias", dx.type.dtype, (values["G"], values["C"]))
-    op = ck.ConvBackwardData.like(
-        *types.operands(dy, w, target),
-        bias.type,
-        epilogue=lambda c, bias: c + bias,
-        input_shape=dx.type.shape_at({}),
-        **shapes.windows,
-        out=dx.type,
-    )
-    return shapes.problem(op, dy, w, bias, dx)
 
 
 def bias_gradient(values: Values, target: Target) -> Problem:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from ck_mlir.cli.parsing.flags import Flag, fixed, moot, named
 from ck_mlir.cli.parsing.options import UsageError
 from ck_mlir.cli.parsing.positionals import Values, choice, code, integer
-from ck_mlir.cli.problems.convs import ConvLayout
+from ck_mlir.cli.problems.convs import BIAS, BackwardDataBuilder, ConvLayout
 from ck_mlir.cli.problems.miopen import convs, norms
 from ck_mlir.cli.problems.miopen.activations import Activation
 from ck_mlir.cli.problems.miopen.tensors import Descriptor, in_memory
@@ -25,7 +26,7 @@ _FORWARD, _DATA, _WEIGHT = "grouped_conv_fwd", "grouped_conv_bwd_data", "grouped
 _CASTS = {"-1": None, "fp32": "f32", "fp16": "f16", "bf16": "bf16", "fp8": "f8", "bf8": "bf8"}
 _FUSIONS = dict(enumerate(("cbna", "cna", "na", "cn", "cba", "ca", "cb")))  # convolution, bias, norm, activation
 _FUSED = product(convs.fused, perf_lines.conv_best)
-_TRANSPOSED_WITH_BIAS = product(convs.transposed_with_bias, perf_lines.conv_best)
+_TRANSPOSED_WITH_BIAS = product(BackwardDataBuilder(operator.add, [BIAS]), perf_lines.conv_best)
 
 
 def _geometry(batch: int, depth: int) -> list[Flag]:
@@ -72,7 +73,7 @@ def _conv_jobs(flags: Values) -> Iterator[Job]:
     if wanted & 2:
         yield Job(_FORWARD if is_transposed else _DATA, cast("out", "wei"))
     if wanted & 4:
-        yield Job(_WEIGHT, cast("out", "in") if is_transposed else cast("in", "out"))
+        yield Job(_WEIGHT, (cast("out", "in") if is_transposed else cast("in", "out")) | {"SplitK": -1})
     if wanted & 6 and flags["bias"]:
         result = {"result": "input" if is_transposed else "output"}
         yield Job("conv_bwd_bias", values | result, streaming(convs.bias_gradient))
@@ -127,7 +128,6 @@ def _values(flags: Values) -> Values:
         "dilation": dilations,
         "left_pad": padding,
         "right_pad": padding,
-        "SplitK": -1,
         "layout": ConvLayout(x.replace("C", "GC"), weight, y.replace("C", "GK")),
     }
 
