@@ -82,7 +82,7 @@ class Lookup(Atom):
 
     @property
     def mask(self) -> Mask:
-        return functools.reduce(operator.and_, map(within, self.arguments[1::2], self.arguments[2::2]), ALWAYS)
+        return all_of(map(within, self.arguments[1::2], self.arguments[2::2]))
 
 
 Monomial = tuple[Atom, ...]
@@ -439,6 +439,10 @@ class Mask:
         return frozenset(name for test in self.tests for x in test for name in x.variables)
 
     @property
+    def ranges(self) -> frozenset[tuple[str, int, int, Varies]]:
+        return frozenset().union(*(x.ranges for test in self.tests for x in test))
+
+    @property
     def varies(self) -> Varies:
         return varies(atom for test in self.tests for x in test for monomial in x.terms for atom in monomial)
 
@@ -451,13 +455,14 @@ class Mask:
         return Mask(tuple(test for test in self.tests if test not in other.tests))
 
     def substitute(self, values: Mapping[str, Index | int]) -> Mask:
-        mask = ALWAYS
-        for position, extent in self.tests:
-            mask &= within(position.substitute(values).recombined(), extent.substitute(values))
-        return mask
+        return all_of(within(x.substitute(values).recombined(), n.substitute(values)) for x, n in self.tests)
 
 
 ALWAYS = Mask()
+
+
+def all_of(masks: Iterable[Mask]) -> Mask:
+    return functools.reduce(operator.and_, masks, ALWAYS)
 
 
 def within(position: Index | int, extent: Index | int) -> Mask:

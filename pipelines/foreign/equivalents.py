@@ -11,6 +11,7 @@ from iree.compiler.dialects import tensor
 from ck_mlir import mlir
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.scalar import Scalar, Size
 
@@ -20,10 +21,10 @@ _TUNING = ("compilation_info", "lowering_config", "translation_info", "root_op")
 def substitute(function: Operation) -> list[str]:
     """Returns what a user should know."""
     notes = []
-    for op in [function, *build.nested(function)]:
+    for op in [function, *queries.nested(function)]:
         for name in (name for name in _TUNING if name in op.attributes):
             del op.attributes[name]
-    for op in list(build.nested(function)):
+    for op in list(queries.nested(function)):
         if op.operation.name == "cf.assert":
             op.erase()
             notes.append("Its cf.assert ops are left out.")
@@ -36,7 +37,7 @@ def substitute(function: Operation) -> list[str]:
 
 def _softmax(op: Operation) -> Value | None:
     """In f32 at least, and rounded once."""
-    if not build.is_tensor(op.input):
+    if not queries.is_tensor(op.input):
         return None
     given, axis, shape, rank = (
         op.input.type.element_type,
@@ -62,7 +63,7 @@ def _softmax(op: Operation) -> Value | None:
 
 def _reshaped(source: Value, result: mlir.Type, sizes: Sequence[Value]) -> Value | None:
     """By way of one long axis. `sizes` are those of the result that are left to run time."""
-    if not (build.is_tensor(source) and source.type.rank and result.rank):
+    if not (queries.is_tensor(source) and source.type.rank and result.rank):
         return None
 
     def flat(like: mlir.Type) -> mlir.Type:
@@ -80,8 +81,8 @@ def _reshaped(source: Value, result: mlir.Type, sizes: Sequence[Value]) -> Value
 
 
 def _reshape(op: Operation) -> Value | None:
-    result, listed = op.result.type, build.producer(op.shape, "tensor.from_elements")
-    if not build.is_tensor(op.result) or not (result.has_static_shape or listed):
+    result, listed = op.result.type, queries.producer(op.shape, "tensor.from_elements")
+    if not queries.is_tensor(op.result) or not (result.has_static_shape or listed):
         return None
     sizes = [Scalar(listed.elements[axis]) for axis in range(result.rank) if listed and result.is_dynamic_dim(axis)]
     return _reshaped(op.source, result, [x.cast("arith.index_cast", mlir.index_type()).value for x in sizes])

@@ -9,6 +9,7 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.foreign import interfaces
 from ck_mlir.pipelines.iree import build
 
@@ -27,7 +28,7 @@ def isolate(module: ir.Module) -> Operation:
     symbols = {_name(op): op for op in members if "sym_name" in op.attributes}
     function = _chosen([op for op in members if op.operation.name in _FUNCTIONS and len(op.regions[0].blocks)], members)
     _inline_calls(function, symbols)
-    for op in build.named(function, "util.global.load"):
+    for op in queries.named(function, "util.global.load"):
         _inline_global(op, symbols)
     function = interfaces.on_tensors(function)
     module.body.append(function)
@@ -53,10 +54,10 @@ def _name(op: Operation) -> str:
 def _chosen(functions: list[Operation], members: list[Operation]) -> Operation:
     """It is not called, or only by the wrapper that IREE writes for a function that takes fences."""
     functions = [x for x in functions if "iree.benchmark" not in _shown(x, "iree.reflection")]  # they time a dispatch
-    if any(build.named(x, *_LAUNCHES) for x in functions) or any(op.operation.name == "vm.module" for op in members):
+    if any(queries.named(x, *_LAUNCHES) for x in functions) or any(op.operation.name == "vm.module" for op in members):
         raise CompileError(_EARLIER_DUMP)
     by_name = {_name(x): x for x in functions}
-    called = {op.attributes["callee"].value for x in functions for op in build.named(x, *_CALLS)}
+    called = {op.attributes["callee"].value for x in functions for op in queries.named(x, *_CALLS)}
     roots = [by_name.get(f"{_name(x)}$async", x) for x in functions if _name(x) not in called]
     public = [x for x in roots if '"private"' not in _shown(x, "sym_visibility")] or roots
     if len(public) == 1:
@@ -72,21 +73,21 @@ def _shown(op: Operation, attribute: str) -> str:
 
 def _inline_calls(function: Operation, symbols: Mapping[str, Operation]) -> None:
     """MLIR's own inliner has no limit, and a few nested calls can stand for millions of ops."""
-    waiting, count = build.named(function, *_CALLS), 0
+    waiting, count = queries.named(function, *_CALLS), 0
     while waiting:
         call = waiting.pop()
         name = call.attributes["callee"].value
         if name not in symbols or len(symbols[name].regions[0].blocks) != 1:
             raise CompileError(f"the function calls @{name}, which has no body or several blocks. Write it in place.")
         copy = symbols[name].operation.clone(ip=ir.InsertionPoint(function))
-        if (count := count + len(list(build.nested(copy)))) > _MOST_INLINED:
+        if (count := count + len(list(queries.nested(copy)))) > _MOST_INLINED:
             raise CompileError(f"the calls of @{name} recurse, or come to over {_MOST_INLINED} ops. Use scf.for.")
-        waiting += build.named(copy, *_CALLS)
-        for argument, operand in zip(build.body_of(copy).arguments, call.operands, strict=True):
+        waiting += queries.named(copy, *_CALLS)
+        for argument, operand in zip(queries.body_of(copy).arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
-        for op in list(build.body_of(copy).operations)[:-1]:
+        for op in list(queries.body_of(copy).operations)[:-1]:
             op.move_before(call)
-        build.replace(call, build.yielded(copy))
+        build.replace(call, queries.yielded(copy))
         copy.erase()
 
 

@@ -13,6 +13,7 @@ from iree.compiler.dialects import func, tensor
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation, Type, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.scalar import index
 from ck_mlir.signature import packed_strides
@@ -36,15 +37,15 @@ _SOURCES = "Pass the dispatch as --iree-hal-dump-executable-sources-to writes it
 
 def on_tensors(function: Operation) -> Operation:
     """The function, or a new one beside it that has taken its ops."""
-    for op in build.named(function, *_HINTS):
+    for op in queries.named(function, *_HINTS):
         build.replace(op, list(op.operands)[: len(op.results)])
-    for region in reversed(build.named(function, "flow.dispatch.region")):
-        for op in list(build.body_of(region).operations)[:-1]:
+    for region in reversed(queries.named(function, "flow.dispatch.region")):
+        for op in list(queries.body_of(region).operations)[:-1]:
             op.move_before(region)
-        build.replace(region, build.yielded(region))
-    if build.named(function, "hal.interface.binding.subspan"):
+        build.replace(region, queries.yielded(region))
+    if queries.named(function, "hal.interface.binding.subspan"):
         return _from_dispatch(function)
-    return _from_exported(function) if build.named(function, "hal.tensor.import", "hal.tensor.export") else function
+    return _from_exported(function) if queries.named(function, "hal.tensor.import", "hal.tensor.export") else function
 
 
 class _Successor:
@@ -55,7 +56,7 @@ class _Successor:
             raise CompileError("the function has several blocks, and may have one. Use scf.for and scf.if.")
         self.function = func.FuncOp(mlir.symbol_of(old), ([], []), ip=ir.InsertionPoint(old))
         self.block = self.function.add_entry_block()
-        for op in list(build.body_of(old).operations):
+        for op in list(queries.body_of(old).operations):
             self.block.append(op)
 
     def argument(self, kind: Type, sizes: Sequence[Value] = ()) -> Value:
@@ -63,7 +64,7 @@ class _Successor:
         argument = self.block.add_argument(kind, ir.Location.unknown())
         axes = [axis for axis, size in enumerate(getattr(kind, "shape", ())) if size < 0]
         for axis, size in zip(axes, sizes, strict=False):
-            if not build.producer(size, "tensor.dim", "arith.constant"):
+            if not queries.producer(size, "tensor.dim", "arith.constant"):
                 with ir.InsertionPoint.at_block_begin(self.block):
                     size.replace_all_uses_with(tensor.dim(argument, index(axis).value))
         return argument
@@ -78,27 +79,29 @@ class _Successor:
 
 def _from_exported(old: Operation) -> Operation:
     new = _Successor(old)
-    if build.named(new.function, "hal.tensor.alias"):
+    if queries.named(new.function, "hal.tensor.alias"):
         raise CompileError(
             "a hal.tensor.alias writes into an argument. Return the tensor, and pass out= to the kernel."
         )
-    for op in build.named(new.function, "hal.tensor.import", "hal.tensor.export"):
+    for op in queries.named(new.function, "hal.tensor.import", "hal.tensor.export"):
         seen = op.results[0] if op.operation.name.endswith("import") else op.operands[0]
         if op.attributes["target_encoding" if seen in op.results else "source_encoding"].value != seen.type:
             raise CompileError(
                 f"a {op.operation.name} reads its buffer as another type than {seen.type}. Use one type."
             )
-    for given in build.body_of(old).arguments:
-        imports = [op for op, operand in build.users(given) if op.operation.name == "hal.tensor.import" and not operand]
+    for given in queries.body_of(old).arguments:
+        imports = [
+            op for op, operand in queries.users(given) if op.operation.name == "hal.tensor.import" and not operand
+        ]
         if imports:
             argument = new.argument(imports[0].target.type, imports[0].target_dims)
             for op in (op for op in imports if op.target.type == argument.type):
                 build.replace(op, [argument])
         elif not str(given.type).startswith("!hal."):
             given.replace_all_uses_with(new.argument(given.type))
-    returned = build.yielded(new.function)
-    new.returns([op.source if (op := build.producer(x, "hal.tensor.export")) else x for x in returned])
-    for op, _ in (use for given in build.body_of(old).arguments for use in build.users(given)):
+    returned = queries.yielded(new.function)
+    new.returns([op.source if (op := queries.producer(x, "hal.tensor.export")) else x for x in returned])
+    for op, _ in (use for given in queries.body_of(old).arguments for use in queries.users(given)):
         raise CompileError(f"{op.operation.name} uses a buffer or a fence. Write the function on tensors.")
     return new.function
 
@@ -106,17 +109,17 @@ def _from_exported(old: Operation) -> Operation:
 def _from_dispatch(old: Operation) -> Operation:
     """Its bindings become arguments in their order, then the constants that are no sizes. Offsets are dropped."""
     new = _Successor(old)
-    spans = build.named(new.function, "hal.interface.binding.subspan")
+    spans = queries.named(new.function, "hal.interface.binding.subspan")
     spans.sort(key=lambda op: op.attributes["binding"].value)
-    for op in (op for span in spans for op, _ in build.users(span.result)):
+    for op in (op for span in spans for op, _ in queries.users(span.result)):
         if op.operation.name not in (*_LOADS, *_STORES) or op.operation.parent != new.function.operation:
             raise CompileError(f"the dispatch is tiled or bufferized already: it has a {op.operation.name}. {_SOURCES}")
     contents: dict[Value, Value] = {}
     for span in spans:
-        if any(op.operation.name in _LOADS or not _is_whole(op, span) for op, _ in build.users(span.result)):
+        if any(op.operation.name in _LOADS or not _is_whole(op, span) for op, _ in queries.users(span.result)):
             contents[span.result] = new.argument(_tensor_type(span), span.dynamic_dims)
     written = set()
-    for op in build.named(new.function, *_LOADS, *_STORES):
+    for op in queries.named(new.function, *_LOADS, *_STORES):
         memory = op.operands[op.operation.name in _STORES]
         with ir.InsertionPoint(op):
             if op.operation.name in _LOADS:
@@ -130,9 +133,9 @@ def _from_dispatch(old: Operation) -> Operation:
     for span in spans:
         span.erase()
     new.returns(results)
-    constants = build.named(new.function, "hal.interface.constant.load")
+    constants = queries.named(new.function, "hal.interface.constant.load")
     for op in sorted(constants, key=lambda op: op.attributes["ordinal"].value):
-        first, *others = (user for user, _ in build.users(op.result))
+        first, *others = (user for user, _ in queries.users(op.result))
         taken = first if first.operation.name == "arith.bitcast" and not others else op  # a float comes as its bits
         build.replace(taken, [new.argument(taken.result.type)])
     new.returns(results)

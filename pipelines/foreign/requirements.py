@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from ck_mlir import mlir, symbolic
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines.iree import build
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.tiled.graph import operations, scalars
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.nodes import Coordinates
@@ -29,7 +29,7 @@ class Requirements:
         self._scalars: dict[Value, scalars.Element] = {}
         for argument, shape in arguments.items():
             self.shapes.declare(argument, shape)
-        self._visit(build.body_of(function))
+        self._visit(queries.body_of(function))
 
     def same(self, first: Value, second: Value) -> None:
         with suppress(Unsupported):
@@ -42,14 +42,14 @@ class Requirements:
 
     def _visit(self, block: Any) -> None:
         for op in (op.operation for op in block.operations):
-            if build.is_host_control(op):
+            if queries.is_host_control(op):
                 self._control(op)
                 continue
-            for result in filter(build.is_tensor, op.results):
+            for result in filter(queries.is_tensor, op.results):
                 self.shapes.infer(op, result)
             with suppress(Unsupported):
-                if any(map(build.is_tensor, op.results)):
-                    self.natural += [size for x in op.results if build.is_tensor(x) for size in self.shapes.of(x)]
+                if any(map(queries.is_tensor, op.results)):
+                    self.natural += [size for x in op.results if queries.is_tensor(x) for size in self.shapes.of(x)]
                     self._require(op)
                 elif len(op.results) == 1:
                     self._scalars[op.result] = self._scalar(op)
@@ -64,24 +64,24 @@ class Requirements:
     def _control(self, op: Operation) -> None:
         """A loop's tensors keep their shapes, and both branches give the same ones."""
         blocks = [block for region in op.regions for block in region.blocks]
-        initial = [x for x in op.operands if build.is_tensor(x)]
+        initial = [x for x in op.operands if queries.is_tensor(x)]
         for block in blocks:
             self._like(block.arguments, initial)
             self._visit(block)
         ends = [block.operations[len(block.operations) - 1] for block in blocks]
-        yielded = [[x for x in end.operands if build.is_tensor(x)] for end in ends]
+        yielded = [[x for x in end.operands if queries.is_tensor(x)] for end in ends]
         for tensors in yielded:
             for pair in zip(tensors, initial or yielded[0], strict=False):
                 self.same(*pair)
         self._like(op.results, initial or yielded[0])
 
     def _like(self, values: Sequence[Value], models: Sequence[Value]) -> None:
-        for value, model in zip(filter(build.is_tensor, values), models, strict=False):
+        for value, model in zip(filter(queries.is_tensor, values), models, strict=False):
             with suppress(Unsupported):
                 self.shapes.declare(value, self.shapes.of(model))
 
     def _require(self, op: Operation) -> None:
-        shapes, tensors = self.shapes, [x for x in op.operands if build.is_tensor(x)]
+        shapes, tensors = self.shapes, [x for x in op.operands if queries.is_tensor(x)]
         if op.name == "linalg.generic":
             extents = shapes.loop_extents(op)
             for operand, subscripts in zip(op.operands, operations.maps(op), strict=True):
@@ -90,7 +90,7 @@ class Requirements:
                         self.equal.append((size, extents[x.position]))
                     else:
                         self.windows.append(size - 1 - scalars.affine(x, [extent - 1 for extent in extents]))
-        elif operations.is_elementwise(op) or op.name == "tensor.cast":
+        elif operations.is_arithmetic(op) or op.name == "tensor.cast":
             for x in tensors:
                 self.same(x, op.results[0])
         elif op.name == "tensor.concat":

@@ -19,9 +19,10 @@ from iree.compiler.dialects import tensor
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.foreign.requirements import Requirements
 from ck_mlir.pipelines.foreign.solving import Solution, as_rule
-from ck_mlir.pipelines.iree import build, contraction
+from ck_mlir.pipelines.iree import contraction
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.signature import Extent, SizePromise
 from ck_mlir.symbolic import Index, index, variable
@@ -42,13 +43,13 @@ class _Tensor(NamedTuple):
 
 def name_all(function: Operation) -> list[str]:
     """Returns what a user should know."""
-    arguments, results = list(build.body_of(function).arguments), build.yielded(function)
+    arguments, results = list(queries.body_of(function).arguments), queries.yielded(function)
     of_arguments, of_results = mlir.notes_on(function)
     outputs = [x for x, notes in zip(arguments, of_arguments, strict=True) if mlir.is_output(notes)]
     every = [_Tensor(f"arg{i}", *pair, True) for i, pair in enumerate(zip(arguments, of_arguments, strict=True))]
     if not outputs:
         every += [_Tensor(f"out{i or ''}", *x, False) for i, x in enumerate(zip(results, of_results, strict=False))]
-    tensors = [x for x in every if build.is_tensor(x.value) and not x.value.type.has_static_shape]
+    tensors = [x for x in every if queries.is_tensor(x.value) and not x.value.type.has_static_shape]
     if all("ck.shape" in x.notes and "ck.strides" in x.notes for x in tensors):
         return []
     names = _Names(function, tensors)
@@ -68,19 +69,19 @@ def name_all(function: Operation) -> list[str]:
 
 def _retype(function: Operation, argument: Value, shape: Sequence[Extent]) -> None:
     """A `?` that must equal a fixed size becomes that size. The ops see the old type."""
-    old, users = argument.type, build.users(argument)
+    old, users = argument.type, queries.users(argument)
     if (new := mlir.tensor(shape, old.element_type)) != old:
         argument.set_type(new)
-        seen = tensor.cast(old, argument, ip=ir.InsertionPoint.at_block_begin(build.body_of(function)))
+        seen = tensor.cast(old, argument, ip=ir.InsertionPoint.at_block_begin(queries.body_of(function)))
         for op, operand in users:
             op.operands[operand] = seen
 
 
 def _return_as(function: Operation, types: Sequence[mlir.Type]) -> None:
-    block = build.body_of(function)
+    block = queries.body_of(function)
     end = block.operations[len(block.operations) - 1]
     for number, (result, wanted) in enumerate(zip(list(end.operands), types, strict=False)):
-        if build.is_tensor(result) and result.type != wanted and _could_be(result.type, wanted):
+        if queries.is_tensor(result) and result.type != wanted and _could_be(result.type, wanted):
             end.operands[number] = tensor.cast(wanted, result, ip=ir.InsertionPoint(end))
     mlir.update_type(function)
 
@@ -116,11 +117,11 @@ class _Names:
                 shape = tuple(self._fresh(f"{x.name}_dim{axis}") if size < 0 else size for axis, size in axes)
                 unknowns += [(mlir.is_output(x.notes), size) for size in shape if isinstance(size, str)]
             given[x.value] = tuple(variable(size, _LONGEST) if isinstance(size, str) else index(size) for size in shape)
-        fixed = (x for x in build.body_of(self._function).arguments if build.is_tensor(x) and x not in given)
+        fixed = (x for x in queries.body_of(self._function).arguments if queries.is_tensor(x) and x not in given)
         given |= {x: tuple(map(index, x.type.shape)) for x in fixed}
         needs = self._needs = Requirements(self._function, given)
         for pair in outputs:
-            if all(map(build.is_tensor, pair)) and pair[0].type.rank == pair[1].type.rank:
+            if all(map(queries.is_tensor, pair)) and pair[0].type.rank == pair[1].type.rank:
                 needs.same(*pair)
         solution = self._solution = Solution(name for _, name in sorted(unknowns, key=lambda x: x[0]))
         left = solution.equate(needs.equal)

@@ -1,8 +1,8 @@
-"""The few tensor ops that the stages build and inspect."""
+"""The few tensor ops that the stages build, and ways to change the IR around them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -12,6 +12,12 @@ from iree.compiler.passmanager import PassManager
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Type, Value
 from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
+from ck_mlir.pipelines.queries import (
+    is_unused,
+    loops_of,
+    maps_of,
+    producer,
+)
 
 
 def shape_of(value: Value) -> list[Size]:
@@ -56,10 +62,11 @@ def filled(shape: Sequence[Size], number: float, element: Type) -> Value:
 
 
 def converted(conversion: str, source: Value, element: Type) -> Value:
-    """An op such as arith.extf on a whole tensor, unless its elements have that type already."""
+    """A tensor through an op such as arith.extf, unless its elements have that type already."""
     if source.type.element_type == element:
         return source
-    return mlir.create(conversion, ir.RankedTensorType.get(source.type.shape, element), source)
+    maps = [projection(source.type.rank, range(source.type.rank))] * 2
+    return generic([source], empty(shape_of(source), element), maps, lambda x, _: x.cast(conversion, element))
 
 
 def extract(source: Value, position: Sequence[Size]) -> Scalar:
@@ -105,28 +112,10 @@ def inverse(permutation: Sequence[int]) -> list[int]:
     return sorted(range(len(permutation)), key=lambda axis: permutation[axis])
 
 
-def producer(value: Value, *names: str) -> Operation | None:
-    """The op that defines `value`, if it has one of those names."""
-    return value.owner.opview if isinstance(value, ir.OpResult) and value.owner.operation.name in names else None
-
-
-def is_tensor(value: Value) -> bool:
-    return isinstance(value.type, ir.RankedTensorType)
-
-
 def replace(op: Operation, values: Sequence[Value]) -> None:
     for result, value in zip(op.results, values, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
-
-
-def users(value: Value) -> list[tuple[Operation, int]]:
-    """Each op that takes `value`, and as which operand."""
-    return [(use.owner.opview, use.operand_number) for use in value.uses]
-
-
-def is_unused(value: Value) -> bool:
-    return next(iter(value.uses), None) is None
 
 
 def erase_unused(block: Any) -> None:
@@ -134,42 +123,6 @@ def erase_unused(block: Any) -> None:
     for op in reversed(list(block.operations)):
         if len(op.results) and all(map(is_unused, op.results)):
             op.erase()
-
-
-def body_of(op: Operation) -> Any:
-    return op.regions[0].blocks[0]
-
-
-def yielded(op: Operation) -> list[Value]:
-    operations = body_of(op).operations
-    return list(operations[len(operations) - 1].operands)
-
-
-def nested(op: Operation) -> Iterator[Operation]:
-    """All the ops inside `op`, in order."""
-    for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
-        yield inner
-        yield from nested(inner)
-
-
-def named(op: Operation, *names: str) -> list[Operation]:
-    return [inner for inner in nested(op) if inner.operation.name in names]
-
-
-def on_host(op: Operation) -> Iterator[Operation]:
-    """The ops of a function that are in no kernel: those of its body, and of its loops and branches over tensors."""
-    for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
-        yield inner
-        if is_host_control(inner):
-            yield from on_host(inner)
-
-
-def is_host_control(op: Operation) -> bool:
-    return op.operation.name.startswith("scf.") and any(is_tensor(x) for y in (op, *nested(op)) for x in y.results)
-
-
-def maps_of(op: Operation) -> list[Any]:
-    return [attribute.value for attribute in op.attributes["indexing_maps"]]
 
 
 def set_operand(op: Operation, number: int, value: Value, indexing_map: Any) -> None:
@@ -180,39 +133,6 @@ def set_operand(op: Operation, number: int, value: Value, indexing_map: Any) -> 
 
 def _maps_attribute(maps: Sequence[Any]) -> Any:
     return ir.ArrayAttr.get([ir.AffineMapAttr.get(x) for x in maps])
-
-
-def loops_of(indexing_map: Any) -> list[int]:
-    """The loops that occur in the subscripts, in order."""
-
-    def visit(expression: Any) -> list[int]:
-        if isinstance(expression, ir.AffineBinaryExpr):
-            return visit(expression.lhs) + visit(expression.rhs)
-        return [expression.position] if isinstance(expression, ir.AffineDimExpr) else []
-
-    return list(dict.fromkeys(loop for subscript in indexing_map.results for loop in visit(subscript)))
-
-
-def is_elementwise(op: Operation) -> bool:
-    """Whether `op` is a generic that computes each element of its one result on its own."""
-    return op.operation.name == "linalg.generic" and len(op.results) == 1 and maps_of(op)[-1].is_permutation
-
-
-def overwrites(op: Operation, operand: int) -> bool:
-    """Whether that operand only gives a result its shape."""
-    if op.operation.name != "linalg.generic" or operand < len(op.inputs):
-        return False
-    return maps_of(op)[operand].is_permutation and is_unused(body_of(op).arguments[operand])
-
-
-def constant_of(value: Value) -> float | None:
-    """The number that a scalar is, or that fills a tensor."""
-    if (op := producer(value, "linalg.generic")) and is_elementwise(op):
-        (value,) = yielded(op)
-        if isinstance(value, ir.BlockArgument) and value.owner == body_of(op):
-            value = op.operands[value.arg_number]
-    op = producer(value, "arith.constant")
-    return getattr(op.attributes["value"], "value", None) if op else None
 
 
 def integers(numbers: Sequence[int]) -> Any:

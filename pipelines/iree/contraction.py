@@ -12,6 +12,7 @@ from iree.compiler import ir
 from ck_mlir import dtypes, mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.scalar import Scalar, Size
 
@@ -43,7 +44,7 @@ class Contraction:
 
     @property
     def starts_at_zero(self) -> bool:
-        return build.constant_of(self.c.value) == 0
+        return queries.constant_of(self.c.value) == 0
 
     @property
     def is_empty(self) -> bool:
@@ -74,7 +75,7 @@ def widen(x: Scalar, dtype: DType) -> Scalar:
 
 
 def find(function: Operation) -> list[Operation]:
-    return [op for op in build.on_host(function) if match(op)]
+    return [op for op in queries.on_host(function) if match(op)]
 
 
 def match(op: Operation) -> Contraction | None:
@@ -82,7 +83,7 @@ def match(op: Operation) -> Contraction | None:
         return None
     if not all(str(getattr(x.type, "element_type", None)) in _KNOWN for x in op.operands):
         return None
-    operands = a, b, c = [Operand(*pair) for pair in zip(op.operands, build.maps_of(op), strict=True)]
+    operands = a, b, c = [Operand(*pair) for pair in zip(op.operands, queries.maps_of(op), strict=True)]
     if not c.map.is_projected_permutation or not _is_multiply_add(op):
         return None
     axes = {
@@ -91,7 +92,7 @@ def match(op: Operation) -> Contraction | None:
         for axis, subscript in enumerate(x.map.results)
         if isinstance(subscript, ir.AffineDimExpr)
     }
-    used = [build.loops_of(x.map) for x in operands]
+    used = [queries.loops_of(x.map) for x in operands]
     kinds = {loop: _KINDS.get((loop in used[0], loop in used[1], loop in used[2])) for loop in range(c.map.n_dims)}
     if None in kinds.values() or len(axes) < len(kinds):
         return None
@@ -105,10 +106,10 @@ def match(op: Operation) -> Contraction | None:
 
 def _is_multiply_add(op: Operation) -> bool:
     def operands(value: Value, *names: str) -> list[Value]:
-        return next((list(found.operands) for name in names if (found := build.producer(value, name))), [])
+        return next((list(found.operands) for name in names if (found := queries.producer(value, name))), [])
 
-    x, y, total = build.body_of(op).arguments
-    terms = operands(build.yielded(op)[0], "arith.addf", "arith.addi")
+    x, y, total = queries.body_of(op).arguments
+    terms = operands(queries.yielded(op)[0], "arith.addf", "arith.addi")
     if total not in terms:
         return False
     terms.remove(total)

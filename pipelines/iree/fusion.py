@@ -13,7 +13,7 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines.iree import build
+from ck_mlir.pipelines import queries
 
 RESHAPE = "ck.reshape"  # marks a formula that keeps the order of its source's elements
 
@@ -35,8 +35,8 @@ class _Site(NamedTuple):
 
 def is_scattering(op: Operation) -> bool:
     """Whether a generic's results have subscripts other than the same distinct loops, so that it works in place."""
-    written = build.maps_of(op)[len(op.inputs) :]
-    loops = {frozenset(build.loops_of(x)) for x in written}
+    written = queries.maps_of(op)[len(op.inputs) :]
+    loops = {frozenset(queries.loops_of(x)) for x in written}
     return len(loops) > 1 or not all(x.is_projected_permutation for x in written)
 
 
@@ -66,7 +66,7 @@ class _Plan:
         if name not in ("linalg.generic", *_COPIES):
             return
         sites, depth, needs = {_Site(op, (), False)}, 0, _needs(op)
-        if build.is_elementwise(op) and self._is_worth_fusing(op, needs):
+        if queries.is_elementwise(op) and self._is_worth_fusing(op, needs):
             self.fused.add(op.result)
             sites, depth = self._sites[op.result], self._depths[op.result] + 1
         for site in sites:
@@ -82,24 +82,24 @@ class _Plan:
         if not all(_has_room(self._arguments[x.kernel] - {op.result} | needs) or not needs for x in sites):
             return False
         if len(sites) == 1:
-            return not (next(iter(sites)).repeats and any(map(_is_slow, build.nested(op))))
-        is_leaf = not any(build.producer(x, "linalg.generic") for x in needs)
+            return not (next(iter(sites)).repeats and any(map(_is_slow, queries.nested(op))))
+        is_leaf = not any(queries.producer(x, "linalg.generic") for x in needs)
         return (is_leaf or len(sites) <= _MOST_COPIES) and _is_exact(op)
 
 
 def _needs(op: Operation) -> set[Value]:
     """The tensors and the run-time numbers that a kernel must be given to compute `op`."""
-    inner = list(build.nested(op))
+    inner = list(queries.nested(op))
     own = {x for user in inner for x in user.results}
     own |= {x for user in (op, *inner) for region in user.regions for block in region.blocks for x in block.arguments}
-    numbers = {x for user in (op, *inner) for x in user.operands if x not in own and not build.is_tensor(x)}
+    numbers = {x for user in (op, *inner) for x in user.operands if x not in own and not queries.is_tensor(x)}
     tensors = {x for x, _ in _reads(op, _Site(op, (), False))}
-    return tensors | {x for x in numbers if not build.producer(x, "arith.constant")}
+    return tensors | {x for x in numbers if not queries.producer(x, "arith.constant")}
 
 
 def _has_room(arguments: Set[Value]) -> bool:
     """A tensor of run-time size may bring its sizes and an offset."""
-    tensors = [x.type.shape for x in arguments if build.is_tensor(x)]
+    tensors = [x.type.shape for x in arguments if queries.is_tensor(x)]
     sizes = sum(
         ir.ShapedType.is_dynamic_size(size) for shape in tensors for size in (*shape[1:], min(shape, default=0))
     )
@@ -112,7 +112,7 @@ def _is_slow(op: Operation) -> bool:
 
 def _is_exact(op: Operation) -> bool:
     """Whether all copies of it are cheap and give the same bits. One copy of a product may be fused with an add."""
-    return not any(_is_slow(x) or x.operation.name in ("arith.mulf", "scf.for") for x in build.nested(op))
+    return not any(_is_slow(x) or x.operation.name in ("arith.mulf", "scf.for") for x in queries.nested(op))
 
 
 def _taken_whole(op: Operation) -> list[Value]:
@@ -121,7 +121,7 @@ def _taken_whole(op: Operation) -> list[Value]:
         return list(op.outputs) if is_scattering(op) else []
     if name in _COPIES:
         return list(op.operands)[1:]
-    inside = () if build.is_host_control(op) else build.nested(op)
+    inside = () if queries.is_host_control(op) else queries.nested(op)
     return [] if name == "tensor.dim" else [x for user in (op, *inside) for x in user.operands]
 
 
@@ -135,16 +135,18 @@ def _reads(op: Operation, site: _Site) -> Iterator[tuple[Value, _Site]]:
     if op.operation.name in _COPIES:
         yield at(op.operands[0], None, False)
     else:
-        maps = build.maps_of(op)
+        maps = queries.maps_of(op)
         loops: list[Hashable] = [object() for _ in range(maps[0].n_dims)]
-        for loop, label in zip(build.loops_of(maps[-1]), site.position, strict=False):
+        for loop, label in zip(queries.loops_of(maps[-1]), site.position, strict=False):
             loops[loop] = label
         for number, (value, subscripts) in enumerate(zip(op.operands, maps, strict=True)):
-            is_input, used = number < len(op.inputs), build.loops_of(subscripts)
-            is_idle = build.is_unused(build.body_of(op).arguments[number]) if is_input else build.overwrites(op, number)
-            if build.is_tensor(value) and not is_idle:
+            is_input, used = number < len(op.inputs), queries.loops_of(subscripts)
+            is_idle = (
+                queries.is_unused(queries.body_of(op).arguments[number]) if is_input else queries.overwrites(op, number)
+            )
+            if queries.is_tensor(value) and not is_idle:
                 position = [loops[i] for i in used] if subscripts.is_projected_permutation else None
                 yield at(value, position, is_input and len(used) < len(loops))
-    for inner in build.nested(op):
+    for inner in queries.nested(op):
         if inner.operation.name == "tensor.extract":
             yield at(inner.tensor, None, inner.tensor.type.rank == 0 < op.results[0].type.rank)

@@ -13,6 +13,7 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build, fusion, scalar
 from ck_mlir.pipelines.iree.build import extract, mixed, shape_of
 from ck_mlir.pipelines.iree.elements import ElementReader
@@ -26,23 +27,23 @@ Formula = tuple[Sequence[Size], Callable[[Position], Scalar]]  # a shape, and th
 
 def generalize(module: ir.Module) -> None:
     function = mlir.only_function(module)
-    for op in list(build.nested(function)):
+    for op in list(queries.nested(function)):
         if op.operation.name == "tensor.extract":
             _keep_inside(op)
-    for op in list(build.on_host(function)):
+    for op in list(queries.on_host(function)):
         if op.operation.name == "tensor.concat":
             _shorten(op)
-    for op in list(build.on_host(function)):
+    for op in list(queries.on_host(function)):
         name = op.operation.name
         with ir.InsertionPoint(op):
-            if name == "tensor.dim" and (axis := build.constant_of(op.index)) is not None:
+            if name == "tensor.dim" and (axis := queries.constant_of(op.index)) is not None:
                 build.replace(op, [index(shape_of(op.source)[int(axis)]).value])
             elif name in _FORMULAS or (name == "arith.constant" and getattr(op.value, "is_splat", False)):
                 value = _tabulate(op.results[0], *_FORMULAS.get(name, _splat_constant)(op))
                 if name in _RESHAPES:
                     value.owner.attributes[fusion.RESHAPE] = ir.UnitAttr.get()
                 build.replace(op, [value])
-            elif name.startswith(("arith.", "math.")) and len(op.operands) and build.is_tensor(op.results[0]):
+            elif name.startswith(("arith.", "math.")) and len(op.operands) and queries.is_tensor(op.results[0]):
                 build.replace(op, [_elementwise(op, number) for number in range(len(op.results))])
 
 
@@ -83,7 +84,7 @@ def _elementwise(op: Operation, number: int) -> Value:
 
     result = op.results[number].type
     blank, axes = build.empty(shape_of(op.operands[len(op.operands) - 1]), result.element_type), range(result.rank)
-    maps = [build.projection(result.rank, axes if build.is_tensor(x) else ()) for x in (*op.operands, blank)]
+    maps = [build.projection(result.rank, axes if queries.is_tensor(x) else ()) for x in (*op.operands, blank)]
     return build.generic(list(op.operands), blank, maps, body)
 
 

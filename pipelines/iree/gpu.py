@@ -11,6 +11,7 @@ from iree.compiler.dialects import iree_codegen, iree_gpu
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build, numerics, panels
 from ck_mlir.pipelines.iree.contraction import Contraction
 from ck_mlir.pipelines.iree.panels import Panels
@@ -34,7 +35,7 @@ def is_direct(contraction: Contraction, spec: Spec) -> bool:
         return False
     if spec.mma is None or spec.types[:2] != (contraction.a.dtype, contraction.b.dtype):
         return False
-    if any(build.producer(x.value, "arith.constant", "tensor.empty") for x in (contraction.a, contraction.b)):
+    if any(queries.producer(x.value, "arith.constant", "tensor.empty") for x in (contraction.a, contraction.b)):
         return False  # IREE folds them into the product, which then fits no spec
     return contraction.starts_at_zero and (spec.target.is_amd or _is_whole(contraction, spec))
 
@@ -48,7 +49,7 @@ def lower_directly(contraction: Contraction, spec: Spec) -> None:
     """One kernel for the product and its epilogue."""
     order = [loop for kind in "bmnk" for loop in contraction.loops[kind]]
     operands = contraction.a, contraction.b, contraction.c
-    maps = [build.projection(len(order), [order.index(loop) for loop in build.loops_of(x.map)]) for x in operands]
+    maps = [build.projection(len(order), [order.index(loop) for loop in queries.loops_of(x.map)]) for x in operands]
     epilogue = _epilogue(contraction.op, spec.target)
     with ir.InsertionPoint(epilogue or contraction.op):
         zeros = build.zeros(contraction.c.value.type.shape, mlir.element(contraction.c.dtype))
@@ -73,18 +74,18 @@ def lower_through_panels(contraction: Contraction, spec: Spec) -> None:
 
 def _epilogue(product: Operation, target: Target) -> Operation | None:
     """The element-wise op that alone consumes the product."""
-    users = build.users(product.result)
+    users = queries.users(product.result)
     if len(users) != 1:
         return None
     op, operand = users[0]
-    if op.operation.parent != product.operation.parent or not build.is_elementwise(op):
+    if op.operation.parent != product.operation.parent or not queries.is_elementwise(op):
         return None
-    maps = build.maps_of(op)
+    maps = queries.maps_of(op)
     is_plain = maps[operand].is_permutation and all(x.is_projected_permutation for x in maps)
-    is_arithmetic = all(x.operation.name.startswith(("arith.", "math.", "linalg.yield")) for x in build.nested(op))
-    if any(numerics.needs_plain_loops(x, target) for x in build.nested(op)):
+    is_arithmetic = all(x.operation.name.startswith(("arith.", "math.", "linalg.yield")) for x in queries.nested(op))
+    if any(numerics.needs_plain_loops(x, target) for x in queries.nested(op)):
         return None
-    return op if is_plain and is_arithmetic and build.overwrites(op, len(op.inputs)) else None
+    return op if is_plain and is_arithmetic and queries.overwrites(op, len(op.inputs)) else None
 
 
 def _compilation_info(spec: Spec, loops: str, padded: bool) -> Any:

@@ -6,6 +6,7 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.elements import ElementReader
 from ck_mlir.pipelines.iree.scalar import Scalar
@@ -23,9 +24,9 @@ def carry_in_tensors(module: ir.Module) -> None:
     """Loops and branches over tensors run on the host, so the floats that they carry are wrapped."""
 
     def needs_wrapping(value: Value) -> bool:
-        return not build.is_tensor(value) and str(value.type) not in _HOST_TYPES
+        return not queries.is_tensor(value) and str(value.type) not in _HOST_TYPES
 
-    for op in filter(build.is_host_control, list(build.on_host(mlir.only_function(module)))):
+    for op in filter(queries.is_host_control, list(queries.on_host(mlir.only_function(module)))):
         blocks = [block for region in op.regions for block in region.blocks]
         for giver in (op, *(block.operations[len(block.operations) - 1] for block in blocks)):
             for number, value in enumerate(giver.operands):
@@ -33,7 +34,7 @@ def carry_in_tensors(module: ir.Module) -> None:
                     with ir.InsertionPoint(giver):
                         giver.operands[number] = build.tabulate([], value.type, lambda _, x=value: Scalar(x))  # type: ignore[misc]
         for value in filter(needs_wrapping, (*op.results, *(x for block in blocks for x in block.arguments))):
-            uses = build.users(value)
+            uses = queries.users(value)
             value.set_type(mlir.tensor([], value.type))
             _read_at(uses, value)
 
@@ -46,7 +47,7 @@ def _read_at(uses: list[tuple[Operation, int]], tensor: Value) -> None:
 
 def lift(module: ir.Module) -> None:
     """Compute in kernels what the host cannot. It reads back those that decide a size, a loop or a branch."""
-    operations = list(build.on_host(mlir.only_function(module)))
+    operations = list(queries.on_host(mlir.only_function(module)))
     lifted: dict[Value, Value] = {}
     for op in operations:
         if not _belongs_in_kernel(op, lifted):
@@ -64,7 +65,7 @@ def lift(module: ir.Module) -> None:
 
 def _belongs_in_kernel(op: Operation, lifted: dict[Value, Value]) -> bool:
     name = op.operation.name
-    if not len(op.results) or any(map(build.is_tensor, op.results)) or build.is_host_control(op):
+    if not len(op.results) or any(map(queries.is_tensor, op.results)) or queries.is_host_control(op):
         return False
     if not name.startswith(("arith.", "math.", "affine.", "scf.", "tensor.extract")) or name == "arith.constant":
         return False
@@ -74,16 +75,16 @@ def _belongs_in_kernel(op: Operation, lifted: dict[Value, Value]) -> bool:
 
 def _is_in_kernel(op: Operation) -> bool:
     parent = op.operation.parent
-    return not (parent.name.endswith(".func") or build.is_host_control(parent))
+    return not (parent.name.endswith(".func") or queries.is_host_control(parent))
 
 
 def _redirect(value: Value, tensor: Value) -> None:
-    for user, operand in build.users(value):
+    for user, operand in queries.users(value):
         if user.operation.name == "linalg.generic":
             user.operands[operand] = tensor
         elif user.operation.name != "tensor.dim" and _is_in_kernel(user):
             _read_at([(user, operand)], tensor)
-    if not build.is_unused(value):
+    if not queries.is_unused(value):
         with ir.InsertionPoint(value.owner):
             is_index, word = value.type == mlir.index_type(), mlir.integer(64)
             cast = "arith.index_cast" if is_index else "arith.extsi"

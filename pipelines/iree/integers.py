@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ck_mlir.pipelines.iree import build, scalar
+from ck_mlir.pipelines import queries
+from ck_mlir.pipelines.iree import scalar
 from ck_mlir.pipelines.iree.scalar import Scalar
 
 
 def _divide(name: str, x: Scalar, y: Scalar) -> Scalar:
     if name.startswith("arith.rem"):  # IREE takes -16 * i + 144 for a multiple of 3, and would fold its remainder
         return x - _divide(name.replace("rem", "div"), x, y) * y
-    if (build.constant_of(y.value) or 0) > 0 and getattr(y.type, "width", 64) > 1:
+    if (queries.constant_of(y.value) or 0) > 0 and getattr(y.type, "width", 64) > 1:
         return x.apply(name, y)
     if name.endswith("ui"):
         return x.apply(name, y.apply("arith.maxui", 1))

@@ -11,6 +11,7 @@ from iree.compiler.dialects import flow, func, stream, util
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation, Type, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.grids import GPU_THREADS
 from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
@@ -41,7 +42,7 @@ class Launcher:
         _check_arguments(operands, _CPU_BUFFERS if self._target.family == "cpu" else _GPU_BUFFERS)
 
         def sizes(values: Sequence[Value]) -> list[Value]:
-            return [size for x in filter(build.is_tensor, values) for size in build.dynamic(build.shape_of(x))]
+            return [size for x in filter(queries.is_tensor, values) for size in build.dynamic(build.shape_of(x))]
 
         tied = [operands.index(x) if x in operands else -1 for x in destinations]
         dispatch = flow.DispatchOp(
@@ -93,19 +94,19 @@ def store(element: Scalar, destination: Value, position: Sequence[Size]) -> None
 
 def _isolate(kernel: Operation, destinations: Sequence[Value]) -> list[Value]:
     """Turn what the kernel uses of its caller into arguments, and return the operands to pass for them."""
-    block, operations = kernel.entry_block, list(build.nested(kernel))
+    block, operations = kernel.entry_block, list(queries.nested(kernel))
     own = {result for op in operations for result in op.results}
     own |= {x for op in operations for region in op.regions for inner in region.blocks for x in inner.arguments}
     used = list(dict.fromkeys(x for op in operations for x in op.operands if x not in own))
-    fresh = [x for x in destinations if build.producer(x, "tensor.empty")]
-    tensors = [x for x in used if build.is_tensor(x) and x not in fresh]
+    fresh = [x for x in destinations if queries.producer(x, "tensor.empty")]
+    tensors = [x for x in used if queries.is_tensor(x) and x not in fresh]
     sizes = {x: build.dynamic(build.shape_of(x)) for x in (*tensors, *fresh)}
-    numbers = [*(x for x in used if not build.is_tensor(x)), *(size for x in sizes.values() for size in x)]
-    constants = {x: op for x in numbers if (op := build.producer(x, "arith.constant"))}
+    numbers = [*(x for x in used if not queries.is_tensor(x)), *(size for x in sizes.values() for size in x)]
+    constants = {x: op for x in numbers if (op := queries.producer(x, "arith.constant"))}
     operands = [*tensors, *dict.fromkeys(x for x in numbers if x not in constants)]
 
     def argument(value: Value) -> Value:
-        value_type: Type = ir.Type.parse("!stream.binding") if build.is_tensor(value) else value.type
+        value_type: Type = ir.Type.parse("!stream.binding") if queries.is_tensor(value) else value.type
         return block.add_argument(value_type, ir.Location.unknown())
 
     inside = {x: argument(x) for x in (*operands, *fresh)}
@@ -135,8 +136,8 @@ def _resized(x: Scalar, result: Type) -> Scalar:
 
 
 def _check_arguments(operands: Sequence[Value], most_buffers: int) -> None:
-    buffers = sum(build.producer(x, "hal.tensor.import") is not None for x in operands)
-    words = sum(1 + (getattr(x.type, "width", 64) == 64) for x in operands if not build.is_tensor(x))
+    buffers = sum(queries.producer(x, "hal.tensor.import") is not None for x in operands)
+    words = sum(1 + (getattr(x.type, "width", 64) == 64) for x in operands if not queries.is_tensor(x))
     if buffers > most_buffers or words > _MOST_WORDS:
         raise CompileError(
             f"one op reads {buffers} tensors and {words} words of scalars, sizes and strides; IREE's runtime "

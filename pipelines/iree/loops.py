@@ -16,6 +16,7 @@ from iree.compiler.dialects import flow, hal
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build, fusion, grids, reductions, scalar
 from ck_mlir.pipelines.iree.elements import ElementReader
 from ck_mlir.pipelines.iree.kernels import Launcher, store
@@ -46,17 +47,17 @@ def outline(module: ir.Module, target: Target) -> None:
     function = mlir.only_function(module)
     _copy_what_is_updated(function)
     reductions.widen_sums(function, ir.F64Type.get() if target.family == "cpu" else ir.F32Type.get())
-    operations = list(build.on_host(function))
+    operations = list(queries.on_host(function))
     outliner = _Outliner(Launcher(function, target), fusion.choose(operations), target.family == "cpu")
     for op in reversed(operations):
         name = op.operation.name
-        if name.startswith(("linalg.", "tensor.", "flow.")) and all(map(build.is_unused, op.results)):
+        if name.startswith(("linalg.", "tensor.", "flow.")) and all(map(queries.is_unused, op.results)):
             op.erase()
             continue
         with ir.InsertionPoint(op):
             if name == "iree_linalg_ext.map_store":
                 build.replace(op, outliner.scatter(op))
-            elif name == "hal.tensor.alias" and not build.producer(op.source, "flow.dispatch.region"):
+            elif name == "hal.tensor.alias" and not queries.producer(op.source, "flow.dispatch.region"):
                 build.replace(op, outliner.place(op))
             elif name == "linalg.generic":
                 build.replace(op, outliner.generic(op))
@@ -67,15 +68,15 @@ def outline(module: ir.Module, target: Target) -> None:
 
 def _pin_what_control_carries(function: Operation) -> None:
     """IREE frees the result of a loop or a branch even if that tensor lives on, unless a barrier hides it."""
-    for op in filter(build.is_host_control, list(build.on_host(function))):
+    for op in filter(queries.is_host_control, list(queries.on_host(function))):
         blocks = [block for region in op.regions for block in region.blocks]
         for giver in (op, *(block.operations[len(block.operations) - 1] for block in blocks)):
             for number, value in enumerate(giver.operands):
-                if build.is_tensor(value):
+                if queries.is_tensor(value):
                     with ir.InsertionPoint(giver):
                         giver.operands[number] = build.barrier(value)
-        for value in filter(build.is_tensor, (*op.results, *(x for block in blocks for x in block.arguments))):
-            for user, number in build.users(value):
+        for value in filter(queries.is_tensor, (*op.results, *(x for block in blocks for x in block.arguments))):
+            for user, number in queries.users(value):
                 if user.operation.name not in ("tensor.dim", "util.optimization_barrier"):
                     with ir.InsertionPoint(user):
                         user.operands[number] = build.barrier(value)
@@ -83,9 +84,9 @@ def _pin_what_control_carries(function: Operation) -> None:
 
 def _retype_for_memory(function: Operation) -> None:
     """Only kernels look at elements now, and each converts them. IREE itself gives an i1 a byte."""
-    for op in build.on_host(function):
+    for op in queries.on_host(function):
         arguments = [x for region in op.regions for block in region.blocks for x in block.arguments]
-        for value in filter(build.is_tensor, (*op.results, *arguments)):
+        for value in filter(queries.is_tensor, (*op.results, *arguments)):
             element = value.type.element_type
             if element not in (mlir.integer(1), build.in_memory(element)):
                 value.set_type(ir.RankedTensorType.get(value.type.shape, build.in_memory(element)))
@@ -94,10 +95,10 @@ def _retype_for_memory(function: Operation) -> None:
 
 
 def _copy_what_is_updated(function: Operation) -> None:
-    for op in list(build.on_host(function)):
+    for op in list(queries.on_host(function)):
         if op.operation.name == "iree_linalg_ext.map_store":
-            is_own = build.producer(op.operands[1], "hal.tensor.import", op.operation.name)
-            updated = () if is_own and len(build.users(op.operands[1])) == 1 else (1,)
+            is_own = queries.producer(op.operands[1], "hal.tensor.import", op.operation.name)
+            updated = () if is_own and len(queries.users(op.operands[1])) == 1 else (1,)
         else:
             is_scattering = op.operation.name == "linalg.generic" and fusion.is_scattering(op)
             updated = range(len(op.inputs), len(op.operands)) if is_scattering else ()  # type: ignore[assignment]
@@ -117,8 +118,8 @@ class _Outliner:
     def place(self, alias: Operation) -> list[Value]:
         value, sizes = alias.source, list(alias.source_dims)
         stored = hal.TensorImportOp(value.type, alias.storage, value.type, sizes, consume=True).result
-        op = build.producer(value, "linalg.generic")
-        if op and not build.is_elementwise(op) and not fusion.is_scattering(op) and len(op.results) == 1:
+        op = queries.producer(value, "linalg.generic")
+        if op and not queries.is_elementwise(op) and not fusion.is_scattering(op) and len(op.results) == 1:
             return self._reduce(op, [stored])  # nothing else uses it, as it is the only result
         return self._each(build.shape_of(value), [stored], lambda at: store(self._reader.read(value, at), stored, at))
 
@@ -151,7 +152,7 @@ class _Outliner:
         return self._fold(whole if loop is None else self._split(nest, whole, loop, combiners), blanks)
 
     def _stored_source(self, op: Operation) -> Value | None:
-        sources = [x.tensor for x in build.nested(op) if x.operation.name == "tensor.extract"]
+        sources = [x.tensor for x in queries.nested(op) if x.operation.name == "tensor.extract"]
         return sources[0] if sources and sources[0] not in self._fused else None
 
     def _whole(self, nest: Nest) -> _Fold:

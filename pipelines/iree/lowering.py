@@ -9,7 +9,7 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError, ScheduleError
-from ck_mlir.pipelines import host
+from ck_mlir.pipelines import host, queries
 from ck_mlir.pipelines.iree import (
     build,
     contraction,
@@ -130,11 +130,13 @@ def _remarks(product: contraction.Contraction, chosen: spec.Spec) -> Iterator[st
 
 
 def _without_spec(function: mlir.Operation) -> Iterator[str]:
-    for op in build.on_host(function):
+    for op in queries.on_host(function):
         name = op.operation.name
         if name.startswith("iree_linalg_ext.") and name != "iree_linalg_ext.map_store":
             yield f"A {name} has no spec: IREE chooses its tiles, and whether it is on the matrix cores."
-        elif name == "linalg.generic" and not build.is_elementwise(op) and not all(map(build.is_unused, op.results)):
+        elif (
+            name == "linalg.generic" and not queries.is_elementwise(op) and not all(map(queries.is_unused, op.results))
+        ):
             yield "Some reductions have no spec: they run as plain loops, off the matrix cores."
 
 

@@ -10,6 +10,7 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Type
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build, integers, real_functions, small_floats
 from ck_mlir.pipelines.iree.scalar import Scalar
 from ck_mlir.pipelines.iree.small_floats import resize
@@ -23,7 +24,7 @@ Results = Sequence[Scalar]
 
 
 def expand(module: ir.Module, target: Target) -> None:
-    for op in list(build.nested(module.operation)):
+    for op in list(queries.nested(module.operation)):
         if op.operation.name.startswith(("arith.", "math.")) and len(op.operands) and not _feeds_product(op):
             with ir.InsertionPoint(op):
                 results = _replacement(op, target)
@@ -33,7 +34,7 @@ def expand(module: ir.Module, target: Target) -> None:
 
 def guard_folds(module: ir.Module) -> None:
     """Any pass of MLIR's folds the `atan2` of two constant zeros to NaN. A run of 1 gives the angle that C does."""
-    for op in list(build.nested(module.operation)):
+    for op in list(queries.nested(module.operation)):
         if op.operation.name == "math.atan2":
             rise, run = map(Scalar, op.operands)
             with ir.InsertionPoint(op):
@@ -57,7 +58,7 @@ def _replacement(op: Operation, target: Target) -> Results | None:
     name, operands, types = op.operation.name, list(map(Scalar, op.operands)), [x.type for x in op.results]
     if any(isinstance(x, ir.ShapedType) for x in types):
         return None
-    is_stored = all(x.operation.name in ("memref.store", "linalg.yield") for x, _ in build.users(op.results[0]))
+    is_stored = all(x.operation.name in ("memref.store", "linalg.yield") for x, _ in queries.users(op.results[0]))
     if name in _CONVERSIONS:
         return [small_floats.convert(operands[0], types[0], target, is_stored)]
     if name in _MOVES:

@@ -14,6 +14,7 @@ from typing import Any
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build, scalar
 from ck_mlir.pipelines.iree.contraction import Contraction, Operand, widen
 from ck_mlir.pipelines.iree.scalar import Scalar, Size
@@ -50,7 +51,7 @@ class Panels:
         loops, c = self.contraction.loops, self.contraction.c
 
         def element(position: list[Scalar]) -> Scalar:
-            at = dict(zip(build.loops_of(c.map), position, strict=True))
+            at = dict(zip(queries.loops_of(c.map), position, strict=True))
             b, m, n = (scalar.linearize([at[loop] for loop in loops[kind]], self.extents[kind]) for kind in "bmn")
             rows, columns = self.tile["m"], self.tile["n"]
             total = build.extract(product, [b, m // rows, n // columns, m % rows, n % columns])

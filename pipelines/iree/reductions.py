@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from iree.compiler import ir
 
 from ck_mlir import mlir
-from ck_mlir.mlir import Operation, Type, Value
+from ck_mlir.mlir import Operation, Type
+from ck_mlir.pipelines import queries
+from ck_mlir.pipelines.combiners import COMBINERS
 from ck_mlir.pipelines.iree import build, fusion, scalar
 from ck_mlir.pipelines.iree.scalar import Range, Scalar, Size
-
-# The combiners whose terms may come in any order, and the term that changes nothing.
-_IDENTITIES: dict[str, Callable[[int], float]] = {
-    **dict.fromkeys(("addf", "addi", "ori", "xori", "maxui"), lambda _: 0),
-    **dict.fromkeys(("mulf", "muli"), lambda _: 1),
-    **dict.fromkeys(("andi", "minui"), lambda _: -1),
-    **dict.fromkeys(("maxnumf", "minnumf"), lambda _: math.nan),
-    "maximumf": lambda _: -math.inf,
-    "minimumf": lambda _: math.inf,
-    "maxsi": lambda bits: -(2 ** (bits - 1)),
-    "minsi": lambda bits: 2 ** (bits - 1) - 1,
-}
 
 Position = Sequence[Size]
 
@@ -31,7 +20,7 @@ class Nest:
     """A generic's loops. Along the parallel ones every result has distinct elements; the rest run in order."""
 
     def __init__(self, op: Operation) -> None:
-        self.op, maps = op, build.maps_of(op)
+        self.op, maps = op, queries.maps_of(op)
         plain = [[x.position if isinstance(x, ir.AffineDimExpr) else None for x in m.results] for m in maps]
         sizes: dict[int | None, Size] = {}
         for value, loops in zip(op.operands, plain, strict=True):
@@ -56,9 +45,9 @@ class Nest:
 def combiners(op: Operation) -> list[Operation]:
     """For each result, the op that alone combines it with a term. Empty unless every result has one."""
     found = []
-    for old, new in zip(list(build.body_of(op).arguments)[len(op.inputs) :], build.yielded(op), strict=True):
-        combiner = build.producer(new, *(f"arith.{name}" for name in _IDENTITIES))
-        if not combiner or old not in list(combiner.operands) or len(build.users(old)) + len(build.users(new)) > 2:
+    for old, new in zip(list(queries.body_of(op).arguments)[len(op.inputs) :], queries.yielded(op), strict=True):
+        combiner = queries.producer(new, *COMBINERS)
+        if not combiner or old not in list(combiner.operands) or len(queries.users(old)) + len(queries.users(new)) > 2:
             return []
         if isinstance(new.type, ir.FloatType) and new.type.width < 16:  # most have no infinity to start from
             return []
@@ -67,25 +56,26 @@ def combiners(op: Operation) -> list[Operation]:
 
 
 def identity(combiner: Operation, element: Type) -> Scalar:
-    of_width = _IDENTITIES[combiner.operation.name.removeprefix("arith.")]
-    return Scalar(mlir.constant(of_width(getattr(element, "width", 64)), element))
+    bits = getattr(element, "width", 64)  # an index has none
+    return Scalar(mlir.constant(COMBINERS[combiner.operation.name](bits), element))
 
 
 def widen_sums(function: Operation, wide: Type) -> None:
     """Sum narrower floats in that type, and round once. A long chain of adds would lose their digits."""
-    for op in list(build.on_host(function)):
-        if op.operation.name != "linalg.generic" or fusion.is_scattering(op) or build.maps_of(op)[-1].is_permutation:
+    for op in list(queries.on_host(function)):
+        if op.operation.name != "linalg.generic" or fusion.is_scattering(op) or queries.maps_of(op)[-1].is_permutation:
             continue
         for number, combiner in enumerate(combiners(op)):
             if combiner.operation.name == "arith.addf" and combiner.result.type.width < wide.width:
-                _widen(op, number, combiner, wide)
+                widen(op, number, combiner, wide)
 
 
-def _widen(op: Operation, number: int, combiner: Operation, wide: Type) -> None:
+def widen(op: Operation, number: int, combiner: Operation, wide: Type) -> None:
+    """Combine the floats of the result of that number in a wider type, and round it afterwards."""
     operand, result, narrow = len(op.inputs) + number, op.results[number], combiner.result.type
     with ir.InsertionPoint(op):
-        op.operands[operand] = _converted(op.operands[operand], "arith.extf", wide)
-    uses, total = build.users(result), build.body_of(op).arguments[operand]
+        op.operands[operand] = build.converted("arith.extf", op.operands[operand], wide)
+    uses, total = queries.users(result), queries.body_of(op).arguments[operand]
     result.set_type(op.operands[operand].type)
     for value in (total, combiner.result):
         value.set_type(wide)
@@ -93,13 +83,6 @@ def _widen(op: Operation, number: int, combiner: Operation, wide: Type) -> None:
         for side, value in enumerate(combiner.operands):
             combiner.operands[side] = Scalar(value).cast("arith.extf", wide).value
     with ir.InsertionPoint.after(op):
-        rounded = _converted(result, "arith.truncf", narrow)
+        rounded = build.converted("arith.truncf", result, narrow)
     for user, position in uses:
         user.operands[position] = rounded
-
-
-def _converted(source: Value, cast: str, element: Type) -> Value:
-    maps = [build.projection(source.type.rank, range(source.type.rank))] * 2
-    return build.generic(
-        [source], build.empty(build.shape_of(source), element), maps, lambda x, _: x.cast(cast, element)
-    )

@@ -7,7 +7,7 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation
-from ck_mlir.pipelines.iree import build
+from ck_mlir.pipelines import queries
 
 _REMEDIES = {
     "scf.parallel": "Use scf.for or scf.forall.",
@@ -19,8 +19,8 @@ _REMEDIES = {
 def check(function: Operation) -> None:
     if len(function.regions[0].blocks) > 1:
         raise CompileError("the function has several blocks, and may have one. Use scf.for and scf.if.")
-    on_host = set(build.on_host(function))
-    for op in build.nested(function):
+    on_host = set(queries.on_host(function))
+    for op in queries.nested(function):
         name = op.operation.name
         if name in _REMEDIES:
             raise CompileError(f"the iree pipeline does not lower {name}. {_REMEDIES[name]}")

@@ -10,7 +10,7 @@ from iree.compiler.dialects import hal, util
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines import host
+from ck_mlir.pipelines import host, queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.scalar import Scalar, Size, index
 from ck_mlir.pipelines.program import Kind, arguments_of
@@ -108,7 +108,7 @@ def bind(module: ir.Module, signature: Signature, name: str) -> None:
         storage = {p.name: Storage(given[Kind.TENSOR, p.name], p.tensor, symbols) for p in signature.tensors}
 
         reads_output = False
-        for parameter, argument in zip(signature, build.body_of(function).arguments, strict=False):
+        for parameter, argument in zip(signature, queries.body_of(function).arguments, strict=False):
             if isinstance(parameter.type, DType):
                 argument.replace_all_uses_with(_from_bits(Scalar(given[Kind.SCALAR, parameter.name]), parameter.type))
             elif parameter.role is Role.INPUT:
@@ -120,7 +120,7 @@ def bind(module: ir.Module, signature: Signature, name: str) -> None:
         may_clash = reads_output or (len(outputs) > 1 and _may_share_memory(signature))
         _write([output for output in outputs if not output[0].is_empty], may_clash)
     function.erase()
-    for op in build.on_host(mlir.only_function(module)):
+    for op in queries.on_host(mlir.only_function(module)):
         _fold_transposes(op)
     build.run_passes(module, "cse")
 
@@ -132,7 +132,7 @@ def _from_bits(word: Scalar, dtype: DType) -> Value:
 
 def _bind_input(argument: Value, storage: Storage) -> None:
     """IREE updates tensors in place even if they are the caller's, so an op that it lowers is given a copy."""
-    for op, operand in build.users(argument):
+    for op, operand in queries.users(argument):
         if not storage.is_empty and op.operation.name not in _READERS:
             op.operands[operand] = storage.gather()
     argument.replace_all_uses_with(storage.load())
@@ -140,16 +140,18 @@ def _bind_input(argument: Value, storage: Storage) -> None:
 
 def _is_copy(op: Operation) -> bool:
     """Whether `op` repeats its one input, perhaps broadcast or transposed."""
-    return build.is_elementwise(op) and len(op.inputs) == 1 and build.yielded(op) == [build.body_of(op).arguments[0]]
+    return (
+        queries.is_elementwise(op) and len(op.inputs) == 1 and queries.yielded(op) == [queries.body_of(op).arguments[0]]
+    )
 
 
 def _bind_output(argument: Value, storage: Storage) -> bool:
     """Give the argument's users a blank tensor, or the old contents if they read them. Say if any does."""
     blank = build.empty(storage.shape, storage.element)
-    for op, operand in build.users(argument):
-        if storage.is_empty or op.operation.name == "tensor.dim" or build.overwrites(op, operand):
+    for op, operand in queries.users(argument):
+        if storage.is_empty or op.operation.name == "tensor.dim" or queries.overwrites(op, operand):
             op.operands[operand] = blank
-    if build.is_unused(argument):
+    if queries.is_unused(argument):
         return False
     argument.replace_all_uses_with(storage.gather())
     return True
@@ -157,8 +159,8 @@ def _bind_output(argument: Value, storage: Storage) -> bool:
 
 def _move_body(function: Operation) -> list[Value]:
     """Move the function's ops to the insertion point, and return its results."""
-    results = build.yielded(function)
-    for op in list(build.body_of(function).operations)[:-1]:
+    results = queries.yielded(function)
+    for op in list(queries.body_of(function).operations)[:-1]:
         ir.InsertionPoint.current.insert(op.detach_from_parent())
     return results
 
@@ -190,10 +192,10 @@ def _keep(value: Value, sizes: Sequence[Value]) -> None:
 
 def _stored_as(value: Value, order: Sequence[int]) -> Value:
     """`value` with its axes in `order`. An element-wise producer writes them that way itself."""
-    op = build.producer(value, "linalg.generic")
-    if list(order) == sorted(order) or op is None or not build.overwrites(op, len(op.inputs)):
+    op = queries.producer(value, "linalg.generic")
+    if list(order) == sorted(order) or op is None or not queries.overwrites(op, len(op.inputs)):
         return build.transpose(value, order)
-    shape, written = build.shape_of(value), build.maps_of(op)[-1]
+    shape, written = build.shape_of(value), queries.maps_of(op)[-1]
     blank = build.empty([shape[axis] for axis in order], value.type.element_type)
     permuted = op.clone().opview
     build.set_operand(permuted, len(op.inputs), blank, written.get_submap(list(order)))
@@ -206,10 +208,10 @@ def _fold_transposes(op: Operation) -> None:
     if op.operation.name != "linalg.generic":
         return
     for number, value in enumerate(op.inputs):
-        copy = build.producer(value, "linalg.generic")
-        if copy is None or not _is_copy(copy) or not build.is_tensor(copy.inputs[0]):
+        copy = queries.producer(value, "linalg.generic")
+        if copy is None or not _is_copy(copy) or not queries.is_tensor(copy.inputs[0]):
             continue
-        read, written = build.maps_of(copy)
+        read, written = queries.maps_of(copy)
         if read.is_permutation:
-            axes = [build.loops_of(written).index(loop) for loop in build.loops_of(read)]
-            build.set_operand(op, number, copy.inputs[0], build.maps_of(op)[number].get_submap(axes))
+            axes = [queries.loops_of(written).index(loop) for loop in queries.loops_of(read)]
+            build.set_operand(op, number, copy.inputs[0], queries.maps_of(op)[number].get_submap(axes))

@@ -1,4 +1,4 @@
-"""The `tiled` pipeline: our own lowering of contractions, attention and permutes to per-thread kernels."""
+"""The `tiled` pipeline: our own lowering of a function to per-thread kernels, by the family that takes it."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ from ck_mlir.pipelines.tiled.sizes.variants import for_whole_tiles, for_wide_acc
 from ck_mlir.signature import Signature
 from ck_mlir.targets import Target
 
-# Each has no plans for a graph that is not of its kind.
 # Our module is already as IREE's early phases would leave it, and `_run` verifies it. These save 40% of a compile.
 _SHORTCUTS = ("--compile-from=flow", "--verify=false")
+# They are asked in this order. Each has no plans for a graph that is not of its kind.
 _FAMILIES = (attention, direct, repacking, contraction, permute, rows)
 # The most classes of size, and the ratio of costs that is worth a further one: for aligned sizes, then for the rest.
 _CLASS_LIMITS = (8, 1.08), (2, 2.0)
@@ -89,6 +89,8 @@ class _Variant(NamedTuple):
 
 
 class Source:
+    """A function, read once for each thing that is known of its run-time sizes, and the plans for it."""
+
     def __init__(self, linalg: str, target: Target) -> None:
         if target.family == "cpu":
             raise Unsupported("it has no main loop for the CPU")

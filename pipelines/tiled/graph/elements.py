@@ -14,8 +14,10 @@ from iree.compiler import ir
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines.combiners import COMBINERS
+from ck_mlir.pipelines.queries import body_of, yielded
 from ck_mlir.pipelines.tiled.graph import scalars
-from ck_mlir.pipelines.tiled.graph.combiners import COMBINERS
+from ck_mlir.pipelines.tiled.graph.expressions import choose, tied
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.loops import counters, inside
 from ck_mlir.pipelines.tiled.graph.nodes import (
@@ -27,26 +29,22 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     Reduce,
     Reduction,
     Scalar,
-    choose,
     reduces,
-    tied,
 )
 from ck_mlir.pipelines.tiled.graph.operations import (
     after_reductions,
-    body,
     destination,
     factors_of,
-    is_elementwise,
+    is_arithmetic,
     is_undefined,
     maps,
     producer,
     reduction_loops,
-    yielded,
 )
 from ck_mlir.pipelines.tiled.graph.scalars import Element, affine, as_index, as_node, node_type
 from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES, Shapes
 from ck_mlir.signature import Role, Signature, TensorType
-from ck_mlir.symbolic import ALWAYS, Index, Mask, index, lookup, within
+from ck_mlir.symbolic import ALWAYS, Index, Mask, all_of, index, lookup, within
 
 # A computed tensor is computed anew for each place at which it is read, and each op of a chain can double those.
 _MOST_PLACES = 256
@@ -70,7 +68,7 @@ class Elements:
 
     def __init__(self, function: Operation, signature: Signature, sizes: Mapping[str, Index]) -> None:
         self.shapes = Shapes(sizes, self._known_to_host)
-        self._arguments = dict(zip(body(function).arguments, signature, strict=False))
+        self._arguments = dict(zip(body_of(function).arguments, signature, strict=False))
         self._after_products = after_reductions(function, lambda generic: len(generic.operands) == 3)
         self._scalars: dict[Value, Element | Unsupported] = {}  # those outside of all regions
         self._elements: dict[_Request, Element] = {}
@@ -83,7 +81,7 @@ class Elements:
                 self.shapes.declare(argument, tuple(map(self.shapes.extent, parameter.type.shape)))
             else:
                 self._scalars[argument] = Scalar(argument.type, parameter.name)
-        for op in body(function).operations:
+        for op in body_of(function).operations:
             for result in op.results:
                 self._define(op.operation, result)
 
@@ -164,7 +162,7 @@ class Elements:
             return (yield from self._region(op, at, guard))[0]
         if op.name in ("tensor.pad", "tensor.concat", "tensor.insert_slice", "tensor.insert"):
             return (yield from self._pieced(op, at, guard))
-        if is_elementwise(op):
+        if is_arithmetic(op):
             operands = []
             for x in op.operands:
                 operands.append((yield from self._operand(x, at, guard)))
@@ -184,8 +182,9 @@ class Elements:
     def _in_body(self, generic: Operation, value: Value, scope: dict[Any, Any], guard: Mask) -> _Reading[Element]:
         (element,) = yield from self._evaluate([value], scope, guard)
         # A GEMM whose epilogue ignores the product is still a GEMM: it takes a GEMM's schedule, and may be grouped.
+        # So the element is made to depend on each product that is an unused operand.
         inputs = list(generic.operands)[: len(generic.operands) - len(generic.results)]
-        for argument, operand in zip(body(generic).arguments, inputs, strict=False):
+        for argument, operand in zip(body_of(generic).arguments, inputs, strict=False):
             if operand in self._after_products and not list(argument.uses):
                 for use in reduces(*map(as_node, (yield from self._evaluate([argument], scope, guard)))):
                     element = tied(as_node(element), use) if use.reduction.is_contraction else element
@@ -200,7 +199,7 @@ class Elements:
         return Reduce(node_type(result.type), reduction, places, guard)
 
     def _reduction(self, generic: Operation, result: Value) -> _Reading[Reduction]:
-        own, arguments = destination(generic, result), list(body(generic).arguments)
+        own, arguments = destination(generic, result), list(body_of(generic).arguments)
         combiner = producer(yielded(generic)[result.result_number])
         if combiner is None or combiner.name not in COMBINERS or arguments[own] not in list(combiner.operands):
             names = ", ".join(name.removeprefix("arith.") for name in COMBINERS)
@@ -259,19 +258,16 @@ class Elements:
             yield first, tuple(steps[axis] for axis in mlir.kept_axes(op, first.type)), holds
 
     def _inside(self, at: Sequence[Index], shape: Sequence[Index]) -> Mask:
-        mask = ALWAYS
-        for x, size in zip(at, shape, strict=True):
-            mask &= inside(x, size, self._loops)
-        return mask
+        return all_of(inside(x, size, self._loops) for x, size in zip(at, shape, strict=True))
 
     def _region(self, op: Operation, at: Coordinates, guard: Mask) -> _Reading[list[Element]]:
-        return self._evaluate(yielded(op), dict(zip(body(op).arguments, at, strict=True)), guard)
+        return self._evaluate(yielded(op), dict(zip(body_of(op).arguments, at, strict=True)), guard)
 
     @staticmethod
     def _scope(generic: Operation, loops: Sequence[Index], operands: int) -> dict[Any, Any]:
         """What a generic's body starts from: each loop under its number, and where its first `operands` are read."""
         scope: dict[Any, Any] = dict(enumerate(loops))
-        arguments = list(body(generic).arguments)[:operands]
+        arguments = list(body_of(generic).arguments)[:operands]
         for argument, operand, results in zip(arguments, generic.operands, maps(generic), strict=False):
             scope[argument] = operand, tuple(affine(x, loops) for x in results)
         return scope

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ck_mlir import symbolic
 from ck_mlir.pipelines.tiled.graph.nodes import Loops
@@ -29,6 +30,26 @@ def nominal_stride(offset: Index, name: str) -> int:
     """How far the first step of a variable moves an offset, taking run-time sizes to be large."""
     origin = collections.defaultdict(lambda: NOMINAL_SIZE, {x: 0 for x in offset.variables if x[0] == "_"})
     return offset.evaluate(origin | {name: 1}) - offset.evaluate(origin)
+
+
+def slowest_first(loops: Iterable[str], offset: Index) -> list[str]:
+    """The order in which loops walk through memory. Those that the offset ignores come last."""
+    return sorted(loops, key=lambda loop: -abs(nominal_stride(offset, loop)))
+
+
+def fastest_first(loops: Iterable[str], offset: Index) -> list[str]:
+    """The other way. Here too, those that the offset ignores come last."""
+    return sorted(loops, key=lambda loop: abs(nominal_stride(offset, loop)) or math.inf)
+
+
+def edges(loops: Loops) -> dict[str, Mask]:
+    """For each loop, the test that keeps a tile from overhanging it."""
+    return {name: within(symbolic.variable(name), extent) for name, extent in loops.items()}
+
+
+def overhung(loops: Loops, tile: Callable[[str], int]) -> dict[str, Mask]:
+    """The `edges` of the loops that tiles of these extents may not divide."""
+    return edges({name: extent for name, extent in loops.items() if not extent.is_multiple_of(tile(name))})
 
 
 def largest(x: Index, loops: Loops) -> Index:

@@ -12,10 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
-from ck_mlir import mlir
-from ck_mlir.dtypes import DType, f32
 from ck_mlir.mlir import Type
 from ck_mlir.symbolic import ALWAYS, Index, Lookup, Mask
 
@@ -238,47 +235,3 @@ def replaced(root: Node, others: Mapping[Any, Node]) -> Node:
 def _with_operands(node: Node, new: Mapping[Node, Node]) -> Node:
     operands = tuple(new[x] for x in node.operands)
     return node if operands == node.operands else replace(node, operands=operands)
-
-
-def choose(mask: Mask, inside: Node, outside: Node) -> Node:
-    if mask.is_always:
-        return inside
-    if (choice := as_choice(inside)) and choice[0].without(mask).is_always:
-        inside = choice[1]
-    if isinstance(inside, Load) and isinstance(outside, Constant) and outside.is_zero:
-        return replace(inside, mask=inside.mask & mask)
-    return Apply(inside.type, "arith.select", operands=(Test(mlir.integer(1), mask), inside, outside))
-
-
-def masked(root: Node, mask: Mask) -> Node:
-    """The expression with nothing loaded where the mask fails."""
-    return replaced(root, {load: replace(load, mask=load.mask & mask) for load in loads(root)})
-
-
-def as_choice(node: Node) -> tuple[Mask, Node, Node] | None:
-    """The arguments of the `choose` that made it, if one did."""
-    if isinstance(node, Apply) and node.name == "arith.select" and isinstance(test := node.operands[0], Test):
-        return test.mask, node.operands[1], node.operands[2]
-    return None
-
-
-def compared(predicate: arith.CmpFPredicate | arith.CmpIPredicate, x: Node, y: Node) -> Node:
-    name = "arith.cmpf" if isinstance(x.type, ir.FloatType) else "arith.cmpi"
-    attributes = {"predicate": ir.IntegerAttr.get(mlir.integer(64), int(predicate))}
-    return Apply(mlir.integer(1), name, attributes, operands=(x, y))
-
-
-def tied(value: Node, other: Node) -> Node:
-    """`value`, in a form that depends on `other`. MLIR folds it back, as a choice between a value and itself."""
-    equal = arith.CmpFPredicate.OEQ if isinstance(other.type, ir.FloatType) else arith.CmpIPredicate.eq
-    return Apply(value.type, "arith.select", operands=(compared(equal, other, other), value, value))
-
-
-def widened(node: Node, dtype: DType) -> Node:
-    """A float converted to a type that holds it exactly."""
-    if mlir.dtype_of(node.type) is dtype:
-        return node
-    if mlir.dtype_of(node.type) is not f32:
-        node = Apply(mlir.element(f32), "arith.extf", operands=(node,))
-    name = "arith.extf" if dtype.size > f32.size else "arith.truncf"
-    return node if dtype is f32 else Apply(mlir.element(dtype), name, operands=(node,))

@@ -1,4 +1,4 @@
-"""Plain questions about MLIR ops. Nothing outside this package asks them."""
+"""What the reader asks of a generic, and of the ops around it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from iree.compiler import ir
 
 from ck_mlir.mlir import Operation, Value
+from ck_mlir.pipelines.queries import body_of
 
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
@@ -16,16 +17,7 @@ def producer(value: Value) -> Operation | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
-def body(op: Operation) -> Any:
-    return op.regions[0].blocks[0]
-
-
-def yielded(op: Operation) -> list[Value]:
-    operations = body(op).operations
-    return list(operations[len(operations) - 1].operands)
-
-
-def is_elementwise(op: Operation) -> bool:
+def is_arithmetic(op: Operation) -> bool:
     return op.name.partition(".")[0] in ("arith", "math")
 
 
@@ -64,7 +56,7 @@ def is_undefined(tensor: Value) -> bool:
 def after_reductions(function: Operation, wanted: Callable[[Operation], bool] = lambda generic: True) -> set[Value]:
     """The results of the wanted reducing generics, and of the ops that take those results, and so on."""
     found: set[Value] = set()
-    for op in (op.operation for op in body(function).operations):
+    for op in (op.operation for op in body_of(function).operations):
         is_wanted = op.name == "linalg.generic" and reduction_loops(op) and wanted(op)
         if is_wanted or (op.name != "tensor.dim" and not found.isdisjoint(op.operands)):
             found.update(op.results)

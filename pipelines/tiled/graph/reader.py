@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines.tiled.graph.combiners import SUMS
+from ck_mlir.pipelines.combiners import SUMS
+from ck_mlir.pipelines.queries import body_of, yielded
 from ck_mlir.pipelines.tiled.graph.elements import Elements
+from ck_mlir.pipelines.tiled.graph.expressions import is_op
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
 from ck_mlir.pipelines.tiled.graph.loops import counters
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Coordinates, Load, Node, Reduce, replaced, substituted
-from ck_mlir.pipelines.tiled.graph.operations import after_reductions, body, is_undefined, producer, yielded
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Coordinates, Load, Node, Reduce, replaced, substituted
+from ck_mlir.pipelines.tiled.graph.operations import after_reductions, is_undefined, producer
 from ck_mlir.pipelines.tiled.graph.scalars import as_index, as_mask, is_simple
 from ck_mlir.pipelines.tiled.graph.shapes import RESHAPES
 from ck_mlir.signature import Parameter, Role, Signature
@@ -44,7 +46,7 @@ class _Reader:
     def __init__(self, function: Operation, signature: Signature, sizes: Mapping[str, Index]) -> None:
         self._elements = Elements(function, signature, sizes)
         self._shapes = self._elements.shapes
-        self._memory = {p.name: argument for p, argument in zip(signature, body(function).arguments, strict=False)}
+        self._memory = {p.name: argument for p, argument in zip(signature, body_of(function).arguments, strict=False)}
         self._from_reductions = after_reductions(function)
 
     def stores(self, output: Parameter, result: Value) -> list[Store]:
@@ -121,7 +123,7 @@ def _is_old(node: Node, store: Store) -> bool:
 
 
 def _added_to_old(value: Node, store: Store) -> Node | None:
-    if isinstance(value, Apply) and value.name in SUMS:
+    if is_op(value, *SUMS):
         terms = [x for x in value.operands if not _is_old(x, store)]
         return terms[0] if len(terms) == 1 else None
     if not (isinstance(value, Reduce) and value.reduction.combiner in SUMS and value.mask.is_always):
@@ -132,8 +134,8 @@ def _added_to_old(value: Node, store: Store) -> Node | None:
 
 def _as_addition(store: Store, output: Parameter) -> Store:
     value = store.value
-    while isinstance(value, Apply) and value.name == "arith.select" and value.operands[1] is value.operands[2]:
-        value = value.operands[1]  # see `tied`
+    while is_op(value, "arith.select") and value.operands[1] is value.operands[2]:
+        value = value.operands[1]  # a choice between equals, which `tied` has made
     if (term := _added_to_old(value, store)) is None:
         raise Unsupported(f"{output.name} is accumulated into, but its new value is not its old one plus a term")
     if output.dtype.size == 1:

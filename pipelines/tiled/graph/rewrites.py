@@ -11,7 +11,8 @@ from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.dtypes import f32
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, compared, widened
+from ck_mlir.pipelines.tiled.graph.expressions import apply, compared, is_op, widened
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node
 
 # These have no short equivalent.
 REFUSED = (
@@ -27,12 +28,8 @@ REFUSED = (
 _EXACT = ("math.absf", "math.ceil", "math.copysign", "math.floor", "math.fma", "math.roundeven", "math.trunc")
 
 
-def _apply(name: str, *operands: Node) -> Node:
-    return Apply(operands[0].type, name, operands=operands)
-
-
 def _magnitude_is(x: Node, predicate: arith.CmpFPredicate, limit: float) -> Node:
-    return compared(predicate, _apply("math.absf", x), Constant(x.type, limit))
+    return compared(predicate, apply("math.absf", x), Constant(x.type, limit))
 
 
 def _is_finite(x: Node) -> Node:
@@ -41,11 +38,11 @@ def _is_finite(x: Node) -> Node:
 
 def _is_normal(x: Node) -> Node:
     smallest = float(ml_dtypes.finfo(mlir.dtype_of(x.type).numpy).smallest_normal)
-    return _apply("arith.andi", _is_finite(x), _magnitude_is(x, arith.CmpFPredicate.OGE, smallest))
+    return apply("arith.andi", _is_finite(x), _magnitude_is(x, arith.CmpFPredicate.OGE, smallest))
 
 
 REWRITES: dict[str, Callable[..., Node]] = {
-    "math.clampf": lambda x, low, high: _apply("arith.maximumf", _apply("arith.minimumf", x, high), low),
+    "math.clampf": lambda x, low, high: apply("arith.maximumf", apply("arith.minimumf", x, high), low),
     "math.isnan": lambda x: compared(arith.CmpFPredicate.UNO, x, x),
     "math.isinf": lambda x: _magnitude_is(x, arith.CmpFPredicate.OEQ, math.inf),
     "math.isfinite": _is_finite,
@@ -64,17 +61,17 @@ def _with_a_run(angle: Apply) -> Apply:
     """MLIR folds the angle of two constant zeros to NaN. A run of 1 gives the angle that C does."""
     rise, run = angle.operands
     are_zero = [compared(arith.CmpFPredicate.OEQ, x, Constant(x.type, 0.0)) for x in (rise, run)]
-    choices = _apply("arith.andi", *are_zero), _apply("math.copysign", Constant(run.type, 1.0), run), run
+    choices = apply("arith.andi", *are_zero), apply("math.copysign", Constant(run.type, 1.0), run), run
     return replace(angle, operands=(rise, Apply(run.type, "arith.select", operands=choices)))
 
 
 def _extended_by_bits(node: Node) -> Node:
     """LLVM traces an f16's sign back through conversions, and aborts on a copysign if it arrives at a bf16."""
-    if not (isinstance(node, Apply) and node.name == "arith.extf" and str(node.operands[0].type) == "bf16"):
+    if not (is_op(node, "arith.extf") and str(node.operands[0].type) == "bf16"):
         return node
     half = Apply(mlir.integer(16), "arith.bitcast", operands=node.operands)
     word = Apply(mlir.integer(32), "arith.extui", operands=(half,))
-    return Apply(mlir.element(f32), "arith.bitcast", operands=(_apply("arith.shli", word, Constant(word.type, 16)),))
+    return Apply(mlir.element(f32), "arith.bitcast", operands=(apply("arith.shli", word, Constant(word.type, 16)),))
 
 
 def _in_f32(node: Apply) -> Node:

@@ -14,8 +14,9 @@ from ck_mlir import mlir, symbolic
 from ck_mlir.dtypes import e8m0, fp4
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Type
+from ck_mlir.pipelines.tiled.graph.expressions import as_choice, choose
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test, as_choice, choose
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test
 from ck_mlir.pipelines.tiled.graph.rewrites import REFUSED, REWRITES, mended
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within

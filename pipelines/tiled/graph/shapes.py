@@ -11,7 +11,7 @@ from ck_mlir import mlir, symbolic
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.nodes import Coordinates
-from ck_mlir.pipelines.tiled.graph.operations import destination, is_elementwise, maps, reduction_loops
+from ck_mlir.pipelines.tiled.graph.operations import destination, is_arithmetic, maps, reduction_loops
 from ck_mlir.signature import MAX_EXTENT, Extent, Parameter
 from ck_mlir.symbolic import Index, index
 
@@ -68,7 +68,7 @@ class Shapes:
     def _infer(self, op: Operation, result: Value) -> Sequence[Index]:
         if op.name == "linalg.generic":
             return self.of(op.operands[destination(op, result)])
-        if op.name in _SHAPED_LIKE or is_elementwise(op):
+        if op.name in _SHAPED_LIKE or is_arithmetic(op):
             return self.of(op.operands[_SHAPED_LIKE.get(op.name, len(op.operands) - 1)])
         if op.name == "tensor.collapse_shape":
             source = self.of(op.operands[0])

@@ -97,8 +97,8 @@ class Plan(ABC):
 
     schedule: Schedule  # with every field that applies filled in
     cost: tuple[float, ...]  # orders the plans of one graph, lowest first; it is never a time
-    # A given block serves all variants of run-time sizes. The rest is chosen for the general one, which needs the most
-    # registers, unless the family would then choose badly for the aligned one.
+    # A block that the user gives serves all variants of run-time sizes. The schedule's other fields are then chosen for
+    # the general variant, which needs the most registers. A family sets this to have them chosen for the aligned one.
     prefers_aligned = False
 
     @property

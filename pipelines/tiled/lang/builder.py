@@ -202,7 +202,7 @@ def _is_by_size(whole: Index, divisor: Index) -> bool:
 
 
 def _reciprocal(divisor: Value) -> Value:
-    """2^32 / divisor, less under 1.6. A quotient of up to 2^31 by it is then at most one short."""
+    """2^32 / divisor, too low by less than 1.6. A number of up to 2^31 times it gives a quotient at most one short."""
     real = ir.F32Type.get()
     rough = arith.divf(
         mlir.constant(2**32 - 2**12, real), arith.uitofp(real, divisor), fastmath=arith.FastMathFlags.fast

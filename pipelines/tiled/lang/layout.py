@@ -24,7 +24,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
+from ck_mlir.symbolic import Index, Mask, all_of, index, within
 
 
 @dataclass(frozen=True)
@@ -137,11 +137,8 @@ class Layout:
 
     def is_first_copy(self, thread: Index) -> Mask:
         """Passes for exactly one of the threads that hold the same elements."""
-        mask = ALWAYS
-        for digit, place in place_values(self.threads):
-            if digit.axis is None:
-                mask &= within(thread // place % digit.size, 1)
-        return mask
+        copying = ((digit, place) for digit, place in place_values(self.threads) if digit.axis is None)
+        return all_of(within(thread // place % digit.size, 1) for digit, place in copying)
 
     @functools.cache  # noqa: B019 (layouts are few and small)
     def registers_for(self, other: Layout) -> tuple[int, ...]:

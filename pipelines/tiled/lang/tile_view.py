@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.graph.function import Store
@@ -14,7 +15,14 @@ from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.view import Point, View, write_run
 from ck_mlir.symbolic import ALWAYS, Index, Mask
 
-Access = tuple[str, Index, Mask, int]  # a tensor, an offset, a mask and a number of elements
+
+class Access(NamedTuple):
+    """The arguments of `GlobalMemory.load`."""
+
+    tensor: str
+    offset: Index
+    mask: Mask
+    elements: int
 
 
 class TileView:
@@ -68,7 +76,7 @@ class TileView:
             layout = self.layout_of(load.variables)
             view = self._view(layout, load)
             for at in self._points(layout):
-                yield from ((load.tensor, *access, view.lengths[load]) for access in view.accesses(load, at))
+                yield from (Access(load.tensor, *access, view.lengths[load]) for access in view.accesses(load, at))
 
     def receive(self, loads: Iterable[Load], words: Iterator[Value]) -> None:
         """Take what `fetch` started for this very tile."""

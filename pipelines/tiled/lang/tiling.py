@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.program import TILES
+from ck_mlir.pipelines.tiled.graph.expressions import choose, widened
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, walk, widened
+from ck_mlir.pipelines.tiled.graph.loops import overhung
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, loads, rewrite, walk
 from ck_mlir.pipelines.tiled.lang import groups
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.narrow import Nibble
 from ck_mlir.pipelines.tiled.lang.view import Point, access_length, access_of, contiguous_axis
-from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
+from ck_mlir.symbolic import ALWAYS, Index, Mask, all_of, ceil_div, index, maximum, minimum
 
 _BAND = 8  # tile rows that are walked together, so that neighbours in time share A and B in L2
 
@@ -49,11 +51,7 @@ class Tiling:
         self.steps = self.counts[K]
         self.own_tiles = problem.extents[BATCH] * self.counts[M] * self.counts[N]
         self.tiles = index(TILES) if grouped else self.own_tiles
-        self.edges = {
-            axis: within(variable(axis), problem.extents[axis])
-            for axis, size in self.block.items()
-            if not problem.extents[axis].is_multiple_of(size)
-        }
+        self.edges = overhung({axis: problem.extents[axis] for axis in self.block}, self.block.__getitem__)
 
     @property
     def products(self) -> list[Tiling]:
@@ -64,10 +62,7 @@ class Tiling:
         return found
 
     def inside(self, *axes: str) -> Mask:
-        mask = ALWAYS
-        for axis in axes:
-            mask &= self.edges.get(axis, ALWAYS)
-        return mask
+        return all_of(self.edges.get(axis, ALWAYS) for axis in axes)
 
     def guarded(self, roots: Sequence[Node]) -> list[Node]:
         """The same expressions, reading nothing where a tile overhangs the problem."""

@@ -49,8 +49,7 @@ class Straddling(Node):
 
 def run_length(offset: Index | None, mask: Mask, axis: str, limit: int) -> int:
     """The longest aligned run along `axis`, up to `limit`, that is contiguous and passes the mask as a whole."""
-    indices = [*(x for test in mask.tests for x in test), *([] if offset is None else [offset])]
-    return _run_length(offset, mask, axis, limit, frozenset().union(*(x.ranges for x in indices)))
+    return _run_length(offset, mask, axis, limit, mask.ranges if offset is None else mask.ranges | offset.ranges)
 
 
 @functools.lru_cache(4096)
@@ -74,7 +73,7 @@ def access_length(load: Load, axis: str, limit: int = WIDEST) -> int:
     return run_length(load.offset, load.mask, axis, min(limit, WIDEST // mlir.dtype_of(load.type).size))
 
 
-class Access(NamedTuple):
+class Reach(NamedTuple):
     positions: int  # consecutive ones that one load serves
     elements: int  # that it reads. Each serves as many of the positions as the others do.
 
@@ -91,26 +90,26 @@ def shared_by(node: Node, axis: str, limit: int = _MOST_SHARED) -> int:
     for leaf in (x for x in walk([node]) if not x.operands and axis in x.variables):
         if not isinstance(leaf, Load):
             return 1
-        ranges = leaf.offset.ranges.union(*(x.ranges for test in leaf.mask.tests for x in test))
+        ranges = leaf.offset.ranges | leaf.mask.ranges
         while count > 1 and not _is_shared(leaf.offset, leaf.mask, axis, count, ranges):
             count //= 2
     return count
 
 
-def access_of(load: Load, axis: str, limit: int) -> Access:
-    """It sees more than `access_length`: an element may be shared, as a block's scale or a word of nibbles is."""
+def access_of(load: Load, axis: str, limit: int) -> Reach:
+    """As `access_length`, but also where positions share an element, such as a block's scale or a word of nibbles."""
     length = access_length(load, axis, limit)
     if axis not in load.offset.variables:
-        return Access(length, 1)
+        return Reach(length, 1)
     if length > 1 or not any(atom.function for term in load.offset.terms for atom in term):
-        return Access(length, length)
+        return Reach(length, length)
     shared = shared_by(load, axis, limit)
     if shared == 1:
-        return Access(1, 1)
+        return Reach(1, 1)
     by_element = rewrite([load], {axis: variable(axis) * shared}, {})[load]
     assert isinstance(by_element, Load)
     elements = access_length(by_element, axis, limit // shared)
-    return Access(elements * shared, elements)
+    return Reach(elements * shared, elements)
 
 
 def contiguous_axis(offset: Index, mask: Mask, axes: Sequence[str]) -> str:

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ck_mlir.errors import ScheduleError
-from ck_mlir.pipelines.program import Limit, Region
+from ck_mlir.pipelines.program import Region
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.kernels.plan import Plan, Request
 from ck_mlir.pipelines.tiled.sizes.samples import Sizes
-from ck_mlir.symbolic import Index, index
+from ck_mlir.pipelines.tiled.sizes.tree import DecisionTree
+from ck_mlir.symbolic import index
 
 
 class Planner(NamedTuple):
@@ -37,10 +38,11 @@ class Planner(NamedTuple):
 
 _OUTRANKED = math.log(2)  # the loss of a plan that is worse in another way than by a modelled time
 _REFUSED = 100.0
-# The loss that a further region must save. Samples of several sizes leave gaps, so there it is more, and per sample.
+# The loss that a further region must save: in all where one size varies, and for each sample where several do.
+# Those samples leave gaps, so a small saving may be chance.
 _LEAST_SAVING, _LEAST_SAVING_EACH = 0.03, 0.0016
 _RANKINGS_PER_CLASS, _RUNNERS_UP = 2, 2
-_FEW_SAMPLES = 32  # where each cost takes planning anew
+_FEW_SAMPLES = 32  # are compared where a family has no `cost_for`, and must plan anew for each
 
 
 class SizeClass(NamedTuple):
@@ -74,7 +76,7 @@ def classify(planner: Planner, samples: Sequence[Sizes], most: int, tolerance: f
     values = np.array([[x.evaluate(sizes) for x in measures] for sizes in samples])
     varying = sum(len({sizes[name] for sizes in samples}) > 1 for name in planner.request.signature.free_sizes)
     least_saving = _LEAST_SAVING if varying == 1 else _LEAST_SAVING_EACH * max(len(samples), 64)
-    leaves = _Splitter(measures, values, losses, least_saving).leaves(np.arange(len(samples)), ())
+    leaves = DecisionTree(measures, values, losses, least_saving).leaves(np.arange(len(samples)), ())
     classes = {}
     for leaf in sorted(leaves, key=lambda leaf: leaf.samples.max()):
         own = [x for x in leaves if x.choice == leaf.choice]
@@ -88,7 +90,7 @@ def classify(planner: Planner, samples: Sequence[Sizes], most: int, tolerance: f
 
 def _evenly(samples: Sequence[Sizes], count: int) -> list[Sizes]:
     """Half are spread evenly over the orders of magnitude, and half over the samples."""
-    magnitudes = np.log([float(math.prod(sizes.values())) for sizes in samples])
+    magnitudes = np.log([float(max(math.prod(sizes.values()), 1)) for sizes in samples])
     wanted = np.linspace(magnitudes[0], magnitudes[-1], count // 2 + 1)
     places = np.linspace(0, len(samples) - 1, count // 2 + 1).round()
     return [samples[i] for i in sorted({*map(int, places), *(int(np.abs(magnitudes - x).argmin()) for x in wanted)})]
@@ -129,62 +131,5 @@ def _cover(losses: np.ndarray, most: int, tolerated: float) -> list[int]:
     return list(dict.fromkeys(chosen))
 
 
-class _Leaf(NamedTuple):
-    region: Region
-    samples: np.ndarray
-    choice: int
-    loss: float
-
-
-class _Splitter:
-    """A decision tree: it halves the samples by one measure until they are alike, and keeps the cuts that pay."""
-
-    def __init__(self, measures: Sequence[Index], values: np.ndarray, losses: np.ndarray, least_saving: float) -> None:
-        self._measures, self._values, self._losses = measures, values, losses
-        self._least_saving = least_saving
-        self._likings = np.minimum(losses, 0.2)  # how much worse a bad schedule is does not tell samples apart
-
-    def leaves(self, samples: np.ndarray, region: Region) -> list[_Leaf]:
-        totals = self._losses[samples].sum(0)
-        whole = _Leaf(region, samples, int(totals.argmin()), float(totals.min()))
-        if whole.loss <= self._least_saving or not (cuts := list(self._cuts(samples))):
-            return [whole]
-        _, column, value = min(cuts)
-        measure, below = self._measures[column], self._values[samples, column] <= value
-        low = self.leaves(samples[below], _narrowed(region, Limit(measure, 0, value)))
-        high = self.leaves(samples[~below], _narrowed(region, Limit(measure, value + 1, None)))
-        if joined := _joined(low[-1], high[0]):
-            low, high = [*low[:-1], joined], high[1:]
-        parts = low + high
-        return parts if sum(x.loss + self._least_saving for x in parts) < whole.loss + self._least_saving else [whole]
-
-    def _cuts(self, samples: np.ndarray) -> Iterator[tuple[float, int, int]]:
-        """How unlike each other the samples on either side are, the measure, and its last value on the low side."""
-        counts = np.arange(1, len(samples))[:, None]
-        for column, values in enumerate(self._values[samples].T):
-            order = values.argsort(kind="stable")
-            sums, values = self._likings[samples[order]].cumsum(0), values[order]
-            likeness = (sums[:-1] ** 2 / counts + (sums[-1] - sums[:-1]) ** 2 / counts[::-1]).sum(1).round(9)
-            yield from ((-likeness[i], column, int(values[i])) for i in np.flatnonzero(values[:-1] < values[1:]))
-
-
 def _bounded(region: Region) -> Region:
     return tuple(limit for limit in region if limit.least or limit.most is not None)
-
-
-def _narrowed(region: Region, limit: Limit) -> Region:
-    if not (same := [x for x in region if x.measure == limit.measure]):
-        return (*region, limit)
-    most = same[0].most if limit.most is None else limit.most
-    return tuple(Limit(x.measure, max(x.least, limit.least), most) if x in same else x for x in region)
-
-
-def _joined(low: _Leaf, high: _Leaf) -> _Leaf | None:
-    """One leaf for two neighbours with the same schedule."""
-    if low.choice != high.choice or len(low.region) != len(high.region):
-        return None
-    match [(x, y) for x, y in zip(low.region, high.region, strict=True) if x != y]:
-        case [(x, y)] if x.measure == y.measure and x.most == y.least - 1:
-            region = tuple(x._replace(most=y.most) if own == x else own for own in low.region)
-            return _Leaf(region, np.concatenate([low.samples, high.samples]), low.choice, low.loss + high.loss)
-    return None

@@ -26,7 +26,8 @@ _MOST_WAVES, _NARROWEST_TILE = 8, 128
 # The registers that a wave's tiles may take: with enough of 256 left for addresses and masks, and at the very most.
 _WAVE_REGISTERS = {"cdna": (176, 300), "rdna": (148, 160), "hopper": (160, 200)}
 _MOST_ACCUMULATORS = 160
-_RECOMPUTES, _MAY_SPILL = 10, 100  # strains: of each further time that the products are computed, and the worst
+# What adds to a fit's strain: each further time that the products are computed, and too few registers.
+_RECOMPUTES, _MAY_SPILL = 10, 100
 _ESTIMATED = "registers per lane"
 _REMEDY = "Leave the block out, or try one with fewer rows or keys."
 
@@ -187,7 +188,10 @@ def _best_keys(chain: Chain, warpgroups: int, depth: int) -> int:
 
 
 def asks_for_wgmma(target: Target, schedule: Schedule) -> bool:
-    """Where it says nothing against it. On Hopper, four waves or more are warps, and so ask for mma.sync."""
+    """On Hopper it does, unless it names another instruction or has a shape that only mma.sync can serve.
+
+    `waves` counts warpgroups up to 3. From 4 on it counts warps.
+    """
     if target.family != "hopper" or schedule.mma:
         return target.family == "hopper" and schedule.mma is not None and schedule.mma[0] == _WGMMA_ROWS
     warpgroups = schedule.waves[0] if schedule.waves else schedule.block[0] // _WGMMA_ROWS if schedule.block else 1

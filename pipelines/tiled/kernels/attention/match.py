@@ -8,18 +8,17 @@ from dataclasses import dataclass, replace
 
 from ck_mlir import mlir, symbolic
 from ck_mlir.dtypes import bf16, f16, f32
+from ck_mlir.pipelines.tiled.graph.expressions import as_choice, is_op
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter
 from ck_mlir.pipelines.tiled.graph.nodes import (
-    Apply,
     Constant,
     Loops,
     Node,
     Reduce,
     Reduction,
     Supplied,
-    as_choice,
     reduces,
     replaced,
     substituted,
@@ -179,7 +178,7 @@ def _factors(use: Reduce) -> tuple[Node, Node]:
     """The weights before they are rounded, and the values."""
     rounded, values = sorted((_along_keys(use, x) for x in use.reduction.factors), key=lambda x: not reduces(x))
     _require(not reduces(values), "Q, K or V comes from a reduction")
-    is_rounded = isinstance(rounded, Apply) and rounded.name == "arith.truncf" and rounded.type == values.type
+    is_rounded = is_op(rounded, "arith.truncf") and rounded.type == values.type
     _require(is_rounded and rounded.operands[0].type == use.type, "V is not multiplied by the rounded weights")
     return rounded.operands[0], values
 
@@ -258,7 +257,7 @@ def _start(use: Reduce) -> float:
 
 
 def _operands(node: Node, name: str) -> tuple[Node, ...]:
-    _require(isinstance(node, Apply) and node.name == name, f"its weights have no {name} where a softmax has one")
+    _require(is_op(node, name), f"its weights have no {name} where a softmax has one")
     return node.operands
 
 

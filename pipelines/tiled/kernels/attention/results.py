@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from ck_mlir import mlir
 from ck_mlir.dtypes import f32
 from ck_mlir.pipelines.program import Dispatch
+from ck_mlir.pipelines.tiled.graph.expressions import choose
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles, Work
 from ck_mlir.pipelines.tiled.kernels.attention.weights import LOG2_E, MAXIMUM, SUM
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from ck_mlir import symbolic
 from ck_mlir.dtypes import f32
 from ck_mlir.pipelines.program import Dispatch
+from ck_mlir.pipelines.tiled.graph.expressions import choose
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.gemm import K, M
 from ck_mlir.pipelines.tiled.graph.loops import counter
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Reduce, Reduction, choose, rewrite
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Reduce, Reduction, rewrite
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.pipelines.tiled.lang.layout import Layout

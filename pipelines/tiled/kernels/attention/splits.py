@@ -25,7 +25,7 @@ class Splitter:
     sizes: Mapping[str, int]  # typical ones
 
     def split(self, given: int | None, is_possible: bool) -> tuple[Tiles, int | None]:
-        """The tiles, and the `split_k` that says how they are split. Where lengths are not fixed, that is the most."""
+        """The split tiles, and the schedule's `split_k`. Where lengths are not fixed, that is an upper limit."""
         if given and given > (_MOST_SPLITS if is_possible else 1):
             limit = _MOST_SPLITS if is_possible else "1 for gradients, which are summed in one order"
             raise ScheduleError(f"split_k={given} is too many for attention; the limit is {limit}. Leave it out.")
@@ -62,5 +62,8 @@ class Splitter:
 
     @property
     def _least_keys(self) -> int:
-        """Of a split. A few rows and their share then add under a tenth to what it reads; Hopper's L2 hides those."""
+        """The fewest keys in a split.
+
+        On AMD, the queries and the partial results then add under a tenth to what it reads. Hopper's L2 hides those.
+        """
         return min(max(96 * self._rows, 256), 768) if self.is_amd else 128

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ck_mlir import symbolic
+from ck_mlir.pipelines.tiled.graph.expressions import choose
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, choose, loads, rewrite, walk
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Load, Node, loads, rewrite, walk
 from ck_mlir.pipelines.tiled.kernels.attention.band import Band
 from ck_mlir.pipelines.tiled.kernels.attention.chain import REPEAT, Chain, Product, WeightedSum
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -20,7 +21,8 @@ from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, mini
 
 STOP = "_stop"  # the key at which a workgroup's share ends
 _ONE = index(1)
-# The most heads whose tiles are taken side by side, by the band's slope. More balance better, and share less of L2.
+# By the band's slope, the most heads whose tiles are taken side by side. With more heads the work is balanced better,
+# but workgroups that run together share less in L2.
 _TOGETHER = {1: 16, -1: 32}
 
 

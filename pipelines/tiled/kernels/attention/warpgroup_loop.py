@@ -6,7 +6,6 @@ warpgroup. Barriers that make the warpgroups take turns gained nothing: they fal
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,26 +14,24 @@ from typing import cast
 
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.tiled.arch.architectures import best_copy
-from ck_mlir.pipelines.tiled.arch.copy import RegisterCopy
 from ck_mlir.pipelines.tiled.arch.hopper import product as wgmma
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, SWIZZLE_BYTES, WgmmaCopy
 from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARPGROUP
-from ck_mlir.pipelines.tiled.arch.hopper.product import PAIR, Staged, WarpgroupProduct
-from ck_mlir.pipelines.tiled.arch.hopper.ring import BARRIER_BYTES, Ring
+from ck_mlir.pipelines.tiled.arch.hopper.product import PAIR, WarpgroupProduct
+from ck_mlir.pipelines.tiled.arch.hopper.ring import BARRIER_BYTES
 from ck_mlir.pipelines.tiled.arch.product import rounded
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Load, Node, loads
+from ck_mlir.pipelines.tiled.kernels.attention.channel import Channel
 from ck_mlir.pipelines.tiled.kernels.attention.results import Results
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles, Work
 from ck_mlir.pipelines.tiled.kernels.attention.weights import Weighed, weights_for
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
-from ck_mlir.pipelines.tiled.lang.builder import Cell
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile, carrying
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
-from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index, Varies, ceil_div, index, maximum, minimum, variable, within
 from ck_mlir.targets import Mma, Target
 
@@ -137,7 +134,7 @@ class WarpgroupLoop:
             barriers = dispatch.lds_bytes - SWIZZLE_BYTES
             for copies, stages in self.groups:
                 barriers -= stages * BARRIER_BYTES
-                channels.append(_Channel(kernel, lds, start, copies, stages, barriers))
+                channels.append(Channel(kernel, lds, start, copies, stages, barriers))
                 start += stages * channels[-1].bytes
             for channel in channels:
                 channel.ring.start(WARPGROUP, self.warpgroups * WARPGROUP // WARP)
@@ -174,7 +171,7 @@ class WarpgroupLoop:
             with builder.when(within(number, count)), self.tiles.locate(kernel, number, self.unit) as work:
                 yield work
 
-    def _copy_tile(self, kernel: KernelBuilder, work: Work, channels: Sequence[_Channel]) -> None:
+    def _copy_tile(self, kernel: KernelBuilder, work: Work, channels: Sequence[Channel]) -> None:
         thread = kernel.builder.settle(kernel.thread - self.warpgroups * WARPGROUP, WARPGROUP - 1)
         rows, keys, *values = channels
         # A tile's rows must wait for the tile before to end, so its first keys go ahead of them.
@@ -200,59 +197,10 @@ def _is_transposed(values: Node, keys: Node) -> bool:
     return same_tests and values.offset.substitute(swap) == keys.offset.substitute(same)
 
 
-class _Channel:
-    """A ring, whose stages each hold a tile from each of these copies. It counts the stages that have been taken."""
-
-    def __init__(
-        self, kernel: KernelBuilder, lds: Lds, start: int, copies: Sequence[WgmmaCopy], stages: int, barriers: int
-    ) -> None:
-        *starts, end = itertools.accumulate((x.bytes for x in copies), initial=start)
-        self._copies, self._buffers = copies, [x.buffer(kernel, lds, at) for x, at in zip(copies, starts, strict=True)]
-        self.ring, self.bytes = Ring(kernel, lds, stages, barriers), end - start
-        self._builder, self.stages, self._position = kernel.builder, stages, Cell(kernel.builder, 0)
-
-    def _next(self) -> Index:
-        last = 2 * self.stages - 1  # a barrier's phase repeats after two rounds
-        position = self._builder.settle(self._position.get(), last)
-        self._position.set(self._builder.select(within(position, last), position + 1, index(0)))
-        return position
-
-    def staged(self, position: Index) -> list[Staged]:
-        distance = self._builder.settle(self.ring.stage(position)) * self.bytes
-        return [(copy, buffer.moved(distance)) for copy, buffer in zip(self._copies, self._buffers, strict=True)]
-
-    def begin(self, thread: Index, origin: Point, step: Index, axis: str, loads_early: bool) -> Callable[[], None]:
-        """Do what needs no free stage, and return the rest. Tiles follow each other along `axis`."""
-        fetched = []
-        for copy, buffer in zip(self._copies, (x.as_thread(thread) for x in self._buffers), strict=True):
-            for lookup in copy.lookups(buffer, origin, step, axis) if copy.is_wide else ():
-                self._builder.integer(lookup.alone)
-            is_early = loads_early and isinstance(copy, RegisterCopy)
-            fetched.append(copy.fetch_all(buffer, origin, step) if is_early else None)
-
-        def fill() -> None:
-            position = self._next()
-            self.ring.wait_until_free(position)
-            for (copy, buffer), words in zip(self.staged(position), fetched, strict=True):
-                copy.fill(buffer.as_thread(thread), origin, step, words)
-            self.ring.mark_full(position, has_stored=any(isinstance(copy, RegisterCopy) for copy in self._copies))
-
-        return fill
-
-    def take(self) -> Index:
-        """Wait for the next stage, and give its position."""
-        position = self._next()
-        self.ring.wait_until_full(position)
-        return position
-
-    def release(self, position: Index) -> None:
-        self.ring.release_before(position + 1, is_due=index(1))
-
-
 class _Multiplier:
     """What the multiplying warpgroups do with each tile."""
 
-    def __init__(self, kernel: KernelBuilder, loop: WarpgroupLoop, channels: Sequence[_Channel]) -> None:
+    def __init__(self, kernel: KernelBuilder, loop: WarpgroupLoop, channels: Sequence[Channel]) -> None:
         self._kernel, self._loop, self._chain = kernel, loop, loop.tiles.chain
         self._rows, self._keys, self._values = *channels[:2], channels[-1]
         self._warpgroup = kernel.builder.settle(kernel.uniform_thread() // WARPGROUP, loop.warpgroups - 1)

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ck_mlir.mlir import Value
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.tiled.arch.block_copy import BlockCopy
-from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer
 from ck_mlir.pipelines.tiled.arch.product import RUN, WaveProduct, rounded
+from ck_mlir.pipelines.tiled.graph.expressions import masked
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Node, loads, masked
+from ck_mlir.pipelines.tiled.graph.nodes import Node, loads
 from ck_mlir.pipelines.tiled.kernels.attention.chain import Product
 from ck_mlir.pipelines.tiled.kernels.attention.results import Results
+from ck_mlir.pipelines.tiled.kernels.attention.streams import LATE, Ahead, OnTime, Stream
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import Tiles, Work
 from ck_mlir.pipelines.tiled.kernels.attention.weights import weights_for
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
@@ -26,13 +26,12 @@ from ck_mlir.pipelines.tiled.lang.memory import WIDEST, Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile, carrying
 from ck_mlir.pipelines.tiled.lang.tile_view import TileView
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand
-from ck_mlir.pipelines.tiled.lang.view import Point, access_length
-from ck_mlir.symbolic import Index, Lookup, Varies, index, maximum, minimum, variable, within
+from ck_mlir.pipelines.tiled.lang.view import access_length
+from ck_mlir.symbolic import Varies, index, variable, within
 from ck_mlir.targets import Target
 
 DEEPEST_SLAB = 128
 _PACE = 64  # of the depth, whose rows may be in flight together where they are loaded in each step
-_LATE = "_late"  # 1 for the tile after the last, which is fetched to spare a branch
 
 
 def padded_depth(depth: int) -> int:
@@ -81,7 +80,7 @@ class WaveLoop:
 
     def _copy(self, operand: TileOperand, depth: int) -> BlockCopy:
         if self.prefetches and self.tiles.splits != 1:  # a short share would read much of its memory twice
-            operand = replace(operand, node=masked(operand.node, within(variable(_LATE), 1)))
+            operand = replace(operand, node=masked(operand.node, within(variable(LATE), 1)))
         return BlockCopy(operand, depth, self.threads)
 
     @property
@@ -122,8 +121,8 @@ class WaveLoop:
             lds = Lds(kernel.builder, self.dispatch.lds_bytes)
             starts = itertools.accumulate((x.bytes for x in self._copies), initial=0)
 
-            def stream(copy: BlockCopy, slab: int | None = None) -> _Stream:
-                return _Stream(copy, copy.buffer(kernel, lds, next(starts), self.product.b_fragment), slab)
+            def stream(copy: BlockCopy, slab: int | None = None) -> Stream:
+                return Stream(copy, copy.buffer(kernel, lds, next(starts), self.product.b_fragment), slab)
 
             keys = [[stream(copy, slab) for slab, copy in enumerate(copies)] for copies in self._key_copies]
             values = [stream(copy) for copy in self._value_copies]
@@ -131,11 +130,11 @@ class WaveLoop:
                 self._run(kernel, work, keys, values)
 
     def _run(
-        self, kernel: KernelBuilder, work: Work, keys: Sequence[Sequence[_Stream]], values: Sequence[_Stream]
+        self, kernel: KernelBuilder, work: Work, keys: Sequence[Sequence[Stream]], values: Sequence[Stream]
     ) -> None:
         chain, mma, layout = self.tiles.chain, self.product.mma, self.product.accumulator(self.tiles.keys)
         element, weights = chain.sums[0].result.type, weights_for(kernel, self.tiles, work, layout, RUN)
-        feed = (_Ahead if self.prefetches else _OnTime)(kernel, work, [[*itertools.chain(*keys)], values])
+        feed = (Ahead if self.prefetches else OnTime)(kernel, work, [[*itertools.chain(*keys)], values])
         kept = [list(self._rows(kernel, work, x)) for x in chain.products] if self.keeps_rows else None
         sums = [Tile.full(kernel, self.product.accumulator(x.copy.operand.rows), 0, element, RUN) for x in values]
         in_flight = [*feed.start(), *weights.fetch(index(0))]
@@ -187,85 +186,3 @@ class WaveLoop:
                     lambda x: vectors.bitcast(kernel.opaque(vectors.bitcast(x, vectors.words(WIDEST))), x.type)
                 )
             yield start, part
-
-
-@dataclass(frozen=True)
-class _Stream:
-    """The tiles of one slab of the keys, or of the values, on their way through one buffer in LDS."""
-
-    copy: BlockCopy
-    buffer: OperandBuffer
-    slab: int | None
-
-    def place(self, work: Work, step: Index, late: Index | int = 0) -> tuple[Point, Index]:
-        if self.slab is None:
-            return {**work.values_at(step), _LATE: index(late)}, work.block_at(step)
-        return {**work.at(step), _LATE: index(late)}, index(self.slab)
-
-    def lookups(self, work: Work, step: Index) -> list[Lookup]:
-        return self.copy.lookups(self.buffer, *self.place(work, step), K if self.slab is None else N)
-
-
-class _OnTime:
-    """Brings each of two groups of streams to LDS in the step that needs it."""
-
-    def __init__(self, kernel: KernelBuilder, work: Work, groups: Sequence[Sequence[_Stream]]) -> None:
-        self._kernel, self._work, self._groups = kernel, work, groups
-        self._last = kernel.uniform(maximum(work.steps - 1, 0))
-
-    def following(self, step: Index) -> Index:
-        """The last step's is itself, to spare a branch."""
-        return minimum(step + 1, self._last)
-
-    def start(self) -> list[Value]:
-        """What the loop carries into its first step. `begin`, and `advance` for each group, give it for the next."""
-        return []
-
-    def begin(self, step: Index, arrived: Iterator[Value]) -> list[Value]:
-        return []
-
-    def advance(self, group: int, step: Index, arrived: Iterator[Value]) -> list[Value]:
-        for stream in self._groups[group]:
-            place = stream.place(self._work, step)
-            with self._kernel.builder.loop(0, stream.copy.rounds, varies=Varies.STEP | Varies.THREAD) as loop:
-                buffer = stream.buffer.as_thread(self._kernel.fresh_thread())
-                stream.copy.stage(buffer, *place, loop.index, stream.copy.fetch(buffer, *place, loop.index))
-        return []
-
-
-class _Ahead(_OnTime):
-    """A step's tiles are loaded during the step before, and the numbers of their pages in the one before that."""
-
-    def _lookups(self, step: Index) -> list[Lookup]:
-        return [x for group in self._groups for stream in group for x in stream.lookups(self._work, step)]
-
-    def _looked_up(self, step: Index) -> list[Value]:
-        return [self._kernel.builder.integer(x.alone) for x in self._lookups(step)]
-
-    def _fetched(self, group: int, step: Index, late: Index | int) -> list[Value]:
-        return [
-            word
-            for stream in self._groups[group]
-            for round_ in range(stream.copy.rounds)
-            for word in stream.copy.fetch(stream.buffer, *stream.place(self._work, step, late), round_)
-        ]
-
-    def start(self) -> list[Value]:
-        first, is_empty = index(0), 1 - minimum(self._work.steps, 1)
-        pages = self._looked_up(self._kernel.builder.settle(self.following(first)))
-        return [*pages, *self._fetched(0, first, is_empty), *self._fetched(1, first, is_empty)]
-
-    def begin(self, step: Index, arrived: Iterator[Value]) -> list[Value]:
-        builder = self._kernel.builder
-        self._next = builder.settle(self.following(step))
-        for lookup in self._lookups(self._next):
-            builder.define(lookup.text, next(arrived))
-        return self._looked_up(builder.settle(self.following(self._next)))
-
-    def advance(self, group: int, step: Index, arrived: Iterator[Value]) -> list[Value]:
-        for stream in self._groups[group]:
-            copy = stream.copy
-            for round_ in range(copy.rounds):
-                words = list(itertools.islice(arrived, copy.addresses // copy.rounds))
-                copy.stage(stream.buffer, *stream.place(self._work, step), round_, words)
-        return self._fetched(group, self._next, step + 1 - self._next)

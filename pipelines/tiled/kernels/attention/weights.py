@@ -11,8 +11,9 @@ from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.graph.expressions import choose, compared, is_op
 from ck_mlir.pipelines.tiled.graph.gemm import M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Supplied, choose, compared, loads
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Supplied, loads
 from ck_mlir.pipelines.tiled.kernels.attention.chain import REPEAT
 from ck_mlir.pipelines.tiled.kernels.attention.tiles import STOP, Tiles, Work
 from ck_mlir.pipelines.tiled.lang import vectors
@@ -25,7 +26,7 @@ from ck_mlir.symbolic import Index, Varies, index, variable, within
 _KEYS = N
 MAXIMUM, SUM = "arith.maxnumf", "arith.addf"  # a NaN score needs no NaN maximum to make its weight NaN
 LOG2_E = math.log2(math.e)
-_FAR_BELOW = -1e30  # a maximum that starts no higher stands for none
+_FAR_BELOW = -1e30  # a maximum that starts this low is never a real score's, so scaling it does no harm
 
 
 class Weighed(NamedTuple):
@@ -150,7 +151,7 @@ def _unless_floor(raw: Value, scaled: Value, floor: Value) -> Value:
 
 
 def _scale_of(score: Node) -> Node | None:
-    if isinstance(score, Apply) and score.name == "arith.mulf" and isinstance(score.operands[0], Supplied):
+    if is_op(score, "arith.mulf") and isinstance(score.operands[0], Supplied):
         return score.operands[1] if score.operands[1].variables.isdisjoint((M, _KEYS, REPEAT)) else None
     return None
 

@@ -36,12 +36,12 @@ _SPARE_REGISTERS = 40  # what the fragments and loads leave to the epilogue
 _LONGEST_RUN = 64
 _NEARLY_ALL = 0.9  # of a wave's registers, beyond which the loop takes the timeline's lean order
 _LEAN_EXTRA = 2  # fragments of A that this order holds beside one slice's
-# What a copy takes beside its loads, as seen in LLVM's code.
+# The registers that a copy takes beside its loads, as seen in LLVM's code.
 _TRANSPOSING_REGISTERS, _COMPUTING_REGISTERS, _REGISTERS_PER_INTRICATE_ADDRESS = 12, 24, 5
 
 
 class AmdLoop(MainLoop):
-    is_persistent, matrix_units = False, SIMDS
+    is_persistent = False
 
     def __init__(self, tiling: Tiling, target: Target, schedule: Schedule, mmas: Sequence[Mma]) -> None:
         self._block = block = tiling.block[M], tiling.block[N], tiling.block[K]

@@ -16,7 +16,8 @@ from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tiling import TileOperand, Tiling
 from ck_mlir.targets import MX_BLOCK
 
-# The most that a slice has whose sums are scaled. Deeper ones would scale less often, but take too many registers.
+# Where a slice's sums are scaled, the most bytes that it has of a row, and that a lane holds of those. A deeper slice
+# would scale less often, but take too many registers.
 _ROW_BYTES, _LANE_BYTES = 128, 64
 
 

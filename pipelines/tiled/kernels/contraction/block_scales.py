@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from iree.compiler.dialects import arith, math
 
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.graph.expressions import choose
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, choose, loads, rewrite, walk
+from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, loads, rewrite, walk
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.tile import Tile

@@ -9,6 +9,7 @@ import ml_dtypes
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType, bf16, e8m0, f16, f32, fp4, fp8_fnuz, fp8_ocp, i8
 from ck_mlir.pipelines.tiled.arch.amd.fp4 import ScaledFp4
+from ck_mlir.pipelines.tiled.graph.expressions import apply, is_op, unextended
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, replaced, walk
 from ck_mlir.pipelines.tiled.lang.narrow import Halved, Nibble
 from ck_mlir.targets import Target
@@ -16,24 +17,6 @@ from ck_mlir.targets import Target
 _FROM_INTEGERS = ("arith.sitofp", "arith.uitofp")
 # The bits of the number whose last place is 1, so that a small integer which is put into them is added to it.
 _UNIT_STEPS = {f16: (1024, 0x6400), bf16: (128, 0x4300)}
-
-
-def is_op(node: Node, *names: str) -> bool:
-    return isinstance(node, Apply) and node.name in names
-
-
-def apply(name: str, *operands: Node | float, to: mlir.Type | None = None) -> Node:
-    """Numbers take the first operand's type, and so does the result unless `to` gives it another."""
-    first = operands[0]
-    assert isinstance(first, Node)
-    nodes = tuple(x if isinstance(x, Node) else Constant(first.type, x) for x in operands)
-    return Apply(to or first.type, f"arith.{name}", operands=nodes)
-
-
-def unextended(node: Node) -> Node:
-    while is_op(node, "arith.extf"):
-        node = node.operands[0]
-    return node
 
 
 def own_type(node: Node) -> DType:

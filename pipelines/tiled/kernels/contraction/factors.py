@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from ck_mlir import capabilities, mlir
 from ck_mlir.dtypes import DType, accumulator_for, bf16, e8m0, f32, fp4, i8
+from ck_mlir.pipelines.tiled.graph.expressions import apply, is_op, unextended
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import BlockScales, GemmView, K
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Load, Node, Position, Supplied, replaced, walk
 from ck_mlir.pipelines.tiled.kernels.contraction import exact
-from ck_mlir.pipelines.tiled.kernels.contraction.exact import apply, own_type, unextended
+from ck_mlir.pipelines.tiled.kernels.contraction.exact import own_type
 from ck_mlir.pipelines.tiled.lang.narrow import Nibble
 from ck_mlir.pipelines.tiled.lang.view import shared_by
 from ck_mlir.symbolic import variable
@@ -123,7 +124,7 @@ def _has_choices(operands: Sequence[Node], target: Target) -> bool:
 
 def _is_scaled(node: Node) -> bool:
     may_move = isinstance(node, Apply) and "reassoc" in str(node.attributes.get("fastmath"))
-    return may_move and exact.is_op(node, "arith.mulf") and node.type == mlir.element(f32)
+    return may_move and is_op(node, "arith.mulf") and node.type == mlir.element(f32)
 
 
 def _parts(node: Node) -> tuple[_Factor, Node | None]:
@@ -215,7 +216,7 @@ def _remedies(factors: Sequence[_Factor]) -> Iterator[str]:
     """For factors that only f32 holds."""
     if any(x.scale and shared_by(x.scale, K) < _SHORTEST_BLOCK for x in factors):
         yield f"The scales' blocks are multiplied out in f32. Make them a multiple of {_SHORTEST_BLOCK} along K."
-    elif any(exact.is_op(x.data, "arith.subf") for x in factors):
+    elif any(is_op(x.data, "arith.subf") for x in factors):
         yield "No 16-bit type holds the data less its zero point, so it is multiplied in f32. Pass zero= in 8 bits."
     elif all(own_type(x.data).bits == 16 for x in factors):
         yield "No 16-bit type holds both f16 and bf16, so they are multiplied in f32. Give A and B one type."

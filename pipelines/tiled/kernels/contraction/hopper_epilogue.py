@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.combiners import identity
 from ck_mlir.pipelines.tiled.arch.hopper.boxes import Matrices, TensorMap
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.stores import TmaStores, part_slabs
-from ck_mlir.pipelines.tiled.graph.combiners import identity
+from ck_mlir.pipelines.tiled.graph.expressions import choose
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, M, N
-from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, choose, loads, replaced
+from ck_mlir.pipelines.tiled.graph.nodes import Constant, Node, loads, replaced
 from ck_mlir.pipelines.tiled.kernels.contraction import row_totals
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import registers_of
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import BlockShape

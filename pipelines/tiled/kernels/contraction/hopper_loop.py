@@ -39,12 +39,13 @@ from ck_mlir.symbolic import Index, within
 from ck_mlir.targets import Mma, Target
 
 _BESIDE_LOADS = 32  # registers that the K loop needs while the epilogue's loads are in flight
-_FOR_SCALES, _FOR_ADDRESSES = 24, 16  # and further ones for block scales, and for the TMA epilogue
-_FOR_SHORT_SUMS = 16  # with fewer to spare, ptxas spills as it overlaps one with the next
+_FOR_SCALES, _FOR_ADDRESSES = 24, 16  # further registers for block scales, and for the TMA epilogue's addresses
+_FOR_SHORT_SUMS = 16  # with fewer spare registers, ptxas spills as it overlaps one short sum with the next
 _FOR_MAPS = 6 * MAP_BYTES  # bytes of shared memory, at most
 _MOST_SHUFFLED = 160  # accumulators that leave CShuffle enough registers
 _MOST_STAGES, _ENOUGH_STAGES = 8, 4
-_LEAST_ROOM, _LONGEST_RUN = 8192, 64  # a warpgroup's bytes of shared memory for the epilogue; a CShuffle's patch
+_LEAST_ROOM = 8192  # bytes of shared memory for each warpgroup's epilogue
+_LONGEST_RUN = 64  # columns of a CShuffle's patch
 
 
 class HopperLoop(MainLoop):

@@ -61,7 +61,10 @@ class HopperPipeline:
         return accumulators
 
     def consume_in_short_sums(self, work: Work, tiling: Tiling) -> list[Tile]:
-        """A warpgroup waits for each. While it scales that and adds it up, the other one has the tensor cores."""
+        """The wgmmas start from zero every few k, and each such short sum is scaled and added to a total in f32.
+
+        While one warpgroup does that, the other has the tensor cores.
+        """
         kernel, ring, shape, corners = self._kernel, self._ring, self._shape, self._corners()
         assert shape.short_sum
         layout = shape.layout.split(shape.instruction)[0]
@@ -73,7 +76,7 @@ class HopperPipeline:
             return corners[i].from_origin(work.origin), step * shape.block[K] + first
 
         def unknown(step: Index) -> Index:
-            """So that the same sums share a load in every step."""
+            """The step as a plain variable. Were it a constant, other sums might share a load than in later steps."""
             return kernel.builder.bind(kernel.builder.integer(step), Varies.STEP, tiling.steps.high - 1)
 
         def fetch_all(step: Index) -> list[Value]:

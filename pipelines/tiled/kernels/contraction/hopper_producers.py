@@ -23,7 +23,8 @@ REGISTER_FILE, BESIDE_ACCUMULATORS = 65536, 48
 _FOR_TMA, _LIGHT, _HEAVY = 24, 56, 88
 _FEW_CHUNKS, _MOST_IN_FLIGHT, _LEAST_FOR_TEAMS = 8, 40, 80
 _MOST_TEAMS = 4
-_HEAD_START, _BYTES_PER_CYCLE = 2200, 64  # the cycles until TMA delivers; the rate at which a compute unit loads
+_HEAD_START = 2200  # cycles from a kernel's start until TMA first delivers
+_BYTES_PER_CYCLE = 64  # that a compute unit loads
 
 
 class Producers:
@@ -93,7 +94,7 @@ class Producers:
 
     @property
     def arrivals(self) -> int:
-        """That fill a stage."""
+        """How many threads arrive at a stage's barrier before it is full."""
         return self.team * bool(self.by_threads) + bool(self.by_tma)
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ck_mlir import mlir, symbolic
 from ck_mlir.dtypes import f32, f64, i32
-from ck_mlir.pipelines.tiled.graph.combiners import SUMS
+from ck_mlir.pipelines.combiners import SUMS
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, RowReduction, matrix_operands
 from ck_mlir.pipelines.tiled.graph.loops import inverse

@@ -9,7 +9,7 @@ from ck_mlir import mlir, symbolic
 from ck_mlir.dtypes import accumulator_for
 from ck_mlir.pipelines.tiled.graph.function import Store, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N, Routing, RowReduction
-from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter, nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter, nominal_stride, slowest_first
 from ck_mlir.pipelines.tiled.graph.nodes import Loops, Node, Supplied, loads, substituted
 from ck_mlir.symbolic import Index
 
@@ -88,6 +88,4 @@ class Nest:
         """The loops of an axis, in the order that makes the operand which it indexes most contiguous."""
         loops = [loop for loop, owner in self.axes.items() if owner == axis]
         sources = loads(self.operands[axis == N]) if self.operands else self.stores
-        if not sources:
-            return loops
-        return sorted(loops, key=lambda loop: -abs(nominal_stride(sources[0].offset, loop)))
+        return slowest_first(loops, sources[0].offset) if sources else loops

@@ -3,50 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ck_mlir import mlir
 from ck_mlir.errors import ScheduleError
-from ck_mlir.pipelines.program import Dispatch, Workload
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, K, M, N
-from ck_mlir.pipelines.tiled.kernels.contraction import choice, factors, row_totals
+from ck_mlir.pipelines.tiled.kernels.contraction import choice, factors
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
-from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Epilogue
+from ck_mlir.pipelines.tiled.kernels.contraction.launches import Launches, tiling_of
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
-from ck_mlir.pipelines.tiled.kernels.contraction.partial_sums import PARTIAL_SUMS, Slot, finish_tiles
-from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
-from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedPartition, RoutedTiling, list_tiles
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle
+from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedTiling
 from ck_mlir.pipelines.tiled.kernels.contraction.stages import match_stages
+from ck_mlir.pipelines.tiled.kernels.contraction.tile_list import list_tiles
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Bound, Plan, Request, Workspace, fitting, rank, shared
-from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.symbolic import Index, ceil_div, maximum, minimum
 from ck_mlir.targets import Target
 
-_FILL_BLOCK, _FILL_RUN = (32, 64, 1), 64  # for a problem with nothing to multiply
-
-
-def _tiling(problem: GemmView, schedule: Schedule, grouped: bool) -> Tiling:
-    """A block's N counts the columns of all products."""
-    (rows, columns, depth), products = choice.tile_of(schedule), len(problem.products)
-    if problem.twin and schedule.block and schedule.block[1] % 32:
-        raise ScheduleError(f"block={schedule.block} has half its N in each of two products. Make N a multiple of 32.")
-    block = rows, columns // products, depth
-    return RoutedTiling(problem, block) if problem.routing else Tiling(problem, block, grouped)
-
 
 def _cost(problem: GemmView, loop: MainLoop, request: Request) -> Cost:
-    """As of a single product that takes as long.
+    """The cost of a plain batched GEMM that takes as long as the problem, which may be gated or routed.
 
-    Experts are unevenly busy, so each wastes half a tile on average. K makes up for what equal ones would waste.
+    Each busy expert becomes a matrix of the batch. Real experts have unequal rows, and each wastes half a tile on
+    average. K is scaled so that the batch has as many steps in all as they do.
     """
     extents = {**problem.extents, N: problem.extents[N] * len(problem.products)}
     if problem.routing:
@@ -55,75 +39,6 @@ def _cost(problem: GemmView, loop: MainLoop, request: Request) -> Cost:
         tiles = maximum(ceil_div(extents[M] + busy * (rows // 2), rows), busy)
         extents |= {BATCH: busy, M: mean, K: ceil_div(extents[K] * tiles, busy * ceil_div(mean, rows))}
     return choice.cost_of(replace(problem, extents=extents), loop, request.target, request.sizes)
-
-
-class _Launches:
-    """The launches for one problem, and the workspaces that they need, in elements."""
-
-    def __init__(self, problem: GemmView, target: Target, schedule: Schedule, grouped: bool) -> None:
-        self.problem, self.run = problem, _FILL_RUN
-        self.tiling = (
-            _tiling(problem, schedule, grouped) if problem.multiplies else Tiling(problem, _FILL_BLOCK, grouped)
-        )
-        self.counters = [*problem.extents.values(), self.tiling.tiles]
-        self.workspaces: dict[str, Workspace] = {}
-        if problem.multiplies:
-            self.loop = choice.make_loop(self.tiling, target, schedule)
-            resident = choice.clusters_at_once(self.loop, target) if self.loop.is_persistent else None
-            self.partition, self.run = choose_partition(self.tiling, schedule, resident), self.loop.run
-            if isinstance(self.tiling, RoutedTiling):
-                self.partition = RoutedPartition(self.tiling, resident)
-                self.workspaces |= self.tiling.workspaces
-            self.grid = self.partition.grid * self.loop.cluster_size
-            self.workspaces |= self.loop.workspaces(self.grid)
-            if schedule.stream_k:
-                self.counters.append((self.partition.shared_tiles + 1) * self.tiling.steps)
-            if self.partition.slots != 0:
-                area = self.tiling.block[M] * self.tiling.block[N] * len(problem.products)
-                self._need(PARTIAL_SUMS, problem.sum.type, self.partition.slots * area)
-        partial_rows = problem.extents[BATCH] * problem.extents[M] * row_totals.runs_per_row(problem, self.run)
-        for number, reduction in enumerate(problem.reductions):
-            self._need(row_totals.workspace(number), reduction.result.type, partial_rows)
-
-    def _need(self, name: str, element: mlir.Type, count: Index) -> None:
-        self.workspaces[name] = Workspace(mlir.dtype_of(element), count)
-
-    def emit(self, launcher: Launcher, symbol: str) -> None:
-        if self.problem.multiplies:
-            loop, partition = self.loop, self.partition
-            busiest = partition.busiest(launcher.target.compute_units // loop.cluster_size)
-            workload = Workload(self.tiling.tiles * loop.cluster_size, self.tiling.steps, busiest)
-            dispatch = Dispatch(symbol, self.grid, loop.threads, loop.lds_bytes, loop.mma, workload)
-            with launcher.kernel(dispatch, loop.attributes) as kernel:
-                loop.emit(kernel, partition, functools.partial(self._finish, kernel))
-            if partition.slots != 0:
-                finish_tiles(launcher, f"{symbol}_add_up", self.tiling, self.run, partition)
-        elif not self.problem.is_empty:
-            finish_tiles(launcher, f"{symbol}_fill", self.tiling, self.run, None)
-        if self.problem.row_stores and self.problem.extents[BATCH] * self.problem.extents[M] != 0:
-            row_totals.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
-
-    def _finish(
-        self, kernel: KernelBuilder, work: Work, shuffle: CShuffle, multiply: Callable[[], Sequence[Tile]]
-    ) -> None:
-        most = shuffle.patch.per_lane(kernel.target.wave_size)
-
-        def whole(multiply: Callable[[], Sequence[Tile]]) -> None:
-            shuffle.drain(work.origin, multiply, Epilogue(kernel, self.tiling, self.run, most))
-
-        def partial(multiply: Callable[[], Sequence[Tile]]) -> None:
-            assert work.slot is not None
-            shuffle.drain(work.origin, multiply, Slot(kernel, self.tiling, work.origin, work.slot, most))
-
-        if work.is_whole is None:
-            partial(multiply)
-        elif work.is_whole.is_always:
-            whole(multiply)
-        else:
-            accumulator = multiply()  # once, and not in each branch
-            kernel.builder.branch(
-                work.is_whole, lambda: whole(lambda: accumulator), lambda: partial(lambda: accumulator)
-            )
 
 
 class ContractionPlan(Plan):
@@ -161,9 +76,9 @@ class ContractionPlan(Plan):
         return (*self.cost[:-1], float(sum(map(self._model.cycles, demands)))) if demands else None
 
     @functools.cached_property
-    def _launches(self) -> list[_Launches]:
+    def _launches(self) -> list[Launches]:
         target, grouped = self._request.target, self._request.signature.grouped
-        return [_Launches(problem, target, self.schedule, grouped) for problem in self._problems]
+        return [Launches(problem, target, self.schedule, grouped) for problem in self._problems]
 
     @property
     def workspaces(self) -> dict[str, Workspace]:
@@ -215,7 +130,7 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
         raise Unsupported("its products share one schedule, but only some of them must be multiplied in f32")
 
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
-        loops = _loops([_tiling(problem, candidate, grouped) for problem in busy], target, candidate)
+        loops = _loops([tiling_of(problem, candidate, grouped) for problem in busy], target, candidate)
         costs = [_cost(problem, loop, request) for problem, loop in zip(busy, loops, strict=True)]
         is_doubtful = any(loop.is_doubtful for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):

@@ -15,19 +15,23 @@ from ck_mlir.pipelines.tiled.graph.gemm import BATCH, EXPERT, GemmView, M, Routi
 from ck_mlir.pipelines.tiled.graph.loops import counter
 from ck_mlir.pipelines.tiled.graph.nodes import Load, Loops, Node, Position, Test, replaced, walk
 from ck_mlir.pipelines.tiled.lang.view import access_of
-from ck_mlir.symbolic import ALWAYS, Atom, Index, Mask, index, lookup, maximum, minimum, variable, within
+from ck_mlir.symbolic import ALWAYS, Atom, Index, Mask, all_of, index, lookup, maximum, minimum, variable, within
 
 MOST_EXPERTS = 4096
 ORDER = "_order"  # the workspace that has the rows' numbers, sorted by expert
 END = "_end"  # of a tile's rows: the first that is another expert's
-# It is 0. But a tile may begin at any row, and with this added no run along M is taken to be aligned.
+# A variable that is always 0. A tile may begin at any row, so runs along M are not aligned. Adding this to M keeps
+# `run_length` from proving that they are.
 SKEW = "_skew"
 
 _Change = Callable[[Index], Index]
 
 
 def by_expert(b: Node, a: Node, kept: Loops) -> tuple[Node, Index] | None:
-    """If B depends on A's rows only through one small integer from memory: B with `EXPERT` for that, and it."""
+    """B with `EXPERT` in place of the integer from memory that chooses it, and that integer.
+
+    None unless that is small, and is the only way in which B depends on A's rows.
+    """
     offsets = [node.offset for node in walk([b]) if isinstance(node, Load)]
     keys = {atom for x in offsets for term in x.terms for atom in term if atom.alone.lookups}
     if len(keys) != 1:
@@ -55,7 +59,7 @@ def in_sorted_order(problem: GemmView, staged: Collection[str]) -> GemmView:
 
 
 def in_runs(problem: GemmView) -> GemmView | None:
-    """If each matrix of the batch is stored only for `end - start` rows, which are those from `start` on."""
+    """The routed form of a batch whose matrices each take the rows from `start` to `end` of one tensor, or None."""
     experts = problem.extents[BATCH]
     if not (len(problem.stores) == 1 and experts.is_constant and 1 < int(experts) <= MOST_EXPERTS):
         return None
@@ -127,10 +131,7 @@ def _with_atoms(x: Index, values: Mapping[Atom, Index]) -> Index:
 
 
 def _changed_mask(mask: Mask, change: _Change) -> Mask:
-    found = ALWAYS
-    for position, extent in mask.tests:
-        found &= within(change(position), change(extent))
-    return found
+    return all_of(within(change(position), change(extent)) for position, extent in mask.tests)
 
 
 def _changed(root: Node, change: _Change) -> Node:

@@ -6,8 +6,8 @@ from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Type, Value
+from ck_mlir.pipelines.combiners import identity
 from ck_mlir.pipelines.program import Dispatch
-from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.lang import vectors

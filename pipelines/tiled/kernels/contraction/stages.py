@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ck_mlir import mlir, symbolic
+from ck_mlir.pipelines.tiled.graph.expressions import unextended
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, K, N
 from ck_mlir.pipelines.tiled.graph.loops import counters
@@ -22,7 +23,6 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     substituted,
 )
 from ck_mlir.pipelines.tiled.kernels.contraction import routing
-from ck_mlir.pipelines.tiled.kernels.contraction.exact import unextended
 from ck_mlir.pipelines.tiled.kernels.contraction.match import match
 from ck_mlir.pipelines.tiled.kernels.contraction.nest import Nest
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace

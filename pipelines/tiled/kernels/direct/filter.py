@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
-from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import slowest_first
 from ck_mlir.pipelines.tiled.graph.nodes import Node, loads
 from ck_mlir.pipelines.tiled.kernels.direct.geometry import CHANNEL, Geometry
 from ck_mlir.pipelines.tiled.kernels.direct.patch import Step
@@ -44,13 +44,13 @@ class StagedFilter:
         offset, view = loads(node)[0].offset, View(kernel, [node], CHANNEL, 1)
         digits = {loop: geometry.patches(loop) * held[loop] for loop in over}
         digits |= {loop: index(held[loop]) for loop in geometry.problem.channel_loops}
-        slowest_first = [CHANNEL, *sorted(digits, key=lambda loop: -abs(nominal_stride(offset, loop)))]
-        sizes = [digits.get(loop, index(geometry.across[CHANNEL])) for loop in slowest_first]
+        order = [CHANNEL, *slowest_first(digits, offset)]
+        sizes = [digits.get(loop, index(geometry.across[CHANNEL])) for loop in order]
         count = int(product(sizes))
 
         def fetch(number: Index) -> tuple[Index, Index, Point, list[Value]]:
             own = kernel.builder.settle(minimum(number, count - 1))
-            digit = dict(zip(slowest_first, delinearize(own, sizes), strict=True))
+            digit = dict(zip(order, delinearize(own, sizes), strict=True))
             origin, stepped = origin_of(digit[CHANNEL]), geometry.problem.stepped[::-1]
             at = {loop: x + origin.get(loop, 0) for loop, x in digit.items()}
             step = linearize((digit[loop] // held[loop] for loop in stepped), map(geometry.patches, stepped))

@@ -12,6 +12,7 @@ from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Value
+from ck_mlir.pipelines.tiled.graph.loops import overhung
 from ck_mlir.pipelines.tiled.graph.nodes import Node, loads, replaced, rewrite
 from ck_mlir.pipelines.tiled.kernels.direct.filter import StagedFilter
 from ck_mlir.pipelines.tiled.kernels.direct.geometry import CHANNEL, POSITION, Geometry
@@ -23,7 +24,18 @@ from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tile_view import TileView
 from ck_mlir.pipelines.tiled.lang.view import Point
-from ck_mlir.symbolic import ALWAYS, Index, Mask, Varies, ceil_div, delinearize, index, minimum, variable, within
+from ck_mlir.symbolic import (
+    Index,
+    Mask,
+    Varies,
+    all_of,
+    ceil_div,
+    delinearize,
+    index,
+    minimum,
+    variable,
+    within,
+)
 
 PART = "_part"  # in a store of partial sums, which share of the positions they are of
 Factor = Callable[[Step], Value]
@@ -33,11 +45,7 @@ class DirectKernel:
     def __init__(self, kernel: KernelBuilder, geometry: Geometry) -> None:
         self._kernel, self._geometry, self._problem = kernel, geometry, geometry.problem
         self._builder, self._held, extents = kernel.builder, geometry.held, geometry.problem.extents
-        self._edges = {
-            loop: within(variable(loop), extent)
-            for loop, extent in extents.items()
-            if not extent.is_multiple_of(self._held[loop])
-        }
+        self._edges = overhung(extents, self._held.__getitem__)
         self._factors = list(map(self._within_tensors, self._problem.factors))
         self._place = geometry.thread_layout.at(kernel.thread)
         self._sums = self._steps(self._problem.sum_loops)
@@ -51,7 +59,7 @@ class DirectKernel:
         for load in loads(factor):
             axes = zip(load.coordinates, self._problem.shapes[load.tensor], strict=True)
             masks = (within(x, size) for x, size in axes if x.variables & self._edges.keys())
-            guarded[load] = replace(load, mask=functools.reduce(Mask.__and__, masks, load.mask))
+            guarded[load] = replace(load, mask=load.mask & all_of(masks))
         return replaced(factor, guarded)
 
     def _steps(self, loops: Sequence[str]) -> list[Step]:
@@ -152,8 +160,7 @@ class DirectKernel:
         return list(runs)
 
     def _inside(self, at: Mapping[str, Index]) -> Mask:
-        masks = (self._edges[loop].substitute(at) for loop in at if loop in self._edges)
-        return functools.reduce(Mask.__and__, masks, ALWAYS)
+        return all_of(self._edges[loop].substitute(at) for loop in at if loop in self._edges)
 
     def _store(self, origin: Point, sums: Tile, is_writer: Mask) -> None:
         store = self._problem.store
@@ -164,7 +171,7 @@ class DirectKernel:
         view = TileView(self._kernel, sums.layout, axis, width, {axis: index(0), **origin}, known)
         with self._builder.when(is_writer):
             value = view.evaluate(rewrite([store.value], {}, edges)[store.value])
-            view.store(store, value, functools.reduce(Mask.__and__, edges.values(), ALWAYS))
+            view.store(store, value, all_of(edges.values()))
 
 
 def _multiply_add(total: Value, first: Value, second: Value | None = None) -> Value:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ck_mlir.pipelines.tiled.graph.expressions import is_op
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store
 from ck_mlir.pipelines.tiled.graph.gemm import matrix_operands
-from ck_mlir.pipelines.tiled.graph.loops import NOMINAL_SIZE, inverse, nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import NOMINAL_SIZE, fastest_first, inverse
 from ck_mlir.pipelines.tiled.graph.nodes import (
     Apply,
     Constant,
@@ -111,7 +112,10 @@ def match(graph: Graph) -> list[Convolution] | None:
 
 
 def _is_grouped_image(reduction: Reduction, found: Convolution) -> bool:
-    """With one tap or one position nothing slides. Unlike a batch of GEMMs, the groups then lie inside the batch."""
+    """Whether it is a grouped convolution in which nothing slides, as it has one tap or one position.
+
+    That differs from a batch of GEMMs only in that the groups are not the slowest axis in memory.
+    """
     image, units = (
         loads(found.factors[0])[0].offset,
         [*reduction.kept.values(), *reduction.over.values()].count(index(1)),
@@ -122,7 +126,7 @@ def _is_grouped_image(reduction: Reduction, found: Convolution) -> bool:
 
 
 def _is_interleaved(found: Convolution) -> bool:
-    """So is the gradient of an input whose windows do not overlap. Each of its elements has one tap."""
+    """Whether it is the gradient of an input whose windows do not overlap. It sums no taps, as each element has one."""
     own = set(found.outputs) - found.factors[0].variables
     return any(x.variables & own and x.variables & set(found.positions) for x in found.store.coordinates)
 
@@ -131,7 +135,7 @@ def _is_plain_product(reduction: Reduction) -> bool:
     if not reduction.is_contraction or reduces(reduction.term, reduction.start):
         return False
     term = reduction.term
-    is_product = isinstance(term, Apply) and term.name in ("arith.mulf", "arith.muli")
+    is_product = is_op(term, "arith.mulf", "arith.muli")
     return (
         is_product and all(map(loads, term.operands)) and 0 not in (*reduction.kept.values(), *reduction.over.values())
     )
@@ -165,7 +169,7 @@ def _of_store(graph: Graph, store: Store) -> Convolution | None:
 
 
 def _loops_of(found: Convolution) -> list[str]:
-    """The image's."""
+    """Those that the image depends on."""
     return [loop for loop in found.extents if loop in found.factors[0].variables]
 
 
@@ -215,7 +219,8 @@ def _volume(extents: Loops, loops: Iterable[str]) -> int:
 
 
 def _fastest_first(loops: Iterable[str], offset: Index) -> list[str]:
-    return sorted(sorted(loops), key=lambda loop: abs(nominal_stride(offset, loop)) or math.inf)
+    """Ties go by name, so that the order does not depend on that of a set."""
+    return fastest_first(sorted(loops), offset)
 
 
 def indices_of(*roots: Node) -> Iterator[Index]:

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store
-from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter, nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import LONGEST, counter, fastest_first, nominal_stride
 from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.symbolic import Index, index, variable
 
@@ -15,10 +15,6 @@ from ck_mlir.symbolic import Index, index, variable
 class Elementwise:
     extents: dict[str, int]  # of each loop that runs more than once, from the output's fastest
     store: Store
-
-    def fastest_first(self, offset: Index) -> list[str]:
-        """The loops in the order in which they walk through a tensor's memory. Those that repeat it come last."""
-        return sorted(self.extents, key=lambda loop: abs(nominal_stride(offset, loop)) or float("inf"))
 
     def at(self, values: dict[str, Index]) -> Store:
         return self.store.over({}, values)
@@ -30,7 +26,9 @@ def match(graph: Graph) -> Elementwise | None:
     loops = {f"_loop{axis}": extent for axis, extent in enumerate(store.loops.values())}
     store = store.over(loops, {old: counter(new, loops[new]) for old, new in zip(store.loops, loops, strict=True)})
     found = Elementwise({loop: int(extent) for loop, extent in loops.items() if extent != 1}, store)
-    return _merged(Elementwise({loop: found.extents[loop] for loop in found.fastest_first(store.offset)}, store))
+    return _merged(
+        Elementwise({loop: found.extents[loop] for loop in fastest_first(found.extents, store.offset)}, store)
+    )
 
 
 def _merged(found: Elementwise) -> Elementwise:

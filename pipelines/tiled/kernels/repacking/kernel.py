@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
 from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.tiled.graph.function import Store
-from ck_mlir.pipelines.tiled.graph.loops import nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import nominal_stride, overhung
 from ck_mlir.pipelines.tiled.graph.nodes import rewrite
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.repacking.rewrite import CHANNEL, PLACE, Repacking
@@ -17,7 +16,7 @@ from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.tile_view import TileView
 from ck_mlir.pipelines.tiled.lang.view import access_length
-from ck_mlir.symbolic import ALWAYS, Index, ceil_div, index, variable, within
+from ck_mlir.symbolic import ALWAYS, Index, all_of, ceil_div, index, variable, within
 
 _THREADS = 256
 _HALF_LINE = 64  # bytes that neighbouring lanes should read together
@@ -44,12 +43,12 @@ class _Turn:
         layout, extents, across = self._layout, self._extents, self._counts[CHANNEL]
         numbers = {PLACE: tile // across, CHANNEL: tile % across}
         origin = {axis: kernel.builder.settle(x) * layout.extent(axis) for axis, x in numbers.items()}
-        edges = {x: within(variable(x), n) for x, n in extents.items() if not n.is_multiple_of(layout.extent(x))}
+        edges = overhung(extents, layout.extent)
         value = rewrite([self._copy.value], {}, edges)[self._copy.value]
         block = TileView(kernel, layout, PLACE, self._width, origin).evaluate(value)
         at = variable(PLACE), variable(CHANNEL)
         store = Store(self._copy.name, extents, at, at[0] * extents[CHANNEL] + at[1], ALWAYS, value)
-        inside = functools.reduce(lambda x, y: x & y, edges.values(), ALWAYS)
+        inside = all_of(edges.values())
         TileView(kernel, layout.fastest(CHANNEL), CHANNEL, self._run, origin).store(store, block, inside)
 
 

@@ -173,7 +173,7 @@ def _padded(channels: int, load: Load) -> int:
 
 
 def _with_copy(graph: Graph, tensor: str) -> tuple[Graph, list[Repacking]] | None:
-    """A sum over padded channels needs zeros in both operands."""
+    """The graph that reads a copy of the tensor. If it sums over padded channels, the other operand is copied too."""
     first = graph.reductions[0]
     if (axis := _best_axis(graph, tensor)) is None:
         return None

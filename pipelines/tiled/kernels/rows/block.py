@@ -9,7 +9,7 @@ from dataclasses import replace
 from iree.compiler.dialects import arith
 
 from ck_mlir import mlir
-from ck_mlir.pipelines.tiled.graph.combiners import identity
+from ck_mlir.pipelines.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Test, loads
 from ck_mlir.pipelines.tiled.kernels.rows.ragged import Span

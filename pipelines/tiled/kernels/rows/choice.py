@@ -20,7 +20,7 @@ _WAVES_PER_ROW = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _MOST_HELD = 64  # elements per thread
 _USUAL_HELD = 32  # where a workgroup has several rows, or loads several tensors
 _WINDOW = 16  # a row up to this long, such as a pooling window, is always held whole
-_UNNOTICED = 300  # cycles
+_UNNOTICED = 300  # cycles by which a schedule with less code may be slower
 _MOST_LOADS = 20  # of a thread, for one block
 
 
@@ -105,13 +105,16 @@ class Chooser:
         return self._held if shape.rows == 1 else min(self._held, _USUAL_HELD * 3 // 2)
 
     def _may_stay(self, shape: _Shape, parts: int) -> bool:
-        """For weights alone it needs a good guess at how many workgroups fit, which was measured only on Hopper."""
+        """Whether workgroups may stay and take rows in turn, for column totals or to keep their weights.
+
+        The latter pays only with a good guess at how many workgroups fit, which was measured only on Hopper.
+        """
         is_even = shape.threads % (SIMDS * self._target.wave_size) == 0  # or some SIMDs hold up the others
         for_weights = self.stage.passes > 1 and self.traffic.weights and is_even and not self._target.is_amd
         return bool(self._riders or for_weights) and parts.bit_count() == 1  # other clusters do not pack into the chip
 
     def _may_step(self, shape: _Shape, parts: int) -> bool:
-        """Steps fit any length, so the usual sizes are enough."""
+        """Whether it may go along a row in steps. Those fit any length, so only the usual shapes are tried."""
         is_usual = shape.threads.bit_count() == 1 and (parts.bit_count() == 1 or parts > self._target.cluster_size)
         return self.traffic.axis == ROW or (is_usual and self._may_share(shape))
 
@@ -140,7 +143,7 @@ class Chooser:
                         yield _Shape(own // across * width * repeats, across, own, 1)
 
     def _parts(self, shape: _Shape) -> list[int]:
-        """Clusters, and what gives each compute unit a few workgroups."""
+        """Among how many workgroups to try splitting a row: a cluster, or a few for each compute unit."""
         if self._columns <= _WINDOW or not self._may_share(shape):
             return [1]
         tiles, units = -(-self._rows // shape.rows), self._target.compute_units

@@ -12,10 +12,10 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ck_mlir import dtypes, symbolic
+from ck_mlir.pipelines.combiners import identity
 from ck_mlir.pipelines.tiled.graph import loops as bounds
-from ck_mlir.pipelines.tiled.graph.combiners import identity
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store, Unsupported
-from ck_mlir.pipelines.tiled.graph.loops import LONGEST, NOMINAL_SIZE, counters, nominal_stride
+from ck_mlir.pipelines.tiled.graph.loops import LONGEST, NOMINAL_SIZE, counters, edges, slowest_first
 from ck_mlir.pipelines.tiled.graph.nodes import (
     Apply,
     Constant,
@@ -29,7 +29,7 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     rewrite,
     walk,
 )
-from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Scratch, Stage, Total, edges, inside, read_back
+from ck_mlir.pipelines.tiled.kernels.rows.stage import COLUMN, ROW, Scratch, Stage, Total, inside, read_back
 from ck_mlir.symbolic import ALWAYS, Index, variable
 
 _MOST_REDUCTIONS = 64
@@ -234,7 +234,7 @@ def _main_offset(value: Node, loops: Loops) -> Index | None:
 
 
 def _slowest_first(loops: Loops, guide: Index | None) -> list[str]:
-    return list(loops) if guide is None else sorted(loops, key=lambda name: -abs(nominal_stride(guide, name)))
+    return list(loops) if guide is None else slowest_first(loops, guide)
 
 
 def _digits(axis: str, loops: Loops, guide: Index | None) -> dict[str, Index]:

@@ -95,10 +95,10 @@ class RowsPlan(Plan):
         return [*(extent for stage in stages for extent in (stage.rows, stage.columns)), self._starts[-1]]
 
     def _attributes(self, launch: Geometry) -> dict[str, object]:
-        """For LLVM. Left alone, NVIDIA's assembler takes so many registers that fewer rows are in flight."""
+        """The kernel's attributes for LLVM. Without a limit, ptxas takes so many registers that fewer rows fit."""
         if self._request.target.is_amd:
             return {}
-        # With no barrier between the passes it would unpack early, and then spill.
+        # Where no barrier parts the passes, a limit only makes it unpack the row early and then spill.
         is_tight = launch.stays or (launch.repacks and launch.block[ROW] == 1 and launch.lds_bytes > 0)
         return HopperCluster.attributes(launch.cluster_size) | ({"nvvm.minctasm": launch.resident} if is_tight else {})
 

@@ -1,5 +1,7 @@
-"""A part of LDS in which each thread keeps what its registers have no room for. None reads another's, so no barrier is
-needed."""
+"""The shelf: a part of LDS in which each thread keeps what its registers have no room for.
+
+No thread reads another's part, so no barrier is needed.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +32,7 @@ class Shelf:
         return place
 
     def _size(self, access: Access) -> int:
-        return access[3] * self._kernel.memory.regions[access[0]].dtype.size
+        return access.elements * self._kernel.memory.regions[access.tensor].dtype.size
 
     def start_loads(self, accesses: Sequence[Access]) -> None:
         """They have arrived after `wait`."""

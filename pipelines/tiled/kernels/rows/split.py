@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from ck_mlir import mlir
+from ck_mlir.pipelines.tiled.graph.expressions import apply, operands_of
 from ck_mlir.pipelines.tiled.graph.function import Store
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, replaced
 from ck_mlir.pipelines.tiled.kernels.rows.geometry import Geometry
@@ -78,7 +79,7 @@ class _Pass:
 
     def _squares(self, total: Total) -> tuple[Node, Callable[[Node], Node]] | None:
         """Over a part with n terms and the mean m, the sum of (x - c)^2 is that of (x - m)^2, plus n (m - c)^2."""
-        factors = _operands(total.term, "arith.mulf")
+        factors = operands_of(total.term, "arith.mulf")
         if not (factors and factors[0] is factors[1] and (shifted := _shifted(factors[0]))):
             return None
         x, centre = shifted
@@ -88,18 +89,18 @@ class _Pass:
             return Apply(x.type, "arith.sitofp", operands=(Position(mlir.integer(32), terms),))
 
         def part(centre: Node) -> Node:
-            mean = _apply("divf", replace(total, term=x), count(PART, least=1))
-            own = self._handed_on(replace(total, term=_square(_apply("subf", x, mean))))
+            mean = apply("divf", replace(total, term=x), count(PART, least=1))
+            own = self._handed_on(replace(total, term=_square(apply("subf", x, mean))))
             # The count goes in first, so that a part with no terms adds 0 even where c^2 would overflow.
-            distance = _apply("subf", self._handed_on(mean), centre)
-            return _apply("addf", own, _apply("mulf", _apply("mulf", count(COLUMN, least=0), distance), distance))
+            distance = apply("subf", self._handed_on(mean), centre)
+            return apply("addf", own, apply("mulf", apply("mulf", count(COLUMN, least=0), distance), distance))
 
         return centre, part
 
     def _exponentials(self, total: Total) -> tuple[Node, Callable[[Node], Node]] | None:
         """Over a part with the maximum m, the sum of exp(x - c) is that of exp(x - m), times exp(m - c)."""
-        (exponent,) = _operands(total.term, "math.exp") or _operands(total.term, "math.exp2") or (total,)
-        if (scaled := _operands(exponent, "arith.mulf")) and isinstance(scaled[1], Constant) and scaled[1].value > 0:
+        (exponent,) = operands_of(total.term, "math.exp") or operands_of(total.term, "math.exp2") or (total,)
+        if (scaled := operands_of(exponent, "arith.mulf")) and isinstance(scaled[1], Constant) and scaled[1].value > 0:
             exponent = scaled[0]
         if not (shifted := _shifted(exponent)):
             return None
@@ -112,28 +113,20 @@ class _Pass:
             # An infinite maximum would make NaN of a part that is all minus infinity.
             limit = float(np.finfo(mlir.dtype_of(x.type).numpy).max)
             largest = replace(total, combiner="arith.maximumf", term=x)
-            finite = _apply("minimumf", _apply("maximumf", largest, Constant(x.type, -limit)), Constant(x.type, limit))
-            own = self._handed_on(replace(total, term=exp(_apply("subf", x, finite))))
-            return _apply("mulf", own, exp(_apply("subf", self._handed_on(finite), centre)))
+            finite = apply("minimumf", apply("maximumf", largest, Constant(x.type, -limit)), Constant(x.type, limit))
+            own = self._handed_on(replace(total, term=exp(apply("subf", x, finite))))
+            return apply("mulf", own, exp(apply("subf", self._handed_on(finite), centre)))
 
         return centre, part
 
 
 def _shifted(node: Node) -> tuple[Node, Node] | None:
     """The x and c of `x - c`, where x needs no total and c is the same all along a row."""
-    operands = _operands(node, "arith.subf")
+    operands = operands_of(node, "arith.subf")
     if operands and not totals_in(operands[0]) and COLUMN not in operands[1].variables:
         return operands[0], operands[1]
     return None
 
 
-def _operands(node: Node, name: str) -> tuple[Node, ...]:
-    return node.operands if isinstance(node, Apply) and node.name == name else ()
-
-
-def _apply(name: str, x: Node, y: Node) -> Node:
-    return Apply(x.type, f"arith.{name}", operands=(x, y))
-
-
 def _square(x: Node) -> Node:
-    return _apply("mulf", x, x)
+    return apply("mulf", x, x)

@@ -8,9 +8,10 @@ from functools import cached_property, reduce
 
 from ck_mlir import mlir
 from ck_mlir.pipelines.tiled.graph.function import Store
+from ck_mlir.pipelines.tiled.graph.loops import edges
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Load, Loops, Node, loads, walk
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
-from ck_mlir.symbolic import ALWAYS, Index, Mask, index, maximum, variable, within
+from ck_mlir.symbolic import ALWAYS, Index, Mask, all_of, index, maximum
 
 ROW, COLUMN = "_row", "_column"  # a row is all that one total combines, wherever its elements lie in memory
 PART = "_part"  # which share of a total's terms this workgroup has, where the shares go to a workspace
@@ -33,13 +34,8 @@ def totals_in(*roots: Node) -> list[Total]:
     return [node for node in walk(roots) if isinstance(node, Total)]
 
 
-def edges(loops: Loops) -> dict[str, Mask]:
-    """For each axis, the test that keeps a tile from overhanging it."""
-    return {axis: within(variable(axis), extent) for axis, extent in loops.items()}
-
-
 def inside(loops: Loops) -> Mask:
-    return reduce(Mask.__and__, edges(loops).values(), ALWAYS)
+    return all_of(edges(loops).values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from ck_mlir import mlir, symbolic
+from ck_mlir.pipelines.tiled.graph.expressions import masked
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store
 from ck_mlir.pipelines.tiled.graph.loops import counters, inverse
 from ck_mlir.pipelines.tiled.graph.nodes import (
@@ -18,7 +19,6 @@ from ck_mlir.pipelines.tiled.graph.nodes import (
     Node,
     Reduce,
     Reduction,
-    masked,
     reduces,
     replaced,
     substituted,
