@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import ck_mlir as ck
@@ -189,6 +190,71 @@ def test_a_contraction_honours_its_strides():
     arguments = " ".join(map(str, itertools.chain(*strides)))
     problem = build("contraction_bilinear", f"{CASES['contraction_bilinear'][0]} {arguments}")
     assert [x.strides for x in problem.tensors] == strides
+
+
+def gelu(x):
+    return x / (1 + np.exp(-2 * x * (0.035677 * x * x + 0.797885)))
+
+
+def normed(h):
+    return (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + 1e-5)
+
+
+def by_block(scales, like, block):
+    return np.kron(scales, np.ones(block))[: like.shape[0], : like.shape[1]]
+
+
+# The check holds a kernel to its op. These hold the op to CK's formula.
+FORMULAS = {
+    "gemm_add": lambda a, b, d: a @ b + d,
+    "gemm_add_relu": lambda a, b, d: np.maximum(a @ b + d, 0),
+    "gemm_add_silu": lambda a, b, d: (a @ b + d) / (1 + np.exp(-a @ b - d)),
+    "gemm_fastgelu": lambda a, b: gelu(a @ b),
+    "gemm_add_fastgelu": lambda a, b, d: gelu(a @ b + d),
+    "gemm_add_multiply": lambda a, b, d0, d1: (a @ b + d0) * d1,
+    "gemm_multiply_add": lambda a, b, d0, d1: a @ b * d0 + d1,
+    "gemm_multiply_multiply": lambda a, b, d0, d1: a @ b * d0[0] * d1[:, :1],
+    "gemm_ab_scale": lambda a, sa, b, sb: (a * by_block(sa, a, (1, 128))) @ (b * by_block(sb, b, (128, 128))),
+    "gemm_add_relu_add_layernorm": lambda a, b, d0, d1, gamma, beta: (
+        normed(np.maximum(a @ b + d0, 0) + d1) * gamma + beta
+    ),
+    "gemm_bias_add_reduce": lambda a, b, bias, d: a @ b + bias + d,
+    "batched_gemm_gemm": lambda a, b0, b1: a @ b0 @ b1,
+    "batched_gemm_add_relu_gemm_add": lambda a, b0, d0, b1, d1: np.maximum(a @ b0 + d0, 0) @ b1 + d1,
+    "contraction_scale": lambda a, b: 0.5 * np.einsum("abkl,cdkl->abcd", a, b),
+    "permute_scale": lambda a: 2 * a,
+}
+
+
+def logged(cli, name, arguments, options):
+    """The tensors that a run prints when its `log` is 1."""
+    words, form = arguments.split(), OPERATIONS[name].forms[0]
+    words[[field.name for field in form].index("log")] = "1"
+    run = cli(f"profile {name} {' '.join(words)} {EMULATOR} {options}")
+    assert run.status == 0
+    tensors = build(name, arguments).tensors
+    return [np.array(run.words(f"{x.name} =")[2].split(","), float).reshape(x.lengths) for x in tensors]
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_an_operation_computes_cks_formula(cli, name):
+    tensors, count = logged(cli, name, CASES[name][0], schedule_of(name)), FORMULAS[name].__code__.co_argcount
+    with np.errstate(over="ignore"):
+        expected = FORMULAS[name](*tensors[:count])
+    np.testing.assert_allclose(tensors[count], expected, rtol=2**-8, atol=2**-9 * abs(expected).mean())
+
+
+@pytest.mark.parametrize(("layout", "direction"), [(1, 0), (0, 1)])
+def test_columns_are_a_matrix_for_each_group(cli, layout, direction):
+    arguments = f"1 {layout} 1 1 0 0 {direction} {CONV}"
+    image, columns = logged(cli, "conv_tensor_rearrange", arguments, "--schedule default")[:: -1 if direction else 1]
+    sums = np.zeros((2, 2, 8, 8, 7))  # G N C, and the image with its padding
+    padded, columns = np.pad(image, [(0, 0)] * 3 + [(1, 0), (0, 1)]), columns.reshape(2, 2, 3, 5, 3, 2, 8)
+    for y, x in np.ndindex(3, 2):
+        at, tap = np.s_[..., y : y + 5 : 2, 2 * x : 2 * x + 5], np.moveaxis(columns[..., y, x, :], -1, 2)
+        sums[at] += tap
+        assert direction or np.array_equal(tap, padded[at])
+    assert not direction or np.array_equal(image, sums[..., 1:, :-1])
 
 
 def test_four_bit_weights_keep_cks_stride(cli):
