@@ -102,7 +102,8 @@ def _read(shared: argparse.Namespace) -> _Contents:
 
 
 def _program(word: str) -> str:
-    return re.split(r"[/\\]", word.strip("\"'`"))[-1].removesuffix(".exe")
+    """Without its folder, or the tag that a launcher such as mpirun joins to it."""
+    return re.split(r"[/\\:\]]", word.strip("\"'`"))[-1].removesuffix(".exe")
 
 
 def _command_in(line: scripts.Line) -> tuple[str, ...]:

@@ -75,7 +75,7 @@ MIOpen(HIP): Info2 [MIOpenDriver] hipMalloc 400 at 0x7f00 Ok
 softmax from /data/gemm took 3 ms
     120 MIOpen(HIP): Command [LogCmdConvolution] MIOpenDriver.exe conv -n 2 -F 3
 rocblas-bench INFO: lda < min_lda, set lda = 256
-./rocblas-bench -f gemm -m 256
+[1,0]<stderr>:rocblas-bench -f gemm -m 256
 ./rocblas-bench -f gemm -m 256 --lda 256 -r f32_r
 """
 
