@@ -67,6 +67,8 @@ FLOAT = [
         np.float32([0.5, 1, 0, 0] * 16),
     ),
     ("v_fmac_f32 v0, v1, v1", dict(v0=-1.0, v1=1 + 2.0**-12), 2.0**-11 + 2.0**-24),
+    # The product lies halfway between two results, and the addend is too small to show in f64.
+    ("v_fma_f32 v0, v1, v1, v2", dict(v1=1 + 2.0**-12, v2=2.0**-60), 1 + 2.0**-11 + 2.0**-23),
     ("v_fmamk_f32 v0, v1, 0x40400000, v2", dict(v1=2.0, v2=1.0), 7.0),
     ("v_add_f64 v[0:1], v[2:3], -4.0", dict(v2=float64(0.1)), float64(0.1 - 4)),
     ("v_fmac_f64 v[0:1], 0x40240000, v[2:3]", dict(v2=float64(2)), float64(20)),

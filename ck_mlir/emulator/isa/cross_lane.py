@@ -126,7 +126,8 @@ def _permute_row(statement: Statement, across: str, per_lane: str | None) -> Run
     return run
 
 
-# The rest use the LDS crossbar and its counter, but no LDS memory. A disabled lane supplies zero.
+# The instructions below go through the LDS's crossbar and count in its queue, but touch no LDS memory.
+# A disabled lane supplies zero.
 
 
 @instruction("ds_(b?)permute_b32")

@@ -3,6 +3,7 @@
 import numpy as np
 
 Array = np.ndarray
+_BELOW_F32 = 1 << 29  # An f64's mantissa has this many values for each of an f32's.
 
 
 def width(x: Array) -> int:
@@ -73,7 +74,11 @@ def flush_subnormals(x: Array, smallest_normal: float | None = None) -> Array:
 def fma(a: Array, b: Array, c: Array) -> Array:
     """a * b + c with an exact product. Narrow types come back as f64, for the caller to round."""
     if a.itemsize < 8:
-        return a.astype(np.float64) * b + c
+        product = a.astype(np.float64) * b
+        total = product + c
+        # Rounding twice goes wrong only where the first lands halfway between two f32 values.
+        is_halfway = total.view(np.uint64) & _BELOW_F32 - 1 == _BELOW_F32 // 2
+        return np.where(is_halfway, _sum_rounded_to_odd(product, c), total) if is_halfway.any() else total
     # Boldo and Melquiond's emulation, on mantissas so that no step overflows.
     (a_mantissa, a_exponent), (b_mantissa, b_exponent) = np.frexp(a), np.frexp(b)
     exponent = a_exponent + b_exponent
