@@ -74,6 +74,12 @@ def assert_close(result, expected, terms, scale=1.0):
     )
 
 
+def assert_is_product(result, a, b, d=0, alpha=1):
+    """Of a small GEMM in f16."""
+    expected = alpha * (a.astype(np.float64) @ b.astype(np.float64)) + d
+    np.testing.assert_allclose(result, expected, rtol=2e-3, atol=2e-3)
+
+
 def target_of(device):
     return open_device(device).target
 

@@ -21,5 +21,9 @@ class Parts(NamedTuple):
 
     @property
     def may_read_outputs(self) -> bool:
-        """Hand-written linalg may read some elements, or leave them as they were. So may groups that end early."""
+        """Whether an output's old contents matter.
+
+        Hand-written linalg may read some elements or leave them alone, and a grouped GEMM by offsets leaves alone
+        the rows after its last group.
+        """
         return self.title.startswith((FROM_TEXT, "RaggedGemm("))

@@ -13,15 +13,10 @@ import ck_mlir as ck
 from ck_mlir import compiler, emulator
 from ck_mlir.artifacts import export
 from ck_mlir.code_object import read_code_object
-from support import ROOT
+from support import ROOT, random
 
 EMULATOR = "emulator:gfx942"
 SAMPLE = ROOT / "tests" / "formats" / "kernel-1"
-random = np.random.default_rng(0)
-
-
-def normal(*shape, dtype=np.float16):
-    return random.standard_normal(shape).astype(dtype)
 
 
 def scaled(c, alpha):
@@ -39,18 +34,18 @@ def product(a, b):
 @pytest.fixture(scope="module")
 def split_k():
     """Three variants of two launches each, with a workspace, a scalar and run-time sizes."""
-    op = ck.Gemm.like(normal(64, 256), normal(64, 256).T, 0.5, epilogue=scaled, dynamic="m")
+    op = ck.Gemm.like(random(64, 256), random(64, 256).T, 0.5, epilogue=scaled, dynamic="m")
     return ck.compile(op, "gfx942", "block=64x64x64,split_k=2")
 
 
 @pytest.fixture(scope="module")
 def grouped():
-    return ck.compile(ck.GroupedGemm.like([normal(8, 8)], [normal(8, 8)]), "gfx942", "block=64x64x64")
+    return ck.compile(ck.GroupedGemm.like([random(8, 8)], [random(8, 8)]), "gfx942", "block=64x64x64")
 
 
 @pytest.fixture(scope="module")
 def on_cpu():
-    a, b = normal(5, 8, dtype="f4"), normal(8, 3, dtype="f4")
+    a, b = random(5, 8, dtype="f4"), random(8, 3, dtype="f4")
     return ck.compile(ck.Gemm.like(a, b, 0.5, epilogue=scaled), "cpu")
 
 
@@ -96,7 +91,7 @@ def launch_from_manifest(folder, values, sizes):
 @pytest.mark.parametrize(("m", "variant"), [(128, "gemm_whole"), (70, "gemm_aligned")])
 def test_split_k_launches_from_the_manifest_alone(split_k, tmp_path, m, variant):
     split_k.save(tmp_path)
-    a, b, out = normal(m, 256), normal(64, 256).T, np.full((m, 64), np.nan, np.float16)
+    a, b, out = random(m, 256), random(64, 256).T, np.full((m, 64), np.nan, np.float16)
     sizes = {"m": m, "a_stride0": 256, "a_offset": 0, "out_stride0": 64, "out_offset": 0}
     entry = launch_from_manifest(tmp_path, {"a": a, "b": b, "d0": np.float32(0.25), "out": out}, sizes)
     assert (entry["function"], len(entry["launches"])) == (variant, 2)
@@ -104,7 +99,7 @@ def test_split_k_launches_from_the_manifest_alone(split_k, tmp_path, m, variant)
 
 
 def test_f64_scalar_is_two_words(tmp_path):
-    a, b, out = normal(20, 12, dtype="f8"), normal(12, 9, dtype="f8"), np.empty((20, 9))
+    a, b, out = random(20, 12, dtype="f8"), random(12, 9, dtype="f8"), np.empty((20, 9))
     ck.compile(ck.Gemm.like(a, b, 0.1, epilogue=scaled), "gfx942").save(tmp_path)
     launch_from_manifest(tmp_path, {"a": a, "b": b, "d0": np.float64(0.1), "out": out}, {})
     np.testing.assert_allclose(out, 0.1 * (a @ b), rtol=1e-12, atol=1e-14)
@@ -113,7 +108,7 @@ def test_f64_scalar_is_two_words(tmp_path):
 def test_groups_launch_from_the_manifest_alone(grouped, tmp_path):
     grouped.save(tmp_path)
     manifest = json.loads((tmp_path / "kernel.json").read_text())
-    groups = [(normal(m, k), normal(k, n), np.empty((m, n), np.float16)) for m, n, k in ((33, 7, 5), (3, 41, 70))]
+    groups = [(random(m, k), random(k, n), np.empty((m, n), np.float16)) for m, n, k in ((33, 7, 5), (3, 41, 70))]
     table, tiles = [], 0
     for a, b, out in groups:
         (m, k), n = a.shape, b.shape[1]
@@ -129,7 +124,7 @@ def test_groups_launch_from_the_manifest_alone(grouped, tmp_path):
 
 def test_iree_run_module_runs_a_cpu_export(on_cpu, tmp_path):
     on_cpu.save(tmp_path)
-    a, b = normal(5, 8, dtype="f4"), normal(8, 3, dtype="f4")
+    a, b = random(5, 8, dtype="f4"), random(8, 3, dtype="f4")
     a.tofile(tmp_path / "a.bin"), b.tofile(tmp_path / "b.bin")
     inputs = ["&5x8xf32=@a.bin", "&8x3xf32=@b.bin", "&5x3xf32", np.float32(0.25).view(np.int32)]
     tool = Path(_runtime_libs.__file__).with_name("iree-run-module")
@@ -143,22 +138,22 @@ def test_loaded_kernel_keeps_its_run_time_sizes(split_k, tmp_path, monkeypatch):
     loaded = reloaded(split_k, tmp_path, monkeypatch)
     assert loaded._program.entries == split_k._program.entries
     for m in 64, 3:
-        a, b = normal(m, 256), normal(64, 256).T
+        a, b = random(m, 256), random(64, 256).T
         assert_close(loaded(a, b, 2.0, device=EMULATOR), 2 * product(a, b))
     with pytest.raises(ck.Error, match="no stages"):
         loaded.dump(tmp_path)
 
 
 def test_loaded_kernel_takes_groups(grouped, tmp_path, monkeypatch):
-    a, b = [normal(40, 9), normal(2, 64)], [normal(9, 17), normal(64, 33)]
+    a, b = [random(40, 9), random(2, 64)], [random(9, 17), random(64, 33)]
     for result, *operands in zip(reloaded(grouped, tmp_path, monkeypatch)(a, b, device=EMULATOR), a, b, strict=True):
         assert_close(result, product(*operands))
 
 
-X, W, DY = normal(1, 7, 7, 8), normal(8, 3, 3, 8), normal(1, 3, 3, 8)
+X, W, DY = random(1, 7, 7, 8), random(8, 3, 3, 8), random(1, 3, 3, 8)
 WINDOW = {"layout": "NHWC", "stride": 2}
 OPS = {
-    "reduce": (ck.GemmReduce.like, (normal(20, 16), normal(16, 24)), {}),
+    "reduce": (ck.GemmReduce.like, (random(20, 16), random(16, 24)), {}),
     "conv": (ck.Conv.like, (X, W), WINDOW),
     "backward data": (ck.ConvBackwardData.like, (DY, W), {**WINDOW, "input_shape": X.shape}),
     "backward weight": (ck.ConvBackwardWeight.like, (X, DY), {**WINDOW, "weight_shape": W.shape}),
@@ -189,7 +184,7 @@ def test_kernel_for_a_richer_processor_is_refused(on_cpu, tmp_path, monkeypatch)
 
 
 def test_first_version_of_the_format_still_runs():
-    a, b = normal(32, 128), normal(32, 128).T
+    a, b = random(32, 128), random(32, 128).T
     assert_close(ck.load(SAMPLE)(a, b, 0.5, device=EMULATOR), 0.5 * product(a, b))
 
 
@@ -243,7 +238,7 @@ func.func @f(%a: tensor<?x?xf16> {ck.shape = ["True", "lambda"], ck.strides = ["
 
 def test_a_size_named_like_a_keyword_stays_a_size(tmp_path):
     ck.compile(NAMED_BY_KEYWORDS, "gfx942", "block=32x32x32").save(tmp_path)
-    a, b, out = normal(70, 9), normal(9, 33), np.full((70, 33), np.nan, np.float32)
+    a, b, out = random(70, 9), random(9, 33), np.full((70, 33), np.nan, np.float32)
     sizes = {"True_": 70, "lambda_": 9, "min__": 33, "min_": 33}
     launch_from_manifest(tmp_path, {"arg0": a, "arg1": b, "arg2": out}, sizes)
     assert_close(out, product(a, b))

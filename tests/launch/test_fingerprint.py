@@ -12,21 +12,11 @@ import pytest
 
 import ck_mlir as ck
 from ck_mlir.launch import fingerprint
-
-random = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return random.standard_normal(shape).astype(np.float16)
-
-
-def assert_close(result, a, b, d=0, alpha=1):
-    expected = alpha * (a.astype(np.float64) @ b.astype(np.float64)) + d
-    np.testing.assert_allclose(result, expected, rtol=2e-3, atol=2e-3)
+from support import assert_is_product, random
 
 
 def test_repeated_calls_hold_no_memory():
-    a = normal(4, 4).astype(np.float32)
+    a = random(4, 4).astype(np.float32)
 
     def held_after(count):
         for _ in range(count):
@@ -91,30 +81,30 @@ def importing(c):
     ],
 )
 def test_changed_global_is_never_stale(epilogue, has_key, monkeypatch):
-    a = normal(4, 4).astype(np.float32)
+    a = random(4, 4).astype(np.float32)
     monkeypatch.setitem(sys.modules, "config", config)
     for scale in 2.0, 3.0, 2.0:
         monkeypatch.setitem(globals(), "SCALE", scale)
         config.scale = settings.scale = Inherited.scale = table[0] = scale
-        assert_close(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
+        assert_is_product(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
     with nullcontext() if has_key else pytest.raises(fingerprint.Opaque):
         fingerprint.of_option(epilogue)
 
 
 def test_an_epilogue_without_a_key_is_traced_but_its_op_is_not_described_again(monkeypatch):
-    a = normal(4, 4).astype(np.float32)
+    a = random(4, 4).astype(np.float32)
     for table[0] in 2.0, 3.0:
         ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu")
     monkeypatch.setattr("ck_mlir.ops.gemm.describe_product", None)
     for table[0] in 2.0, 3.0:
-        assert_close(ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu"), a, a, alpha=table[0])
+        assert_is_product(ck.gemm(a, a, epilogue=lambda c: table[0] * c, device="cpu"), a, a, alpha=table[0])
 
 
 def test_changed_closure_or_default_is_never_stale():
-    a, scale = normal(4, 4).astype(np.float32), None
+    a, scale = random(4, 4).astype(np.float32), None
     for scale in 2.0, 3.0:
         for epilogue in (lambda c: scale * c), (lambda c, scale=scale: scale * c):  # noqa: B023
-            assert_close(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
+            assert_is_product(ck.gemm(a, a, epilogue=epilogue, device="cpu"), a, a, alpha=scale)
 
 
 def test_keys_tell_apart_what_equality_does_not():

@@ -16,7 +16,7 @@ from ck_mlir import dtypes
 from ck_mlir.cli.parsing.options import UsageError
 from ck_mlir.cli.parsing.positionals import Values
 from ck_mlir.cli.problems import inits
-from ck_mlir.cli.problems.problem import Draw, NamedTensor, Problem, element_type
+from ck_mlir.cli.problems.problem import Draw, NamedTensor, Problem, element_type, rounded
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.program import GROUPS
 from ck_mlir.signature import TensorType
@@ -135,8 +135,7 @@ class _Group:
             operand: Any = ck.packed(data.type, "fp4", -1 if matrix.is_transposed else -2)
         else:
             self.inputs.append(data := matrix.tensor(name, dtype, count))
-            rounded = _type(compute, self._target)
-            operand = data.type if rounded is dtype else ck.elementwise(lambda x: x, data.type, dtype=rounded)
+            operand = rounded(data.type, _type(compute, self._target))
         if scale != "mx":
             return operand
         blocks, others = -(-self._gemm.k // _MX_BLOCK), self._gemm.m if k_axis == -1 else self._gemm.n

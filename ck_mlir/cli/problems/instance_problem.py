@@ -12,7 +12,7 @@ from ck_mlir.ck_instances.instance import conv_axes
 from ck_mlir.ck_instances.kinds import dtype_of
 from ck_mlir.cli.parsing.options import UsageError
 from ck_mlir.cli.problems import gemms
-from ck_mlir.cli.problems.problem import packed
+from ck_mlir.cli.problems.problem import packed, rounded
 from ck_mlir.dtypes import accumulator_for
 from ck_mlir.ops.base import Op
 from ck_mlir.ops.conv_geometry import describe_geometry
@@ -86,11 +86,7 @@ def _like(
 ) -> Op:
     """`tensor` describes A, B or E in a layout and an element type."""
     a, b, e = (tensor(x, instance[f"{x}Layout"], instance[f"{x}DataType"]) for x in "ABE")
-    computed = (dtype_of(name, target) for name in instance.compute_types)
-    operands = [
-        x if x.dtype is dtype else ck.elementwise(lambda value: value, x, dtype=dtype)
-        for x, dtype in zip((a, b), computed, strict=True)
-    ]
+    operands = [rounded(x, dtype_of(name, target)) for x, name in zip((a, b), instance.compute_types, strict=True)]
     functor = _epilogue(instance) or _Functor(None)
     ds = [tensor("E", instance["DsLayout"][i], instance["DsDataType"][i]) for i in range(functor.tensors)]
     return op.like(*operands, *ds, *[1.0] * functor.scalars, epilogue=functor.function, out=e, **settings)

@@ -35,6 +35,11 @@ def element_type(name: str, target: Target) -> DType:
     return (_TYPES | (_FNUZ if is_fnuz else _OCP))[name]
 
 
+def rounded(tensor: TensorType, dtype: DType) -> Any:
+    """An operand that is converted to `dtype` before it is multiplied."""
+    return tensor if tensor.dtype is dtype else ck.elementwise(lambda value: value, tensor, dtype=dtype)
+
+
 @dataclass(frozen=True)
 class Types:
     """What one of CK's dtype codes stands for."""
@@ -55,10 +60,7 @@ class Types:
     def operands(self, a: NamedTensor, b: NamedTensor, target: Target) -> list[Any]:
         """A and B as an op's `like` takes them."""
         computed = (element_type(name, target) for name in self.compute or (self.a, self.b))
-        return [
-            x.type if dtype is x.type.dtype else ck.elementwise(lambda value: value, x.type, dtype=dtype)
-            for x, dtype in zip((a, b), computed, strict=True)
-        ]
+        return [rounded(x.type, dtype) for x, dtype in zip((a, b), computed, strict=True)]
 
     def __str__(self) -> str:
         stored = self.a if self.a == self.b == self.out else f"{self.a} x {self.b} -> {self.out}"
