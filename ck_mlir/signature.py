@@ -204,3 +204,8 @@ def packed_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> 
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def slowest_first(strides: Sequence[int]) -> list[int]:
+    """The order of the axes in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])

@@ -70,7 +70,7 @@ def test_command_lines_are_accepted(line, in_scratch_folder):
 
 
 def test_resnet_block_agrees_with_torch(capsys):
-    """The other example, which trains a network, is run by test_torch.py."""
+    """The other example, which trains a network, is run by pytorch/test_operators.py."""
     pytest.importorskip("torch")
     runpy.run_path(str(ROOT / "examples" / "resnet_bottleneck.py"))["main"]()
     assert "agrees with torch" in capsys.readouterr().out

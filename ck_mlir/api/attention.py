@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ck_mlir.api.graphs import in_graphs
 from ck_mlir.api.specialization import Scheduled, run
 from ck_mlir.ops.attention import Attention, AttentionBackward
 from ck_mlir.ops.attention_base import Window
@@ -13,6 +14,7 @@ from ck_mlir.ops.paged_attention import PagedAttention
 from ck_mlir.ops.varlen_attention import VarlenAttention, VarlenAttentionBackward
 
 
+@in_graphs
 def attention(
     q: Any,
     k: Any,
@@ -42,6 +44,7 @@ def attention(
     return _run(_FORWARD, (q, k, v), optional, options, out, out_dtype, device, schedule)
 
 
+@in_graphs
 def varlen_attention(
     q: Any,
     k: Any,
@@ -70,6 +73,7 @@ def varlen_attention(
     return _run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), optional, options, out, out_dtype, device, schedule)
 
 
+@in_graphs
 def paged_attention(
     q: Any,
     k_cache: Any,
@@ -104,6 +108,7 @@ def paged_attention(
     return _run(_PAGED, required, optional, options, out, out_dtype, device, schedule)
 
 
+@in_graphs
 def attention_backward(
     do: Any,
     q: Any,
@@ -133,6 +138,7 @@ def attention_backward(
     return _run(_BACKWARD, (do, q, k, v, o, lse), optional, options, out, out_dtype, device, schedule)
 
 
+@in_graphs
 def varlen_attention_backward(
     do: Any,
     q: Any,

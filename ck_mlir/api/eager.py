@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ck_mlir.api.graphs import in_graphs
 from ck_mlir.api.specialization import Scheduled, run
 from ck_mlir.arguments import as_flag, refuse
 from ck_mlir.ops.base import Epilogue
@@ -23,6 +24,7 @@ from ck_mlir.ops.gemm import (
 from ck_mlir.ops.permute import Permute
 
 
+@in_graphs
 def gemm(
     a: Any,
     b: Any,
@@ -43,6 +45,7 @@ def gemm(
     return run(Gemm.like, (a, b, *extras), options, out, device, schedule)
 
 
+@in_graphs
 def gemm_reduce(
     a: Any,
     b: Any,
@@ -60,6 +63,7 @@ def gemm_reduce(
     return results if reductions else (results,)
 
 
+@in_graphs
 def gated_gemm(
     x: Any,
     w_gate: Any,
@@ -76,6 +80,7 @@ def gated_gemm(
     return run(GatedGemm.like, (x, w_gate, w_up, *extras), options, out, device, schedule)
 
 
+@in_graphs
 def grouped_gemm(
     a: Any,
     b: Any,
@@ -107,6 +112,7 @@ def _ragged_like(*arguments: Any, **options: Any) -> RaggedGemm:
     return RaggedGemm.like(*arguments[:-1], offsets=arguments[-1], **options)
 
 
+@in_graphs
 def moe(
     x: Any,
     w1: Any,
@@ -129,6 +135,7 @@ def moe(
     return run(Moe.like, (x, w1, w2, topk_weights, topk_ids), options, out, device, schedule)
 
 
+@in_graphs
 def contract(
     subscripts: str,
     a: Any,
@@ -150,6 +157,7 @@ def _contraction_like(*arguments: Any, subscripts: str, **options: Any) -> Contr
     return Contraction.like(subscripts, *arguments, **options)
 
 
+@in_graphs
 def conv(
     x: Any,
     w: Any,
@@ -175,6 +183,7 @@ def conv(
     return run(Conv.like, (x, w, *extras), options, out, device, schedule)
 
 
+@in_graphs
 def conv_backward_data(
     dy: Any,
     w: Any,
@@ -200,6 +209,7 @@ def conv_backward_data(
     return run(ConvBackwardData.like, (dy, w, *extras), options, out, device, schedule)
 
 
+@in_graphs
 def conv_backward_weight(
     x: Any,
     dy: Any,
@@ -222,6 +232,7 @@ def conv_backward_weight(
     return run(ConvBackwardWeight.like, (x, dy), options, out, device, schedule)
 
 
+@in_graphs
 def permute(
     x: Any,
     axes: Sequence[int],

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ck_mlir.api import graphs
 from ck_mlir.api.specialization import Scheduled, run
 from ck_mlir.arguments import refuse
 from ck_mlir.ops.batch_norm import BatchNorm, BatchNormBackward
@@ -67,6 +68,9 @@ def _eager(op: type[Formula], function: Callable[..., Any]) -> Any:
         schedule: Scheduled = None,
         **options: Any,
     ) -> Any:
+        if graphs.is_traced():
+            common = {"out": out, "out_dtype": out_dtype, "device": device, "schedule": schedule}
+            return graphs.record(itself, arguments, {**options, **common}, *keyed.values())
         operands, slots, constants = split_call(function, arguments, options)
         for operand in operands:
             if isinstance(operand, Traced):
@@ -74,6 +78,7 @@ def _eager(op: type[Formula], function: Callable[..., Any]) -> Any:
         settings = {"values": tuple(constants.values()), "out_dtype": out_dtype, **keyed}
         return run(describer(slots, tuple(constants)), operands, settings, out, device, schedule)
 
+    itself = graphs.Whole(call)
     return call
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ck_mlir import compiler, dialects, mlir, pipelines
+from ck_mlir.api import graphs
 from ck_mlir.arguments import as_integer, as_path, refuse
 from ck_mlir.artifacts import dumps, export, winners
 from ck_mlir.artifacts.parts import FROM_TEXT, Parts
@@ -50,12 +51,16 @@ class Kernel:
         self._run = Runner(self._parts, op)
 
     def __call__(self, *arguments: Any, device: str = "auto", out: Any = None) -> Any:
+        if graphs.is_traced():
+            return graphs.record(_CALL, (self, *arguments), {"device": device, "out": out})
         if not isinstance(device, str):
             refuse(device, "device", 'the name of a device, such as "hip:0" or "emulator:gfx942"')
         return self._run(arguments, out, device)
 
     def enqueue(self, *arguments: Any, out: Any = None) -> Any:
         """The same call, put on the current stream of torch or CuPy like one of their own ops. It does not block."""
+        if graphs.is_traced():
+            return self(*arguments, out=out)
         return self._run.enqueue(arguments, out, "auto")
 
     def _with_program(self, program: Program) -> Kernel:
@@ -119,6 +124,16 @@ class Kernel:
 
     def __str__(self) -> str:
         return explain(self._parts, self.resources)
+
+
+def _call(kernel: Kernel, *arguments: Any, device: str, out: Any) -> Any:
+    intercept = graphs.interceptor.get()
+    return (
+        intercept(kernel, arguments, {}, out, device, None) if intercept else kernel(*arguments, device=device, out=out)
+    )
+
+
+_CALL = graphs.Whole(_call, "Kernel")
 
 
 def load(folder: str | os.PathLike[str]) -> Kernel:

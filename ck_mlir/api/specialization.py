@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ck_mlir import dialects, pipelines
+from ck_mlir.api.graphs import interceptor
 from ck_mlir.api.kernel import Kernel, as_schedule, compile_for, example_sizes
 from ck_mlir.artifacts import winners
 from ck_mlir.launch import fingerprint
@@ -45,6 +46,8 @@ def run(
     wait: bool = True,
 ) -> Any:
     """Run the op `like(*arguments, out=out, **options)`. A call like an earlier one skips describing it."""
+    if intercept := interceptor.get():
+        return intercept(like, arguments, options, out, device, schedule)
 
     def key(options: Mapping[str, Any]) -> Hashable:
         try:

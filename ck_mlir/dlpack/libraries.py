@@ -15,7 +15,7 @@ from ck_mlir.dlpack.capsule import export, view_of_capsule
 from ck_mlir.dlpack.view import TensorView, type_name
 from ck_mlir.dtypes import DType, as_dtype
 from ck_mlir.errors import OperandError
-from ck_mlir.signature import ALIGNMENT
+from ck_mlir.signature import ALIGNMENT, slowest_first
 
 element_type = functools.cache(as_dtype)
 
@@ -152,7 +152,7 @@ class _CuPy:
 
 def in_memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """For a library that takes no strides: a row-major shape, and the transposition that gives it this layout."""
-    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    order = slowest_first(strides)
     return tuple(shape[axis] for axis in order), tuple(order.index(axis) for axis in range(len(shape)))
 
 

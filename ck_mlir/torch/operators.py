@@ -1,22 +1,17 @@
-"""The operators in `torch.ops.ck_mlir`. The derivatives of each are more of them, so they go to any order.
-
-Each operator has a twin that only makes the empty result. The operator itself fills what its twin makes,
-so the two cannot disagree on strides.
-"""
+"""Matrix products and convolutions as operators in `torch.ops.ck_mlir`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ck_mlir.api.specialization import run
-from ck_mlir.ops.base import Op
 from ck_mlir.ops.conv import Conv, ConvBackwardData, ConvBackwardWeight
 from ck_mlir.ops.gemm import Gemm
-from ck_mlir.torch.registration import define, differentiate
+from ck_mlir.torch.derivatives import Bilinear
+from ck_mlir.torch.registration import IN_TORCH, define, differentiate, fill, one_call_each
 
 _WINDOW = "int[] stride, int[] padding, int[] dilation, int groups"
 
@@ -25,14 +20,10 @@ def _add(c: Any, bias: Any) -> Any:
     return c + bias
 
 
-def _fill(
-    out: Tensor, like: Callable[..., Op], a: Tensor, b: Tensor, bias: Tensor | None = None, **options: Any
-) -> Tensor:
-    # Autograd has seen these tensors already. An eager call would refuse one that carries a derivative.
-    may_be_dual = torch.autograd.forward_ad._current_level >= 0
-    arguments = tuple(x.detach() if may_be_dual or x.requires_grad else x for x in (a, b, bias) if x is not None)
-    options = options if bias is None else {**options, "epilogue": _add}
-    return run(like, arguments, options, out, "cpu" if out.is_cpu else "auto", None, wait=False)
+def _fill(out: Tensor, kind: Any, a: Tensor, b: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    if bias is None:
+        return fill(out, kind, {"_a": a, "_b": b}, **options)
+    return fill(out, kind, {"_a": a, "_b": b, "_bias": bias}, epilogue=_add, **options)
 
 
 def _geometry(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int) -> dict[str, Any]:
@@ -40,11 +31,12 @@ def _geometry(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[
 
 
 def _empty_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape[0], w.shape[0])
+    """With no bias, both may have the same batch axes."""
+    return x.new_empty(*x.shape[:-1], w.shape[-2])
 
 
 def _linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    return _fill(_empty_linear(x, w, bias), Gemm.like, x, w.t(), bias)
+    return _fill(_empty_linear(x, w, bias), Gemm, x, w.mT, bias)
 
 
 def _empty_conv2d(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
@@ -57,58 +49,73 @@ def _empty_conv2d(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Te
 
 
 def _conv2d(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Tensor:
-    return _fill(_empty_conv2d(x, w, bias, *window), Conv.like, x, w, bias, **_geometry(*window))
+    return _fill(_empty_conv2d(x, w, bias, *window), Conv, x, w, bias, **_geometry(*window))
 
 
 def _backward_data(dy: Tensor, x: Tensor, w: Tensor, *window: Any) -> Tensor:
-    return _fill(torch.empty_like(x), ConvBackwardData.like, dy, w, input_shape=x.shape, **_geometry(*window))
+    return _fill(torch.empty_like(x), ConvBackwardData, dy, w, input_shape=x.shape, **_geometry(*window))
 
 
 def _backward_weight(dy: Tensor, x: Tensor, w: Tensor, *window: Any) -> Tensor:
-    return _fill(torch.empty_like(w), ConvBackwardWeight.like, x, dy, weight_shape=w.shape, **_geometry(*window))
+    return _fill(torch.empty_like(w), ConvBackwardWeight, x, dy, weight_shape=w.shape, **_geometry(*window))
 
 
-_BACKWARD = f"Tensor dy, Tensor x, Tensor w, {_WINDOW}"
-linear = define("linear", "Tensor x, Tensor w, Tensor? bias", _linear, _empty_linear)
-conv2d = define("conv2d", f"Tensor x, Tensor w, Tensor? bias, {_WINDOW}", _conv2d, _empty_conv2d)
+def _mapped(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+    """Mapped over its first tensor alone, a linear or a convolution is one call on a larger batch."""
+    if axes[1] is axes[2] is None and (op is conv2d or arguments[1].ndim == 2):
+        x = arguments[0].movedim(axes[0], 0)
+        return op(x.flatten(end_dim=1), *arguments[1:]).unflatten(0, x.shape[:2]), 0
+    return one_call_each(op, info, axes, *arguments)
+
+
+_FORWARD, _BACKWARD = "Tensor x, Tensor w, Tensor? bias", f"(Tensor dy, Tensor x, Tensor w, {_WINDOW}) -> Tensor"
+linear = define("linear", f"({_FORWARD}) -> Tensor", _linear, _empty_linear, _mapped)
+conv2d = define("conv2d", f"({_FORWARD}, {_WINDOW}) -> Tensor", _conv2d, _empty_conv2d, _mapped)
 backward_data = define("conv2d_backward_data", _BACKWARD, _backward_data, lambda dy, x, *_: torch.empty_like(x))
 backward_weight = define(
     "conv2d_backward_weight", _BACKWARD, _backward_weight, lambda dy, x, w, *_: torch.empty_like(w)
 )
 
-differentiate(
-    linear,
-    factors=(0, 1),
-    gradients=[
-        lambda dy, x, w, *_: linear(dy, w.t(), None),
-        lambda dy, x, w, *_: linear(dy.t(), x.t(), None),
-        lambda dy, *_: dy.sum(0),
-    ],
+IN_TORCH[linear] = lambda x, w, bias: torch.nn.functional.linear(x, w, bias) if w.ndim == 2 else x @ w.mT
+IN_TORCH[conv2d] = torch.nn.functional.conv2d
+
+_RULES = (
+    Bilinear(
+        linear,
+        (0, 1),
+        [
+            lambda dy, x, w, *_: linear(dy, w.mT, None),
+            lambda dy, x, w, *_: linear(dy.mT, x.mT, None),
+            lambda dy, *_: dy.sum(0),
+        ],
+    ),
+    Bilinear(
+        conv2d,
+        (0, 1),
+        [
+            lambda dy, x, w, bias, *window: backward_data(dy, x, w, *window),
+            lambda dy, x, w, bias, *window: backward_weight(dy, x, w, *window),
+            lambda dy, *_: dy.sum((0, 2, 3)),
+        ],
+    ),
+    Bilinear(
+        backward_data,
+        (0, 2),
+        [
+            lambda ddx, dy, x, w, *window: conv2d(ddx, w, None, *window),
+            None,
+            lambda ddx, dy, x, w, *window: backward_weight(dy, ddx, w, *window),
+        ],
+    ),
+    Bilinear(
+        backward_weight,
+        (0, 1),
+        [
+            lambda ddw, dy, x, w, *window: conv2d(x, ddw, None, *window),
+            lambda ddw, dy, x, w, *window: backward_data(dy, x, ddw, *window),
+            None,
+        ],
+    ),
 )
-differentiate(
-    conv2d,
-    factors=(0, 1),
-    gradients=[
-        lambda dy, x, w, bias, *window: backward_data(dy, x, w, *window),
-        lambda dy, x, w, bias, *window: backward_weight(dy, x, w, *window),
-        lambda dy, *_: dy.sum((0, 2, 3)),
-    ],
-)
-differentiate(
-    backward_data,
-    factors=(0, 2),
-    gradients=[
-        lambda ddx, dy, x, w, *window: conv2d(ddx, w, None, *window),
-        None,
-        lambda ddx, dy, x, w, *window: backward_weight(dy, ddx, w, *window),
-    ],
-)
-differentiate(
-    backward_weight,
-    factors=(0, 1),
-    gradients=[
-        lambda ddw, dy, x, w, *window: conv2d(x, ddw, None, *window),
-        lambda ddw, dy, x, w, *window: backward_data(dy, x, ddw, *window),
-        None,
-    ],
-)
+for _rules in _RULES:
+    differentiate(_rules.op, _rules)

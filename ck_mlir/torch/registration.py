@@ -1,4 +1,4 @@
-"""Making a product of two tensors a torch operator, with its derivatives in both modes and its rule for vmap.
+"""Making a kernel a torch operator, with its derivatives in both modes and its rule for vmap.
 
 `torch.library.custom_op` has reverse mode only, and takes a tangent for zero in silence. So each operator gets an
 autograd kernel of our own. Like those of torch's operators, it serves one level of `torch.func` at a time.
@@ -7,8 +7,8 @@ autograd kernel of our own. Like those of torch's operators, it serves one level
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,78 +16,135 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from torch.autograd.function import _SingleLevelFunction
 
+from ck_mlir.api.specialization import run
+from ck_mlir.ops.base import Op
+
 _LIBRARY = torch.library.Library("ck_mlir", "DEF")
 
-# From the result's gradient, the two factors, the third tensor and the settings, to one tensor's gradient.
-Gradient = Callable[..., Tensor]
+# For some operators, the same in torch's own. The back end takes that instead, and fuses it with its neighbours.
+IN_TORCH: dict[Any, Callable[..., Any]] = {}
 
 
-def define(name: str, parameters: str, kernel: Callable[..., Tensor], twin: Callable[..., Tensor]) -> Any:
-    """Its parameters are three tensors, then settings. `twin` only makes the empty result."""
-    _LIBRARY.define(f"{name}({parameters}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+class Derivatives(Protocol):
+    """Of an operator whose first arguments are tensors or None, and whose others are settings."""
+
+    def saved(self, tensors: Sequence[Any], results: Sequence[Tensor]) -> Sequence[Any]: ...
+
+    def gradients(
+        self, given: Sequence[Any], saved: Sequence[Any], settings: Sequence[Any], wanted: Sequence[bool]
+    ) -> Sequence[Any]:
+        """Of the tensors, given those of the results."""
+
+    def tangents(
+        self, given: Sequence[Any], saved: Sequence[Any], settings: Sequence[Any], shapes: Sequence[Any]
+    ) -> Sequence[Any]:
+        """Of the results, which have these shapes, given those of the tensors."""
+
+
+def define(
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    twin: Callable[..., Any],
+    mapped: Callable[..., Any] | None = None,
+) -> Any:
+    """`twin` only makes the empty results. The kernel fills what it makes, so the two cannot disagree on strides."""
+    _LIBRARY.define(f"{name}{signature}", tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"ck_mlir::{name}", twin, lib=_LIBRARY)
     op = getattr(torch.ops.ck_mlir, name).default
-    torch.library.register_vmap(op, functools.partial(_mapped, op), lib=_LIBRARY)
+    torch.library.register_vmap(op, functools.partial(mapped or one_call_each, op), lib=_LIBRARY)
     return op
 
 
-def differentiate(op: Any, factors: tuple[int, int], gradients: Sequence[Gradient | None]) -> None:
-    """The result is linear in each of the tensors at the positions `factors`.
+def fill(out: Any, kind: Any, operands: Mapping[str, Any], **options: Any) -> Any:
+    """Queue the op of that kind, whose `like` takes these operands by name. They are in its kernel's order."""
+    given = {name: _detached(x) for name, x in operands.items() if x is not None}
+    options = {**options, **dict.fromkeys(operands.keys() - given.keys()), "names": tuple(given)}
+    is_on_cpu = (out[0] if isinstance(out, tuple) else out).is_cpu
+    return run(_by_names(kind), tuple(given.values()), options, out, "cpu" if is_on_cpu else "auto", None, wait=False)
 
-    `gradients` has an entry for each tensor. The one that is no factor is a bias or, with None, only gives a shape.
-    """
-    (other,) = {0, 1, 2} - set(factors)
-    has_bias = gradients[other] is not None
 
-    class Derivatives(_SingleLevelFunction):
+@functools.cache
+def _by_names(kind: Any) -> Callable[..., Op]:
+    def like(*operands: Any, names: Sequence[str], **options: Any) -> Op:
+        named = dict(zip(names, operands, strict=True))
+        by_position = [named.pop(name) for name in names if name.startswith("_")]
+        return kind.like(*by_position, **named, **options)
+
+    return like
+
+
+def _detached(x: Any) -> Any:
+    """Autograd has seen it already. An eager call would refuse a tensor that carries a derivative."""
+    return x.detach() if isinstance(x, Tensor) and (x.requires_grad or is_forward_mode()) else x
+
+
+def is_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def tensor_count(op: Any) -> int:
+    return sum("Tensor" in str(x.type) for x in op._schema.arguments)
+
+
+def differentiate(
+    op: Any, rules: Derivatives, results: int | None = None, in_forward_mode: Callable[..., Any] | None = None
+) -> None:
+    """Only so many of its results have derivatives, if that is said. `in_forward_mode` then takes its place."""
+    count = tensor_count(op)
+    is_list = str(op._schema.returns[0].type) != "Tensor"
+
+    class Function(_SingleLevelFunction):
         @staticmethod
-        def forward(*arguments: Any) -> Tensor:
+        def forward(*arguments: Any) -> tuple[Tensor, ...]:
             # torch turns both modes off in here, but the levels of torch.func around this one still need them.
             with torch.enable_grad(), _set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
-                return op(*arguments)
+                return tuple(op(*arguments)) if is_list else (op(*arguments),)
 
         @staticmethod
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-            tensors = [None if has_bias and i == other else x for i, x in enumerate(inputs[:3])]
-            ctx.settings, ctx.shape = inputs[3:], output.shape
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+            ctx.settings, ctx.shapes, saved = (
+                inputs[count:],
+                [x.shape for x in output],
+                rules.saved(inputs[:count], output),
+            )
+            ctx.mark_non_differentiable(*output[results or len(output) :])
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*tensors)
-            ctx.save_for_forward(*tensors)
+            ctx.save_for_backward(*saved)
+            ctx.save_for_forward(*saved)
 
         @staticmethod
-        def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-            rules, tensors = [*gradients, *[None] * len(ctx.settings)], ctx.saved_tensors
-            return tuple(
-                rule(gradient, *tensors, *ctx.settings) if rule and is_needed and gradient is not None else None
-                for rule, is_needed in zip(rules, ctx.needs_input_grad, strict=True)
+        def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+            wanted = ctx.needs_input_grad[:count]
+            if all(x is None for x in given):
+                return (None,) * len(ctx.needs_input_grad)
+            found = rules.gradients(given, ctx.saved_tensors, ctx.settings, wanted)
+            return *(x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)), *[None] * len(
+                ctx.settings
             )
 
         @staticmethod
-        def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        def jvp(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
             # With forward mode off, an outer jvp would take this tangent for a constant.
             with _set_fwd_grad_enabled(True):
-                tensors = [
+                saved = [
                     x if x is None else torch.autograd.forward_ad.unpack_dual(x, level=0).primal
                     for x in ctx.saved_tensors
                 ]
-                terms = [
-                    op(*tensors[:i], tangents[i], *tensors[i + 1 :], *ctx.settings)
-                    for i in factors
-                    if tangents[i] is not None
-                ]
-                if has_bias and (bias := tangents[other]) is not None:  # which runs along the result's second axis
-                    terms.append(bias.reshape(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape).clone())
-                return functools.reduce(torch.add, terms) if terms else ctx.saved_tensors[0].new_zeros(ctx.shape)
+                return tuple(rules.tangents(given[:count], saved, ctx.settings, ctx.shapes))
 
-    def with_derivatives(*arguments: Any) -> Tensor:
-        if not any(map(_is_differentiated, arguments[:3])):  # which spares inference the cost
+    def with_derivatives(*arguments: Any) -> Any:
+        if not any(map(_is_differentiated, arguments[:count])):  # which spares inference the cost
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*arguments)
+        if in_forward_mode and is_forward_mode():
+            return in_forward_mode(*arguments)
         with enable_single_level_autograd_function():
-            return Derivatives.apply(*arguments)
+            found = Function.apply(*arguments)
+        return list(found) if is_list else found[0]
 
-    Derivatives._backward_cls.__name__ = f"ck_mlir_{op._opname}_backward"
+    Function._backward_cls.__name__ = f"ck_mlir_{op._opname}_backward"
     _LIBRARY.impl(op, torch._disable_dynamo(with_derivatives), "Autograd")
 
 
@@ -95,13 +152,12 @@ def _is_differentiated(x: Tensor | None) -> bool:
     return x is not None and (x.requires_grad or torch._unpack_dual(x, 0)[1] is not None)
 
 
-def _mapped(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
-    """Mapped over its first tensor alone, a linear or a convolution is one call on a larger batch."""
-    first, *others = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(arguments[:3], axes, strict=False)]
-    if op._opname in ("linear", "conv2d") and axes[1] is axes[2] is None:
-        return op(first.flatten(end_dim=1), *arguments[1:]).unflatten(0, first.shape[:2]), 0
-    calls = (
-        [x if axis is None else x[i] for x, axis in zip((first, *others), axes, strict=False)]
+def one_call_each(op: Any, info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+    """The rule for vmap that serves any operator."""
+    results = [
+        op(*(x.select(axis, i) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True)))
         for i in range(info.batch_size)
-    )
-    return torch.stack([op(*tensors, *arguments[3:]) for tensors in calls]), 0
+    ]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return [torch.stack(x) for x in zip(*results, strict=True)], [0] * len(results[0])

@@ -4,8 +4,11 @@ import warnings
 
 import pytest
 
+from ck_mlir.ops.base import Product
+
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("ck_mlir.torch")
+torch_support = pytest.importorskip("torch_support")
 F, func, forward_ad = torch.nn.functional, torch.func, torch.autograd.forward_ad
 
 WINDOW = [2, 1], [1, 0], [1, 2], 2
@@ -14,6 +17,25 @@ OPERATORS = {
     "torch.ops' linear": (torch.ops.ck_mlir.linear, F.linear, [(2, 3), (2, 3), (2,)]),
     "conv2d": (*(lambda *x, f=f: f(*x, *WINDOW) for f in (ours.conv2d, F.conv2d)), [(1, 2, 2, 3), (2, 1, 2, 2), (2,)]),
 }
+
+
+def standard(x, axis):
+    """torch's own norms take their statistics for constants in a tangent's gradient."""
+    return (x - x.mean(axis, keepdim=True)) / (x.var(axis, correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+SHAPES = [(3, 4), (4,), (4,)]
+OTHERS = {
+    "layer_norm": (lambda x, w, b: ours.layer_norm(x, (4,), w, b), lambda x, w, b: standard(x, 1) * w + b, SHAPES),
+    "rms_norm": (*(lambda x, w, b, f=f: f(x + b, (4,), w, 1e-3) for f in (ours.rms_norm, F.rms_norm)), SHAPES),
+    "group_norm": (lambda x, w, b: ours.group_norm(x, 1, w, b), lambda x, w, b: standard(x, 1) * w + b, SHAPES),
+    "batch_norm": (
+        lambda x, *y: ours.batch_norm(x, None, None, *y, True),
+        lambda x, w, b: standard(x, 0) * w + b,
+        SHAPES,
+    ),
+}
+OPERATORS |= OTHERS
 ALL = (0, 1, 2)
 
 
@@ -22,12 +44,21 @@ def numpy_kernels(monkeypatch):
     """The rules are under test here, and each of the many layouts that they make would compile a kernel."""
 
     def run(like, arguments, options, out, *_, wait):
-        a, b, *bias = (x.numpy() for x in arguments)
-        op = like(a, b, *bias, **options)
+        arrays = [x.numpy() for x in arguments]
+        if not isinstance(op := like(*arrays, **options), Product):
+            op = like(*arguments, out=out, **options)
+            outs = out if isinstance(out, tuple) else (out,)
+            outs = [
+                torch.empty(p.tensor.shape, dtype=arguments[0].dtype) if x is None else x
+                for x, p in zip(outs, op._signature.outputs, strict=True)
+            ]
+            torch_support.Interpreted(op)(arguments, outs, "cpu", wait)
+            return out
+        a, b, *bias = arrays
         out.copy_(torch.tensor(op._product(a, b) + sum(map(op._against_output, bias))))
         return out
 
-    monkeypatch.setattr(ours.operators, "run", run)
+    monkeypatch.setattr(ours.registration, "run", run)
 
 
 def loss(f):
@@ -82,10 +113,32 @@ def assert_same(transform, operator, dtype=torch.float64):
         torch.testing.assert_close(transform(function, *tensors), transform(reference, *tensors))
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", [x for x in OPERATORS if x not in OTHERS])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_each_transform(numpy_kernels, transform, operator):
     assert_same(TRANSFORMS[transform], operator)
+
+
+@pytest.mark.parametrize("operator", OTHERS)
+@pytest.mark.parametrize(
+    "transform", ["jvp", "grad", "grad of jvp", "backward twice", "gradients per sample", "hessian"]
+)
+def test_transforms_of_norms(numpy_kernels, transform, operator):
+    assert_same(TRANSFORMS[transform], operator)
+
+
+@pytest.mark.parametrize("transform", ["jvp", "grad", "grad of jvp", "backward twice", "vmap", "gradients per sample"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["one kernel", "in steps"])
+def test_transforms_of_attention(transform, dtype):
+    def formula(q, k, v):
+        return (q @ k.mT / 8**0.5).masked_fill(torch.ones(4, 4, dtype=torch.bool).triu(1), -torch.inf).softmax(-1) @ v
+
+    random = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(2, 4, 8, generator=random).to(dtype) for _ in "qkv"]
+    results = TRANSFORMS[transform](lambda *x: ours.scaled_dot_product_attention(*x, is_causal=True), *tensors)
+    exact = TRANSFORMS[transform](formula, *(x.double() for x in tensors))
+    tolerance = 30 * torch.finfo(dtype).eps
+    torch.testing.assert_close(results, exact, check_dtype=False, rtol=tolerance, atol=tolerance)
 
 
 def test_forward_mode_under_torch_compile(numpy_kernels):

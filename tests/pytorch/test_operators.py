@@ -95,6 +95,47 @@ def test_conv2d(normal, mode, device):
     assert assert_same_gradients(function, conv(F), tensors).is_contiguous(memory_format=torch.channels_last)
 
 
+NORMS = {
+    "layer_norm": (lambda ops, x, w, b: ops.layer_norm(x, (4, 6), w, b), (3, 4, 6), (4, 6), (4, 6)),
+    "layer_norm with a bias alone": (lambda ops, x, b: ops.layer_norm(x, (6,), None, b), (3, 4, 6), (6,)),
+    "rms_norm": (lambda ops, x, w: ops.rms_norm(x, (6,), w, 1e-6), (3, 4, 6), (6,)),
+    "group_norm": (lambda ops, x, w, b: ops.group_norm(x, 2, w, b), (3, 4, 6), (4,), (4,)),
+    "batch_norm": (lambda ops, x, w: ops.batch_norm(x, x[0, :, 0].detach(), w.detach().exp(), w), (3, 4, 6), (4,)),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norms(normal, name):
+    call, *shapes = NORMS[name]
+    assert_same_gradients(lambda *x: call(ours, *x), lambda *x: call(F, *x), [normal(*shape) for shape in shapes])
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "ck_mlir"])
+def test_batch_norm_updates_its_statistics(normal, backend):
+    running = [normal(4), normal(4).exp()]
+    exact = [x.double() for x in running]
+    norm = torch.compile(ours.batch_norm, backend=backend, fullgraph=True) if backend else ours.batch_norm
+    assert_same_gradients(
+        lambda x, *affine: norm(x, *running, *affine, True, 0.25),
+        lambda x, *affine: F.batch_norm(x, *exact, *affine, True, 0.25),
+        [normal(3, 4, 6), normal(4), normal(4)],
+    )
+    for statistic, expected in zip(running, exact, strict=True):
+        assert_close(statistic, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("mask", ["causal", "boolean", "trained"])
+def test_attention(normal, device, dtype, mask):
+    def attention(ops):
+        keeps = (torch.arange(9, device=device)[:, None] * torch.arange(12, device=device)) % 4 > 0  # a row sees none
+        options = {"causal": {"is_causal": True}, "boolean": {"attn_mask": keeps, "scale": 0.5}, "trained": {}}[mask]
+        return lambda *x: ops.scaled_dot_product_attention(*x, **options, enable_gqa=True)
+
+    shapes = [(2, 4, 9, 16), (2, 2, 12, 16), (2, 2, 12, 8), *[(9, 12)] * (mask == "trained")]
+    assert_same_gradients(attention(ours), attention(F), [normal(*shape).to(dtype) for shape in shapes])
+
+
 def test_operators_without_a_bias_pass_torchs_checks(normal):
     checks = ("test_schema", "test_faketensor", "test_autograd_registration")
     x, w = normal(24, 16).requires_grad_(), normal(8, 16).requires_grad_()
@@ -111,6 +152,9 @@ def test_operators_without_a_bias_pass_torchs_checks(normal):
         (lambda x: ours.linear(x(4, 8), x(3, 8), x(1)), "bias has shape"),
         (lambda x: ours.conv2d(x(1, 2, 2, 2), x(2, 2, 5, 5)), "filter reaches"),
         (lambda x: ours.conv2d(x(1, 2, 4, 4), x(2, 2, 3, 3), padding="same"), "padding='same'"),
+        (lambda x: ours.layer_norm(x(4, 8), (4,)), r"normalized_shape is \(4,\)"),
+        (lambda x: ours.group_norm(x(4, 8), 3), "groups=3 does not divide"),
+        (lambda x: ours.scaled_dot_product_attention(x(4, 8), x(4, 8), x(4, 8).double()), "floats of one type"),
     ],
 )
 def test_refusals(normal, call, complaint):
@@ -119,5 +163,5 @@ def test_refusals(normal, call, complaint):
 
 
 def test_training_follows_plain_torch(device):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_convnet.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_convnet.py"))
     assert example["main"](["--device", device, "--steps", "5"]) == 0

@@ -1,0 +1,121 @@
+"""From an ATen graph to a function that launches our kernels, and calls torch for the rest."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from ck_mlir.api.kernel import Kernel
+from ck_mlir.dlpack import device_of_torch
+from ck_mlir.errors import CompileError, DeviceError, OperandError, ScheduleError
+from ck_mlir.runtime import open_device
+from ck_mlir.targets import target_of
+from ck_mlir.torch import calls
+from ck_mlir.torch.backend import layouts, nodes, reports
+from ck_mlir.torch.backend.division import Division, is_lazy
+from ck_mlir.torch.backend.launcher import Launcher
+from ck_mlir.torch.backend.regions import Region
+from ck_mlir.torch.backend.rewrites import rewrite
+from ck_mlir.tuning.candidates import progress_bar
+
+_REFUSALS = (OperandError, ScheduleError, CompileError)
+
+
+def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[list[Any]], Any], reports.GraphReport]:
+    """The function takes its arguments in a list, and empties that, so that each is freed after its last use."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))  # torch keeps the original
+    rewrite(graph)
+    home = _home(graph)
+    opened = open_device(device_of_torch(home) if device == "auto" else device)
+    if home.type != "cpu" and opened.name != device_of_torch(home):
+        raise DeviceError(
+            f"the tensors are on {home}, but the device option is {device!r}. Leave that out, or move them to the CPU."
+        )
+    for node in graph.find_nodes(op="call_function", target=calls.call):
+        node.update_arg(2, opened.name if node.args[2] == "auto" else node.args[2])
+    apart: dict[Node, str] = {}
+    refused: dict[Node, str] = {}
+    while True:
+        division = Division(graph, home, apart, refused)
+        regions = sorted(division.regions, key=lambda x: x.nodes[-1])
+        examples, launchers, failures = layouts.choose(regions), [], {}
+        for region in regions:
+            try:
+                launchers.append(Launcher(region, examples, home, opened.name, target_of(opened)))
+            except OperandError as error:
+                failures[region] = error
+        kernels = {} if failures else _compile(launchers, failures)
+        if not failures:
+            break
+        for region, refusal in failures.items():  # its nodes get another chance, each on its own
+            own = [x for x in region.nodes if not (is_lazy(x) or nodes.is_item(x))]
+            (refused if len(own) == 1 else apart).update(dict.fromkeys(own, reports.first_sentence(refusal)))
+    lowered, left = _assemble(graph, launchers)
+    function = GraphModule(module, lowered).forward
+    report = reports.GraphReport(purpose, opened.name, kernels, left, division.reasons, apart)
+
+    def run(arguments: list[Any]) -> Any:
+        return function(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run, report
+
+
+def _home(graph: Graph) -> torch.device:
+    """A graph for a GPU may have a few small tensors on the CPU too."""
+    devices = [x.device for node in graph.nodes for x in nodes.tensors_of(node)]
+    return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+
+
+def _compile(launchers: Sequence[Launcher], failures: dict[Region, Any]) -> dict[Region, Kernel]:
+    """Each distinct op once, on all cores. The regions of those that fail are added to `failures`."""
+    distinct = {x.op: x for x in launchers}
+    with progress_bar(sys.stderr.isatty()) as bar, ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = {op: pool.submit(launcher.compile) for op, launcher in distinct.items()}
+        try:
+            for _ in bar.track(as_completed(jobs.values()), len(jobs), description="ck_mlir: compiling"):
+                pass
+        finally:
+            for job in jobs.values():
+                job.cancel()
+    failures |= {x.region: error for x in launchers if isinstance(error := jobs[x.op].exception(), _REFUSALS)}
+    return {} if failures else {x.region: x.compile() for x in launchers}
+
+
+def _assemble(graph: Graph, launchers: Sequence[Launcher]) -> tuple[Graph, list[Node]]:
+    """The new graph, and the nodes of the old one that torch still computes."""
+    lowered, left = Graph(), []
+    arguments = lowered.placeholder("arguments")
+    inputs = graph.find_nodes(op="placeholder")
+    values = {x: lowered.call_function(operator.getitem, (arguments, i)) for i, x in enumerate(inputs)}
+    lowered.call_method("clear", (arguments,))
+
+    def value(node: Node) -> Node:
+        if node not in values:
+            values[node] = lowered.node_copy(node, value)
+            left.append(node)
+        return values[node]
+
+    by_last = {max(y for y in x.region.nodes if not is_lazy(y)): x for x in launchers}
+    ours = {node for x in launchers for node in x.region.nodes}
+    for node in graph.nodes:
+        if launcher := by_last.get(node):
+            call = lowered.call_function(launcher, map_arg(tuple(launcher.region.arguments), value))
+            values |= {
+                x: lowered.call_function(operator.getitem, (call, i)) for i, x in enumerate(launcher.region.results)
+            }
+        elif node not in ours and not is_lazy(node):
+            value(node)
+    return lowered, [
+        x
+        for x in left
+        if x.op == "call_function" and not nodes.is_view(x) and not nodes.is_item(x) and nodes.tensors_of(x)
+    ]

@@ -1,0 +1,150 @@
+"""Changes to a graph that keep its results, and bring out what our ops can do in one kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ck_mlir.torch import attention
+from ck_mlir.torch.backend import nodes
+from ck_mlir.torch.backend.nodes import RESHAPES, aten, insert, layout_of, readers, shape_of, value_of
+
+_IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.scatter.src: aten.scatter_.src,
+}
+
+
+def input_gradient(dy: Tensor, x: Tensor, w: Tensor, *geometry: Any) -> Tensor:
+    return aten.convolution_backward(dy, x, w, None, *geometry, [True, False, False])[0]
+
+
+def weight_gradient(dy: Tensor, x: Tensor, w: Tensor, *geometry: Any) -> Tensor:
+    return aten.convolution_backward(dy, x, w, None, *geometry, [False, True, False])[1]
+
+
+def rewrite(graph: Graph) -> None:
+    for change in (
+        _fix_sizes,
+        _split_gradients,
+        _join_fewer,
+        _keep_batch_axes,
+        _share_heads,
+        _drop_copy,
+        _update_in_place,
+    ):
+        for node in list(graph.nodes):
+            change(node)
+        graph.eliminate_dead_code()
+
+
+def _replace(node: Node, new: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: new if x is node else x)
+
+
+def _fix_sizes(node: Node) -> None:
+    """A symbolic size that has turned out to be a constant."""
+    if isinstance(value := value_of(node), torch.SymInt | int) and isinstance(size := nodes.lengths([value])[0], int):
+        _replace(node, size)
+
+
+def _split_gradients(node: Node) -> None:
+    """Each gradient of a convolution is a kernel of its own."""
+    if node.target is aten.convolution_backward.default:
+        dy, x, w, _, *geometry, _ = node.args
+        for item in [user for user in node.users if nodes.is_tensor(user)]:
+            if item.args[1] == 2:
+                target, arguments = aten.sum.dim_IntList, (dy, [0, *range(2, value_of(dy).ndim)])
+            else:
+                target, arguments = (input_gradient, weight_gradient)[item.args[1]], (dy, x, w, *geometry)
+            _replace(item, insert(node, target, arguments, value_of(item)))
+
+
+def _join_fewer(node: Node) -> None:
+    """A cache starts as an empty tensor, which the first keys are joined to."""
+    if node.target is aten.cat.default and (parts := [x for x in node.args[0] if 0 not in shape_of(x)]):
+        node.update_arg(0, parts)
+        if len(parts) == 1 and value_of(parts[0]).dtype == value_of(node).dtype:
+            node.target, node.args, node.kwargs = aten.clone.default, (parts[0],), {}
+
+
+def _keep_batch_axes(node: Node) -> None:
+    """torch merges a product's batch axes, with copies where strides forbid that. Our GEMM takes them as they are."""
+    product = node.args[0] if node.target in RESHAPES else None
+    if product is None or product.target is not aten.bmm.default or len(product.users) > 1:
+        return
+    shape, factors = shape_of(node), []
+    for merged in product.args:
+        if merged.target not in RESHAPES or shape_of(x := merged.args[0]) != (*shape[:-2], *shape_of(merged)[1:]):
+            return
+        x = x.args[0] if x.target is aten.clone.default else x
+        factors.append(
+            x.args[0] if x.target is aten.expand.default and shape_of(x.args[0])[-2:] == shape_of(x)[-2:] else x
+        )
+    full = [
+        any(len(own := shape_of(x)) >= -axis and own[axis] == shape[axis] for x in factors)
+        for axis in range(-len(shape), -2)
+    ]
+    if shape[-2:] == shape_of(product)[1:] and all(full):
+        new = insert(product, aten.matmul.default, factors, value_of(node))
+        _replace(node, new)
+
+
+def _share_heads(node: Node) -> None:
+    """A model may repeat each head of K and V for its group of queries. Our attention reads each once instead."""
+    if node.target is attention.forward:
+        k, v = map(_before_repeating, node.args[1:3])
+        if k and v and shape_of(k)[:-1] == shape_of(v)[:-1]:
+            node.args = (node.args[0], k, v, *node.args[3:])
+
+
+def _unchanged(node: Node) -> Node:
+    """The value before any views that leave it as it is."""
+    while node.target in (aten.slice.Tensor, aten.alias.default, aten.expand.default) and shape_of(node) == shape_of(
+        node.args[0]
+    ):
+        node = node.args[0]
+    return node
+
+
+def _before_repeating(node: Node) -> Node | None:
+    x = node = _unchanged(node)
+    for targets in (RESHAPES, [aten.clone.default], [aten.expand.default], [aten.unsqueeze.default]):
+        if x.target not in targets:
+            return None
+        last, x = x, _unchanged(x.args[0])
+    own, repeated, expanded = shape_of(x), shape_of(node), shape_of(node.args[0])
+    is_per_head = len(own) == len(repeated) == 4 and last.args[1] == 2 and (*expanded[:2], *expanded[3:]) == own
+    return x if is_per_head and (repeated[0], *repeated[2:]) == (own[0], *own[2:]) else None
+
+
+def _drop_copy(node: Node) -> None:
+    """No value changes inside the graph, so a copy matters only for its layout, or if it leaves."""
+    if node.target is aten.clone.default and layout_of(node) == layout_of(node.args[0]):
+        leaves = any(x.op == "output" or x.is_impure() for x in readers(node))
+        if not leaves and not any(map(nodes.reads_memory, nodes.views(node))):
+            _replace(node, node.args[0])
+
+
+def _update_in_place(node: Node) -> None:
+    """An input that is updated at a few places, as a cache is, would be copied whole and then copied back."""
+    if node.target is aten.copy_.default and getattr(update := node.args[1], "target", None) in _IN_PLACE:
+        target = node.args[0]
+        is_read_again = any(nodes.base_of(x) is target for x in update.all_input_nodes[1:])
+        leaves = any(x is not node and (x.op == "output" or x.is_impure()) for x in readers(update))
+        is_alone = update.args[0] is target and set(target.users) == {update, node} and not is_read_again
+        if (
+            is_alone
+            and not leaves
+            and layout_of(update) == layout_of(target)
+            and not any(map(nodes.reads_memory, nodes.views(update)))
+        ):
+            update.target = _IN_PLACE[update.target]
+            _replace(node, update)
+            node.graph.erase_node(node)

@@ -1,0 +1,264 @@
+"""What the back end fuses, and that torch's meaning survives it."""
+
+import warnings
+
+import pytest
+
+import ck_mlir as ck
+from ck_mlir import compiler
+
+torch = pytest.importorskip("torch")
+
+import torch_support  # noqa: E402
+from torch_support import check, compiled, left_to_torch  # noqa: E402
+
+F, normal = torch.nn.functional, torch.randn
+
+
+@pytest.fixture(autouse=True)
+def _same_tensors():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """For what is decided before any kernel is lowered."""
+    torch_support.interpreting(monkeypatch)
+    return "cpu"
+
+
+def repeated_heads(q, k, v):
+    k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(q.shape) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+
+def folded_batch_norm(x, w, statistics, shortcut):
+    mean, variance, weight, bias = statistics
+    return (F.batch_norm(F.conv2d(x, w, padding=1), mean, variance, weight, bias) + shortcut).relu()
+
+
+def rope(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+
+
+ONE_KERNEL = {
+    "an epilogue across a reshape": (
+        lambda x, w, r, m: F.gelu(F.linear(x, w, w[:, 0])) * m + r,
+        (2, 5, 16),
+        (24, 16),
+        (2, 5, 24),
+        (2, 5, 1),
+    ),
+    "a gate": (lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), (2, 5, 16), (24, 16), (24, 16)),
+    "batch axes": (lambda a, b: (a.transpose(1, 2) @ b).tanh(), (2, 5, 3, 16), (3, 16, 8)),
+    "a transposed convolution": (
+        lambda x, w, b: F.conv_transpose2d(x, w, b, 1, 1).relu(),
+        (1, 16, 4, 4),
+        (16, 8, 3, 3),
+        (8,),
+    ),
+    "an operand along the width": (lambda x, w, row: F.conv1d(x, w) + row, (2, 16, 10), (8, 16, 3), (8,)),
+    "repeated heads": (repeated_heads, (2, 4, 9, 16), (2, 2, 9, 16), (2, 2, 9, 16)),
+    "rope": (rope, (2, 3, 5, 16), (5, 16), (5, 16)),
+    "a residual and its norm": (lambda x, r, w: (y := x + r, F.rms_norm(y, (32,), w, 1e-6)), (5, 32), (5, 32), (32,)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_is_one_launch(name, device):
+    function, *shapes = ONE_KERNEL[name]
+    assert len(check(function, *map(normal, shapes), device=device)) == 1 and not left_to_torch()
+
+
+def test_batch_norm_is_folded_into_a_convolution(device):
+    tensors = normal(2, 16, 6, 6), normal(16, 16, 3, 3), torch.rand(4, 16) + 0.5, normal(2, 16, 6, 6)
+    assert len(check(folded_batch_norm, *tensors, device=device)) == 1 and not left_to_torch()
+
+
+def test_a_product_that_is_also_returned_keeps_its_value(interpreted):
+    check(lambda x, w: (y := x @ w, y.relu(), (y + 1).view(-1)), normal(5, 8), normal(8, 6), device=interpreted)
+
+
+def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpreted, monkeypatch):
+    def network(x, w):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, w), 2), w), F.conv2d(x, w.flip(0)).flatten(1) + 1
+
+    strides, run = [], torch_support.Interpreted.__call__
+    monkeypatch.setattr(
+        torch_support.Interpreted, "__call__", lambda *x, wait: (strides.append(x[2][0].stride()), run(*x, wait))
+    )
+    tensors = normal(2, 4, 10, 10), normal(4, 4, 3, 3)
+    check(network, *tensors, device=interpreted, dtype=torch.float32)
+    assert [x[1] == 1 for x in strides[:3]] == [True, True, False]
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "rows"])
+def test_scaled_products(recipe, device):
+    a, b = (normal(rows, 32).to(torch_support.home(device), torch.float8_e4m3fn) for rows in (16, 48))
+    scales = [torch.rand(shape, device=a.device) for shape in (((), ()) if recipe == "tensor" else ((16, 1), (1, 48)))]
+    function = compiled(lambda a, b, *x: torch._scaled_mm(a, b.T, *x, out_dtype=torch.bfloat16).relu(), device)
+    with ck.record() as launches:
+        result = function(a, b, *scales)
+    exact = ((a.double() * scales[0]) @ (b.T.double() * scales[1])).relu()
+    torch.testing.assert_close(result.double(), exact, rtol=2**-8, atol=1e-2)
+    assert len(launches) == 1
+
+
+def test_grouped_products(device):
+    x, w = torch_support.moved([normal(20, 16), normal(3, 16, 8)], torch.bfloat16, device)
+    ends = torch.tensor([4, 4, 20], dtype=torch.int32, device=x.device)
+    result = compiled(lambda *x: torch._grouped_mm(*x) * 2, device)(x, w, ends)
+    exact = torch.cat([x[:4].double() @ w[0].double(), x[4:].double() @ w[2].double()]) * 2
+    torch.testing.assert_close(result.double(), exact, rtol=2**-8, atol=1e-4)
+    assert not left_to_torch()
+
+
+def updates_an_input(x, w):
+    x[1:3].add_(1)
+    y = x @ w
+    x.mul_(2)
+    return y
+
+
+def swaps(x, w):
+    old = x.clone()
+    x.copy_(w)
+    return w.copy_(old)
+
+
+def updates_through_a_view(x, w):
+    y = x @ w
+    y.T[0].zero_()
+    return y.relu_(), y[2]
+
+
+def fills_a_cache(x, w):
+    x.index_copy_(0, torch.tensor([1, 4]), w[:2] * 2)
+    return x @ w
+
+
+def keeps_the_old_cache(x, w):
+    old = x * 1
+    x[torch.tensor([1, 4])] = old[:2] + w[:2]
+    return old, x.sum(0)
+
+
+ALIASING = {
+    **{x.__name__: x for x in (updates_an_input, swaps, updates_through_a_view, fills_a_cache, keeps_the_old_cache)},
+    "views of one result": lambda x, w: (y := (x @ w).exp(), y.T, y[1:, ::2], y),
+    "views of an input": lambda x, w: (x, x.T[1], x.clone(), x.contiguous(), x + 0),
+    "copies of one result": lambda x, w: (y := x @ w, y.clone(), y.T.clone().T),
+    "as_strided": lambda x, w: (
+        F.conv2d(x.view(1, 4, 3, 3), w.view(-1)[:8].view(2, 4, 1, 1)).as_strided((4, 3), (2, 1)) + 1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ALIASING)
+def test_updates_and_aliases_are_torchs(name, interpreted):
+    def outcome(function):
+        torch.manual_seed(0)
+        tensors = [normal(6, 6), normal(6, 6)]
+        found = [*tensors, *torch.utils._pytree.tree_leaves(function(*tensors))]
+        memory = [x.untyped_storage().data_ptr() for x in found]
+        return found, [(memory.index(y), x.stride(), x.storage_offset()) for x, y in zip(found, memory, strict=True)]
+
+    (results, sharing), (expected, own) = outcome(compiled(ALIASING[name], interpreted)), outcome(ALIASING[name])
+    torch.testing.assert_close(results, expected)
+    assert sharing == own
+
+
+def test_a_cache_is_updated_where_it_lies(interpreted):
+    compiled(fills_a_cache, interpreted)(normal(6, 6), normal(6, 6))
+    assert "index_copy_" in left_to_torch() and "copy_" not in left_to_torch()
+
+
+def test_autocast(device):
+    def block(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype != torch.float64):
+            y = F.linear(x, w)
+            return y, F.layer_norm(F.scaled_dot_product_attention(y, y, x).float(), (16,))
+
+    check(block, normal(2, 9, 16), normal(16, 16) / 4, device=device, dtype=torch.float32)
+    assert "attention(" in ck.torch.report()
+
+
+def test_graph_breaks_and_sizes_that_depend_on_data(interpreted):
+    def function(x, w):
+        y = x @ w
+        y = y.sin() if y.sum() > 0 else y.cos()
+        return (y[y > 0.5] * 2).sum() + y.mean().item()
+
+    for capture in (False, True):
+        with torch._dynamo.config.patch(capture_scalar_outputs=capture, capture_dynamic_output_shape_ops=capture):
+            check(function, normal(5, 8), normal(8, 6), device=interpreted, dtype=torch.float32, fullgraph=False)
+
+
+def test_symbolic_sizes_compile_once(device):
+    def layer(x, w):
+        y = F.layer_norm(F.linear(x, w).relu() + x, (16,))
+        return F.scaled_dot_product_attention(y, y, y, is_causal=True)[:, -1] * x.shape[1]
+
+    function, w, runs = compiled(layer, device), normal(16, 16) / 4, None
+    for length in (5, 3, 70):
+        x, w = torch_support.moved([normal(2, length, 16), w], torch.float16, device)
+        torch._dynamo.mark_dynamic(x, 1, min=2, max=128)
+        torch_support.assert_as_exact_as_torch(function(x, w), layer(x, w), layer(x.double(), w.double()))
+        assert compiler.runs == (runs := runs or compiler.runs)
+    assert not left_to_torch()
+
+
+def test_every_size_may_be_symbolic(interpreted):
+    def network(x, w):
+        y = F.max_pool2d(F.conv2d(x, w, stride=2, padding=1).relu(), 2)
+        return torch.cat([y, y], 2).flatten(1).softmax(-1), F.conv_transpose2d(y, w, stride=2)
+
+    function, w = compiled(network, interpreted, dynamic=True), normal(4, 3, 3, 3)
+    for shape in ((2, 3, 9, 12), (5, 3, 14, 11)):
+        torch.testing.assert_close(function(x := normal(shape), w), network(x, w), rtol=1e-4, atol=1e-4)
+    assert left_to_torch() == {"cat"}
+
+
+def test_a_tensor_need_not_start_where_the_first_one_did(device):
+    whole = normal(8 * 16 + 3).to(torch_support.home(device), torch.float16)
+    function = compiled(lambda x: x.softmax(-1), device)
+    for x in (whole[:-3].view(8, 16), whole[3:].view(8, 16)):
+        torch_support.assert_as_exact_as_torch(function(x), x.softmax(-1), x.double().softmax(-1))
+
+
+def test_what_stays_with_torch_is_reported_and_a_product_or_a_pooling_warned_of(interpreted, capsys):
+    function = torch.compile(
+        lambda x: F.adaptive_avg_pool2d(x.cumsum(0), 3) + 1, backend="ck_mlir", options={"report": True}
+    )
+    with pytest.warns(UserWarning, match="adaptive_avg_pool2d stays with torch: the windows .* of one size"):
+        function(normal(2, 2, 7, 7))
+    printed = capsys.readouterr().out
+    assert "1x cumsum: it has no kernel" in printed and "1x fuse(add) -> float32[2, 2, 3, 3]" in printed
+    assert printed.strip() in ck.torch.report()
+
+
+def test_a_refused_kernel_is_split_and_then_left_to_torch(monkeypatch):
+    def refusing(op, *_):
+        if isinstance(op, ck.Gemm):
+            raise ck.CompileError("No room. Details.")
+        return torch_support.Interpreted(op)
+
+    monkeypatch.setattr("ck_mlir.torch.backend.launcher.compile_for", refusing)
+    x = normal(4, 4)
+    with pytest.warns(UserWarning, match="mm stays with torch: No room"):
+        torch.testing.assert_close(compiled(lambda x: (x @ x).relu(), "cpu")(x), (x @ x).relu())
+    assert "1x No room" in ck.torch.report()
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"options": {"devise": "cpu"}}, "no option 'devise'"),
+        ({"options": {"device": "emulator:gfx9"}}, "gfx9"),
+        ({"mode": "reduce-overhead"}, "modes are Inductor's"),
+    ],
+)
+def test_refusals(settings, complaint):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=complaint), warnings.catch_warnings(action="ignore"):
+        torch.compile(lambda x: x + 1, backend="ck_mlir", **settings)(normal(3))
