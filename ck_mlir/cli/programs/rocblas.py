@@ -70,6 +70,8 @@ def jobs(flags: Values) -> list[Job]:
         least = 0 if name in "ab" or flags["any_stride"] else matrix.stride
         gemm = replace(gemm, **{name: replace(matrix, stride=max(flags[f"stride_{name}"], least))})
     if not (is_ex and flags["outofplace"]):
+        if is_ex and flags["ldd"] not in (_SIDE, flags["ldc"], gemm.c.leading):
+            warnings.warn("as in rocblas-bench, --ldd counts only with --outofplace.", stacklevel=1)
         gemm, d = replace(gemm, d=gemm.c), c
     values = blas.how_to_run(flags) | {
         "dtype": Types(a, b, d, flags["composite_compute_type"] if function.endswith("3") else None),

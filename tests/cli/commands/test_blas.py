@@ -40,6 +40,11 @@ def test_strides_have_each_programs_defaults_and_least_values(line, strides):
     assert [x.strides for x in problem.tensors] == strides
 
 
+def test_d_takes_cs_place_with_a_warning():
+    with pytest.warns(UserWarning, match="--ldd counts only with --outofplace"):
+        assert jobs_of("rocblas-bench -f gemm_ex --ldd 256") == jobs_of("rocblas-bench -f gemm_ex")
+
+
 def test_the_whole_epilogue(device):
     scales = "--scaleA 2 --scaleB 2 --scaleC --scaleD 1 --scaleAlpha_vector --alpha 2 --beta -0.5"
     line = f"hipblaslt-bench {SIZES} --transA T --batch_count 2 {scales} --bias_vector --activation_type gelu"
