@@ -202,7 +202,7 @@ _parsed = functools.lru_cache(_REMEMBERED_KERNELS)(Schedule.parse)  # an eager c
 
 @functools.lru_cache(_REMEMBERED_KERNELS)
 def compile_for(op: Op | str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES) -> Kernel:
-    linalg, notes = pipelines.adopt(op) if isinstance(op, str) else (dialects.build(op), ())
+    linalg, notes = pipelines.adopt(op, schedule.pipeline) if isinstance(op, str) else (dialects.build(op), ())
     described = None if isinstance(op, str) else op
     tuned = winners.winner(described, linalg, target) if schedule == _DEFAULT else None
     try:

@@ -9,6 +9,8 @@ from ck_mlir import mlir, text_limits
 from ck_mlir.pipelines.foreign import equivalents, functions, sizes, spellings, sums
 from ck_mlir.pipelines.iree import build
 
+_IREES_OWN = ("iree_linalg_ext.attention",)  # which has a fused kernel there too
+
 
 class Adopted(NamedTuple):
     linalg: str
@@ -16,7 +18,7 @@ class Adopted(NamedTuple):
 
 
 @functools.lru_cache(16)
-def adopt(text: str) -> Adopted:
+def adopt(text: str, pipeline: str | None = None) -> Adopted:
     """A text that is in the accepted form already, as an op's own linalg is, comes back as it is."""
     text_limits.check(text)
     linalg, notes = spellings.modernized(text)
@@ -25,7 +27,7 @@ def adopt(text: str) -> Adopted:
         build.run_passes(module, "linalg-generalize-named-ops")
         given = str(module)
         function = functions.isolate(module)
-        notes += equivalents.substitute(function)
+        notes += equivalents.substitute(function, kept=_IREES_OWN if pipeline == "iree" else ())
         notes += sums.restate(function)
         notes += sizes.name_all(function)
         restated = str(module)

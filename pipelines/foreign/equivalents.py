@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import tensor
@@ -12,13 +12,14 @@ from ck_mlir import mlir
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines import queries
+from ck_mlir.pipelines.foreign import attention
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.scalar import Scalar, Size
 
 _TUNING = ("compilation_info", "lowering_config", "translation_info", "root_op")
 
 
-def substitute(function: Operation) -> list[str]:
+def substitute(function: Operation, kept: Container[str]) -> list[str]:
     """Returns what a user should know."""
     notes = []
     for op in [function, *queries.nested(function)]:
@@ -28,7 +29,7 @@ def substitute(function: Operation) -> list[str]:
         if op.operation.name == "cf.assert":
             op.erase()
             notes.append("Its cf.assert ops are left out.")
-        elif op.operation.name in _EQUIVALENTS:
+        elif op.operation.name in _EQUIVALENTS and op.operation.name not in kept:
             with ir.InsertionPoint(op):
                 if value := _EQUIVALENTS[op.operation.name](op):
                     build.replace(op, [value])
@@ -93,6 +94,7 @@ def _shape(op: Operation) -> list[Size]:
 
 
 _EQUIVALENTS: dict[str, Callable[[Operation], Value | None]] = {
+    "iree_linalg_ext.attention": attention.spelled_out,
     "linalg.softmax": _softmax,
     "tensor.reshape": _reshape,
     "flow.tensor.reshape": lambda op: _reshaped(op.source, op.result.type, op.result_dims),

@@ -31,6 +31,13 @@ def _with_output_shape(match: re.Match[str]) -> str:
     return f"{match[1]}output_shape [{match[3].rstrip('x').replace('x', ', ')}] {match[2]}"
 
 
+def _with_properties(match: re.Match[str]) -> str:
+    """Of an attention's attributes, only its maps say what it computes."""
+    maps = re.search(r"indexing_maps\s*=\s*\[[^]]*\]", match[1])
+    lines = match[0].count("\n") - (maps[0].count("\n") if maps else 0)
+    return f"iree_linalg_ext.attention <{{{maps[0]}}}>" + "\n" * lines if maps else match[0]
+
+
 # Each old spelling, and today's.
 _RENAMED: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"linalg\.(batch_)?matmul_transpose_([ab])\b": _transposed,
@@ -41,6 +48,7 @@ _RENAMED: dict[str, str | Callable[[re.Match[str]], str]] = {
     rf"(tensor\.expand_shape\s+%[\w$.#-]+\s*\[[][\d,\s]*\]\s*)({_TYPES})(?!\?)(?=[a-z])": _with_output_shape,
     r"arith\.(max|min)f\b": r"arith.\1imumf",
     rf"flow\.dispatch\.({_DISPATCH})\b": r"iree_tensor_ext.dispatch.\1",
+    r"iree_linalg_ext\.attention\s*\{([^%]{0,5000}?)\}\s*(?=ins\b)": _with_properties,
     r"iree_linalg_ext\.map_scatter\b": "iree_linalg_ext.map_store",
 }
 # Those whose operands changed too, and what to write for each.

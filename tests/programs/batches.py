@@ -46,7 +46,7 @@ def _judge_together(programs, device, pipeline):
     schedules, lowered = dict.fromkeys(programs, ck.Schedule(pipeline=pipeline)), {}
     for seed, program in programs.items():
         with contextlib.suppress(Exception):  # the judge will meet it again
-            target, linalg = as_target(open_device(device).target), pipelines.adopt(program.text).linalg
+            target, linalg = as_target(open_device(device).target), pipelines.adopt(program.text, pipeline).linalg
             if pipeline == "tiled":
                 schedules[seed] = _some_schedule(linalg, target, seed)
             if len(programs) > 1:

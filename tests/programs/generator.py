@@ -52,7 +52,7 @@ def _anything(w):
 def generate(seed, for_tiled=False):
     w = Writer(seed)
     if for_tiled:
-        w.has_run_time_sizes = w.chance(0.35)
+        w.has_run_time_sizes, w.oddness = w.chance(0.35), 0.1
         w.is_plain = w.has_run_time_sizes and w.chance(0.4)
     first, plan = (w.pick(families.FORMS) if for_tiled else _anything)(w)
     w.tensors.append(first)

@@ -74,7 +74,9 @@ def convert(w, value, element, sign=None):
     if is_float(source) and is_float(element):
         if bits(source) == bits(element):
             return (
-                cast("convertf", value, element) if w.chance(0.3) else convert(w, cast("extf", value, "f32"), element)
+                cast("convertf", value, element)
+                if w.chance(0.3 * w.oddness)
+                else convert(w, cast("extf", value, "f32"), element)
             )
         return cast("extf" if bits(element) > bits(source) else "truncf", value, element)
     if is_float(element):
@@ -118,13 +120,13 @@ def _step(w, x, other):
         return emit(w, "arith.select", [compare(w, x, other()), x, other()])
     if roll < 0.2:
         return convert(w, convert(w, x, w.some_element()), w.pick(FLOATS | INTEGERS))
-    if roll < 0.22:
+    if roll < 0.2 + 0.02 * w.oddness:
         condition, name = compare(w, x, other())[0], w.fresh()
         with w.region(f"{name} = scf.if {condition} -> {element} {{", "} else {"):
             w.line(f"scf.yield {other()[0]} : {element}")
         w.line(f"  scf.yield {x[0]} : {element} }}")
         return name, element
-    if roll < 0.26:
+    if roll < 0.2 + 0.06 * w.oddness:
         return _with_odd_syntax(w, x, other)
     ops = FLOAT_OPS if is_float(element) else INTEGER_OPS
     op = (

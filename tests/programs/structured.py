@@ -15,7 +15,7 @@ def operand(w, shape, element):
     earlier = [x for x in w.tensors if x.type == wanted and x.shape == tuple(shape)]
     if earlier and w.chance(0.5):
         return w.choice(earlier)
-    if "?" not in wanted and (element == "i1" or w.chance(0.08)):
+    if "?" not in wanted and (element == "i1" or w.chance(0.08 * w.oddness)):
         return w.tensor(f"arith.constant dense<{_dense(w, shape, element)}> : {{}}", shape, element)
     if element == "i1" or w.chance(0.04) or len(w.arguments) > 8:
         return filled(w, shape, element)
@@ -183,10 +183,12 @@ def reduction(w, x):
         pairs = (e, best), (scalars.convert(w, at, "i32"), where)
         return [scalars.emit(w, "arith.select", [wins, *pair]) for pair in pairs]
 
-    if len(over) == 1 and w.chance(0.2):
+    if len(over) == 1 and w.chance(0.2 * w.oddness):
         w.tensors += generic(w, [x], [first, filled(w, shape, "i32", -1)], [*subscripts, loops(kept)], x.rank, argmax)
         return w.choice(w.tensors[-2:])
-    (total,) = generic(w, [x], [first], subscripts, x.rank, ordered if len(over) == 1 and w.chance(0.1) else plain)
+    (total,) = generic(
+        w, [x], [first], subscripts, x.rank, ordered if len(over) == 1 and w.chance(0.1 * w.oddness) else plain
+    )
     if w.chance(0.6):
         return total
     inputs, blank = [x, total], w.empty(x.shape, x.element)  # as a norm does

@@ -85,6 +85,7 @@ class Writer(random.Random):
         self.is_plain = False  # whether its inputs have no attributes, as other tools write them
         self.is_reordered = False  # whether its kernel may compute in an order that only finite numbers allow
         self.sizes = SIZES
+        self.oddness = 1.0  # scales the chances of the steps that `tiled` has no code for
 
     def chance(self, probability):
         return self.random() < probability

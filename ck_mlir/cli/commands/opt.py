@@ -25,12 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     text, stage = options.read_text(arguments.file), arguments.stop_after
-    linalg, notes = pipelines.adopt(text)
+    schedule = arguments.schedule or ck.Schedule()
+    linalg, notes = pipelines.adopt(text, schedule.pipeline)
     if stage in _COMPILED:
-        stages = ck.compile(text, arguments.target.label, arguments.schedule).stages
+        stages = ck.compile(text, arguments.target.label, schedule).stages
         _require(stage, stages)
     else:
-        program = pipelines.lower(linalg, arguments.target, arguments.schedule or ck.Schedule())
+        program = pipelines.lower(linalg, arguments.target, schedule)
         stages = {"linalg": linalg, **program.stages}
         _require(stage, [*stages, *_COMPILED])
         notes = (program.note, *notes)
