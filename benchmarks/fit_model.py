@@ -20,7 +20,7 @@ import ck_mlir as ck
 from ck_mlir import dialects, mlir
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.kernels.contraction.plan import ContractionPlan
-from ck_mlir.pipelines.tiled.lowering import Source
+from ck_mlir.pipelines.tiled.source import Source
 from ck_mlir.targets import Target, as_target
 
 OP = ck.Gemm.like(np.empty((8, 8), np.float16), np.empty((8, 8), np.float16).T, dynamic="mnk")

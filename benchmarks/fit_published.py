@@ -20,7 +20,7 @@ from published import Row
 from ck_mlir import Schedule, dialects, mlir
 from ck_mlir.pipelines.tiled.kernels.contraction import plan as contraction
 from ck_mlir.pipelines.tiled.kernels.contraction.model import Demand, Model, model_of
-from ck_mlir.pipelines.tiled.lowering import Source
+from ck_mlir.pipelines.tiled.source import Source
 from ck_mlir.targets import as_target
 
 PEAK_HERTZ = {"gfx942": 2.1e9, "gfx950": 2.4e9}

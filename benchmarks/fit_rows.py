@@ -20,7 +20,7 @@ from ck_mlir import mlir
 from ck_mlir.pipelines.tiled.kernels.plan import Request
 from ck_mlir.pipelines.tiled.kernels.rows.cost import Estimate, Model, model_of
 from ck_mlir.pipelines.tiled.kernels.rows.plan import RowsPlan
-from ck_mlir.pipelines.tiled.lowering import Source
+from ck_mlir.pipelines.tiled.source import Source
 from ck_mlir.targets import as_target
 
 HOPPER = as_target("sm_90a")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 from ck_mlir.dialects import attention, conv, experts, formula, gemm, permute
 from ck_mlir.dialects.body import Body
 from ck_mlir.ops.attention import Attention, AttentionBackward
@@ -43,7 +43,7 @@ def build(op: Op) -> str:
     with mlir.context():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            function = mlir.declare(name, op._signature)
+            function = declarations.declare(name, op._signature)
         with ir.InsertionPoint(function.entry_block):
             arguments = Body(op, function.arguments) if isinstance(op, Product) else function.arguments
             mlir.effect("func.return", *builder(op, arguments))  # type: ignore[operator]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from iree.compiler import passmanager
 
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 from ck_mlir.pipelines.tiled.graph import nodes
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, K, M, N
 from ck_mlir.pipelines.tiled.graph.reader import read
@@ -30,7 +30,7 @@ def graph_of(text):
         module = mlir.parse(text)
         passmanager.PassManager.parse("builtin.module(linalg-generalize-named-ops)").run(module.operation)
         function = mlir.only_function(module)
-        yield read(function, mlir.read_signature(function), {})
+        yield read(function, declarations.read_signature(function), {})
 
 
 class Machine:

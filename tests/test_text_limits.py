@@ -1,7 +1,7 @@
 import pytest
 
 import ck_mlir as ck
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 
 DEEP = 50_000
 
@@ -46,4 +46,4 @@ def test_text_within_the_limits_is_read():
     texts = with_note("[" * 90 + "]" * 90), chain(90, 1), chain(10, 2), with_note(f'"{"[" * DEEP}"') + "//" + "(" * DEEP
     for text in texts:
         with mlir.context():
-            assert mlir.read_signature(mlir.only_function(mlir.parse(text))).inputs
+            assert declarations.read_signature(mlir.only_function(mlir.parse(text))).inputs

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ck_mlir import compiler, dialects, mlir, pipelines
+from ck_mlir import compiler, declarations, dialects, mlir, pipelines
 from ck_mlir.api import graphs
 from ck_mlir.arguments import as_integer, as_path, refuse
 from ck_mlir.artifacts import dumps, export, winners
@@ -185,7 +185,7 @@ def example_sizes(op: Op) -> dict[str, int]:
 def _read_signature(linalg: str) -> Signature:
     with mlir.context():
         module = mlir.parse(pipelines.adopt(linalg).linalg)
-        return mlir.read_signature(mlir.only_function(module))
+        return declarations.read_signature(mlir.only_function(module))
 
 
 def as_schedule(schedule: Schedule | str | None) -> Schedule:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.passmanager import PassManager
 
 from ck_mlir import mlir
 from ck_mlir.interpreter.elements import Array, Element, Float, element, unknown
@@ -85,7 +84,7 @@ class Block:
 def read(text: str) -> Block:
     with mlir.context():
         module = mlir.parse(text)
-        PassManager.parse("builtin.module(linalg-generalize-named-ops)").run(module.operation)
+        mlir.run_passes(module, "linalg-generalize-named-ops")
         function = _block(mlir.only_function(module).regions[0], {})
     _mark_weights(function)
     return function

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ck_mlir import mlir, text_limits
 from ck_mlir.pipelines.foreign import equivalents, functions, sizes, spellings, sums
-from ck_mlir.pipelines.iree import build
 
 _IREES_OWN = ("iree_linalg_ext.attention",)  # which has a fused kernel there too
 
@@ -24,7 +23,7 @@ def adopt(text: str, pipeline: str | None = None) -> Adopted:
     linalg, notes = spellings.modernized(text)
     with mlir.context():
         module = mlir.parse(linalg)
-        build.run_passes(module, "linalg-generalize-named-ops")
+        mlir.run_passes(module, "linalg-generalize-named-ops")
         given = str(module)
         function = functions.isolate(module)
         notes += equivalents.substitute(function, kept=_IREES_OWN if pipeline == "iree" else ())

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import func, tensor
 
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation, Type, Value
 from ck_mlir.pipelines import queries
@@ -74,7 +74,7 @@ class _Successor:
         self.block.operations[len(self.block.operations) - 1].erase()
         func.ReturnOp(results, ip=ir.InsertionPoint(self.block))
         build.erase_unused(self.block)
-        mlir.update_type(self.function)
+        declarations.update_type(self.function)
 
 
 def _from_exported(old: Operation) -> Operation:

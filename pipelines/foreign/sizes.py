@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 from iree.compiler.dialects import tensor
 
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 from ck_mlir.errors import CompileError
 from ck_mlir.mlir import Operation, Value
 from ck_mlir.pipelines import queries
@@ -44,8 +44,8 @@ class _Tensor(NamedTuple):
 def name_all(function: Operation) -> list[str]:
     """Returns what a user should know."""
     arguments, results = list(queries.body_of(function).arguments), queries.yielded(function)
-    of_arguments, of_results = mlir.notes_on(function)
-    outputs = [x for x, notes in zip(arguments, of_arguments, strict=True) if mlir.is_output(notes)]
+    of_arguments, of_results = declarations.notes_on(function)
+    outputs = [x for x, notes in zip(arguments, of_arguments, strict=True) if declarations.is_output(notes)]
     every = [_Tensor(f"arg{i}", *pair, True) for i, pair in enumerate(zip(arguments, of_arguments, strict=True))]
     if not outputs:
         every += [_Tensor(f"out{i or ''}", *x, False) for i, x in enumerate(zip(results, of_results, strict=False))]
@@ -56,14 +56,14 @@ def name_all(function: Operation) -> list[str]:
     remarks = names.solve(list(zip(outputs, results, strict=False))) if len(names.shapes) < len(tensors) else []
     for x in tensors:
         shape = names.shape_of(x)
-        x.notes["ck.shape"] = mlir.extents_attribute(shape)
+        x.notes["ck.shape"] = declarations.extents_attribute(shape)
         if "ck.strides" not in x.notes:
-            x.notes["ck.strides"] = mlir.extents_attribute(names.packed_strides(x.name, shape))
+            x.notes["ck.strides"] = declarations.extents_attribute(names.packed_strides(x.name, shape))
     for x in (x for x in tensors if x.is_argument):
         _retype(function, x.value, names.shape_of(x))
     typed = [mlir.tensor(names.shape_of(x), x.value.type.element_type) if x in tensors else x.value.type for x in every]
     _return_as(function, [x.type for x in outputs] or typed[len(arguments) :])
-    mlir.annotate(function, of_arguments, of_results, names.promises())
+    declarations.annotate(function, of_arguments, of_results, names.promises())
     return remarks
 
 
@@ -83,7 +83,7 @@ def _return_as(function: Operation, types: Sequence[mlir.Type]) -> None:
     for number, (result, wanted) in enumerate(zip(list(end.operands), types, strict=False)):
         if queries.is_tensor(result) and result.type != wanted and _could_be(result.type, wanted):
             end.operands[number] = tensor.cast(wanted, result, ip=ir.InsertionPoint(end))
-    mlir.update_type(function)
+    declarations.update_type(function)
 
 
 def _could_be(given: mlir.Type, wanted: mlir.Type) -> bool:
@@ -95,9 +95,9 @@ class _Names:
     def __init__(self, function: Operation, tensors: Sequence[_Tensor]) -> None:
         self._function, self._tensors = function, tensors
         self.shapes = {
-            x.name: mlir.named_shape(x.name, x.value.type, x.notes) for x in tensors if "ck.shape" in x.notes
+            x.name: declarations.named_shape(x.name, x.value.type, x.notes) for x in tensors if "ck.shape" in x.notes
         }
-        self._taken = {name for x in tensors for name in mlir.names_in(x.notes)}
+        self._taken = {name for x in tensors for name in declarations.names_in(x.notes)}
         self._renamed: dict[str, str] = {}
         self._derived: dict[SizePromise, str] = {}  # each rule, and the name of the size that follows it
         self._solution = Solution(())
@@ -115,7 +115,7 @@ class _Names:
             if shape is None:
                 axes = enumerate(x.value.type.shape)
                 shape = tuple(self._fresh(f"{x.name}_dim{axis}") if size < 0 else size for axis, size in axes)
-                unknowns += [(mlir.is_output(x.notes), size) for size in shape if isinstance(size, str)]
+                unknowns += [(declarations.is_output(x.notes), size) for size in shape if isinstance(size, str)]
             given[x.value] = tuple(variable(size, _LONGEST) if isinstance(size, str) else index(size) for size in shape)
         fixed = (x for x in queries.body_of(self._function).arguments if queries.is_tensor(x) and x not in given)
         given |= {x: tuple(map(index, x.type.shape)) for x in fixed}

@@ -7,7 +7,6 @@ from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import flow, linalg, tensor, util
-from iree.compiler.passmanager import PassManager
 
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Type, Value
@@ -143,10 +142,6 @@ def barrier(value: Value) -> Value:
     """The same tensor, which is complete before anything uses this one."""
     sizes, hidden = dynamic(shape_of(value)), util.OptimizationBarrierOp([value.type], [value]).result
     return mlir.create("flow.tensor.tie_shape", value.type, hidden, *sizes) if sizes else hidden
-
-
-def run_passes(module: ir.Module, passes: str) -> None:
-    PassManager.parse(f"builtin.module({passes})").run(module.operation)
 
 
 def dispatch(operations: Sequence[Operation], sizes: Sequence[Value]) -> Value:

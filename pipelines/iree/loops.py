@@ -61,7 +61,7 @@ def outline(module: ir.Module, target: Target) -> None:
                 build.replace(op, outliner.place(op))
             elif name == "linalg.generic":
                 build.replace(op, outliner.generic(op))
-    build.run_passes(module, "lower-affine,cse")
+    mlir.run_passes(module, "lower-affine,cse")
     _pin_what_control_carries(function)
     _retype_for_memory(function)
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from iree.compiler import ir
 
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 from ck_mlir.errors import CompileError, ScheduleError
 from ck_mlir.pipelines import host, queries
 from ck_mlir.pipelines.iree import (
-    build,
     contraction,
     cpu,
     generics,
@@ -49,10 +48,10 @@ def lower(linalg: str, target: Target, schedule: Schedule) -> Program:
     with mlir.context():
         module = mlir.parse(linalg)
         function = mlir.only_function(module)
-        signature, name = mlir.read_signature(function), mlir.symbol_of(function)
+        signature, name = declarations.read_signature(function), mlir.symbol_of(function)
         flags = (*host.select_target(module, target), *_FLAGS, *(_CPU_FLAGS if target.family == "cpu" else _GPU_FLAGS))
 
-        build.run_passes(module, "linalg-generalize-named-ops,lower-affine")
+        mlir.run_passes(module, "linalg-generalize-named-ops,lower-affine")
         sequential.serialize(function)
         refusals.check(function)
         host_scalars.carry_in_tensors(module)

@@ -122,7 +122,7 @@ def bind(module: ir.Module, signature: Signature, name: str) -> None:
     function.erase()
     for op in queries.on_host(mlir.only_function(module)):
         _fold_transposes(op)
-    build.run_passes(module, "cse")
+    mlir.run_passes(module, "cse")
 
 
 def _from_bits(word: Scalar, dtype: DType) -> Value:

@@ -5,7 +5,7 @@ import pytest
 from foreign_support import on_matrix_cores, product
 
 import ck_mlir as ck
-from ck_mlir import mlir
+from ck_mlir import declarations, mlir
 from ck_mlir.pipelines import adopt
 from support import assert_close, f32, random, target_of, wide
 
@@ -17,7 +17,7 @@ def signature_of(text):
     assert adopt(linalg).linalg == linalg
     with mlir.context():
         module = mlir.parse(linalg)
-        return mlir.read_signature(mlir.only_function(module))
+        return declarations.read_signature(mlir.only_function(module))
 
 
 def on_rows(ops, result=ROW):
