@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,7 +29,7 @@ class ChainBuilder:
     """Builds a batch of two chained products. A stride that is left out is packed."""
 
     function: Callable[..., Any]
-    tensors: dict[str, str]  # for each of CK's A0 B0 D0 B1 D1 E1 that it has, the start of its printed name
+    tensors: dict[str, str]  # for each of CK's A0 B0 D0 (or D00 D01) B1 D1 E1, the start of its printed name
 
     @property
     def strides(self) -> Form:
@@ -38,7 +39,7 @@ class ChainBuilder:
     def __call__(self, values: Values, target: Target) -> Problem:
         dtype, count, tensors = values["dtype"].on(target)[0], values["BatchCount"], {}
         for key, start in self.tensors.items():
-            rows, columns = tuple(_AXES[key])
+            rows, columns = tuple(_AXES[key[:2]])
             by_rows = key != "B0" and not (key == "B1" and "_ON_" in values["layout"])
             name, stride = f"{start}_{rows}_{columns}".lower(), values.get(f"Stride{key}", -1)
             matrix = gemms.matrix(name, dtype, values[rows], values[columns], stride, by_rows)
@@ -46,7 +47,7 @@ class ChainBuilder:
         *inputs, out = tensors.values()
         problem = fused_problem(lambda *operands: [self.function(*operands)], inputs, [out])
         # CK counts each D as one row.
-        sizes = (values[_AXES[x][1]] * (1 if x[0] == "D" else values[_AXES[x][0]]) for x in tensors)
+        sizes = (math.prod(x.lengths[2 if key[0] == "D" else 1 :]) for key, x in tensors.items())
         flop = 2 * count * values["M"] * values["N"] * (values["K"] + values["O"])
         return replace(problem, flop=flop, nbytes=count * dtype.size * sum(sizes))
 

@@ -16,6 +16,11 @@ def perf(values: Values, problem: Problem, trial: KernelRun) -> str:
     return f"Perf: {performance(problem, trial)}"
 
 
+def bandwidth(values: Values, problem: Problem, trial: KernelRun) -> str:
+    taken, _, gbps = rates(problem, trial)
+    return f"Perf: {taken:g} ms, {gbps:g} GB/s"
+
+
 def fmha_forward(values: Values, problem: Problem, trial: KernelRun) -> str:
     keys = f"{values['keys'][0]}" + "".join(f"({room})" for room in values["room"][:1])
     settings = {"scale_s": f"{values['scale']:g}", "bias": values["bias"], "p_drop": 0, "lse": values["lse"]}

@@ -13,6 +13,8 @@ from ck_mlir.targets import as_target
 EMULATOR = "--device emulator:gfx942"
 BILINEAR = "example gemm_bilinear 1 2 0 40 48 64 64 64 48 56 0.5 -0.5"
 CONV_2D = "2 16 8  3 2  7 6  2 1  1 2  1 0  0 1"  # gives 3 x 5
+GROUPED = f"2 3 {CONV_2D}"
+GROUPS = "8,16 16,24 32,64 -1,-1 -1,-1 -1,-1"
 
 POSITIONAL = [name for name, example in EXAMPLES.items() if not isinstance(example, TileExample)]
 # Binaries that compute what no other does, or in a type or layout that no other test here has.
@@ -35,6 +37,18 @@ CASES = {
     "gemm_universal": ("40 48 256 -1 -1 -1 2", 1920, "b_k_n: dim 2, lengths {256, 48}, strides {1, 256}"),
     "gemm_streamk_blocks": ("40 48 256 -1 -1 -1 3", 1920, "b_k_n: dim 2, lengths {256, 48}, strides {48, 1}"),
     "gemm_streamk": ("40 48 192 -1 -1 -1 1 2", 1920, "a_m_k: dim 2, lengths {40, 192}, strides {192, 1}"),
+    "splitK_gemm": ("2 40 48 256 -1 -1 -1", 1920, "b_k_n: dim 2, lengths {256, 48}, strides {1, 256}"),
+    "gemm_splitk_reduce": ("40 48 256 -1 -1 -1 2", 1920, "b_k_n: dim 2, lengths {256, 48}, strides {48, 1}"),
+    "gemm_add_multiply": ("40 48 64 64 48 0 56 48", 1920, "d1_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
+    "gemm_add_add": ("40 48 64 64 64 56 48", 1920, "d1_m_n: dim 2, lengths {40, 48}, strides {56, 1}"),
+    "gemm_multiply_multiply": ("40 48 64 64 64 0 48 1", 1920, "d1_m_n: dim 2, lengths {40, 48}, strides {1, 0}"),
+    "gemm_ab_scale": ("40 48 256 -1 -1 -1", 1920, "b1_k_n: dim 2, lengths {2, 1}, strides {1, 2}"),
+    "gemm_quantization": ("40 48 64 -1 -1 -1", 1920, "e_m_n: dim 2, lengths {40, 48}, strides {48, 1}"),
+    "batched_gemm": ("8 16 32 -1 -1 -1 3", 384, "e_g_m_n: dim 3, lengths {3, 8, 16}, strides {128, 16, 1}"),
+    "grouped_gemm": (GROUPS, 512, "b_k_n[1]: dim 2, lengths {64, 24}, strides {1, 64}"),
+    "grouped_gemm_fixed_nk": (f"2 {GROUPS}", 512, "b_k_n[1]: dim 2, lengths {64, 24}, strides {1, 64}"),
+    "batched_gemm_gemm": ("8 40 32 48 2", 768, "b1_g_n_o: dim 3, lengths {2, 40, 48}, strides {1920, 48, 1}"),
+    "batched_gemm_add_add_relu_gemm_add": ("8 40 32 48 2", 768, "d01_g_m_n: dim 3, lengths {2, 8, 40}"),
     "gemm_reduce": ("40 48 64 -1 -1 -1", 2000, "c_m_n: dim 2, lengths {40, 48}, strides {48, 1}"),
     "batched_gemm_e_permute": ("2 3 8 16 32", 768, "lengths {2, 3, 8, 16}, strides {384, 16, 48, 1}"),
     "contraction_bilinear": (
@@ -42,6 +56,8 @@ CASES = {
         192,
         "e_ms_ns: dim 4, lengths {3, 4, 2, 8}, strides {128, 32, 16, 1}",
     ),
+    "contraction_scale": ("3 4 2 8 2 4  32 8 4 1  64 8 4 1  128 32 16 1  2", 192, "strides {128, 32, 16, 1}"),
+    "gemm_softmax_gemm_permute": ("8 40 32 48 1 4 0.5 1 0", 1536, "lengths {1, 4, 48, 40}, strides {7680, 48, 1, 192}"),
     "gemm_bias_softmax_gemm_permute": ("8 40 32 48 2 3 0.5", 2304, "lengths {2, 3, 8, 48}, strides {1152, 48, 144, 1}"),
     "conv2d_fwd": (CONV_2D, 480, "output: dim 5, lengths {1, 2, 16, 3, 5}, strides {16, 240, 1, 80, 16}"),
     "conv2d_fwd_bias_relu": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
@@ -49,7 +65,17 @@ CASES = {
     "conv2d_fwd_bias_relu_atomic_add": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
     "conv2d_fwd_int8": (CONV_2D, 480, "weight: dim 5, lengths {1, 16, 8, 3, 2}"),
     "convnd_fwd": ("1 2 2 32 24  3 9 2 1 1 1", 640, "in: dim 4, lengths {2, 2, 24, 9}, strides {432, 216, 1, 24}"),
-    "grouped_conv_fwd": (f"2 3 {CONV_2D}", 1440, "lengths {3, 2, 8, 7, 6}, strides {8, 1008, 1, 144, 24}"),
+    "convnd_fwd_bias_relu": (GROUPED, 1440, "bias: dim 5, lengths {3, 2, 16, 3, 5}, strides {480, 240, 1, 80, 16}"),
+    "convnd_fwd_activation": (GROUPED, 1440, "out: dim 5, lengths {3, 2, 16, 3, 5}"),
+    "convnd_fwd_convscale": (GROUPED, 1440, "out: dim 5, lengths {3, 2, 16, 3, 5}"),
+    "grouped_conv_fwd": (GROUPED, 1440, "lengths {3, 2, 8, 7, 6}, strides {8, 1008, 1, 144, 24}"),
+    "grouped_conv_fwd_bias_relu_add": (GROUPED, 1440, "residual: dim 2, lengths {3, 16}"),
+    "convnd_bwd_data": (GROUPED, 2016, "in: dim 5, lengths {3, 2, 8, 7, 6}, strides {672, 336, 1, 48, 8}"),
+    "grouped_conv_bwd_data": (GROUPED, 2016, "in: dim 5, lengths {3, 2, 8, 7, 6}, strides {672, 336, 1, 48, 8}"),
+    "grouped_conv_bwd_data_bias_relu": (GROUPED, 2016, "bias: dim 2, lengths {3, 8}"),
+    "grouped_conv_bwd_weight": (GROUPED, 2304, "wei: dim 5, lengths {3, 16, 8, 3, 2}"),
+    "image_to_column": (GROUPED, 4320, "out: dim 3, lengths {3, 30, 48}, strides {1440, 48, 1}"),
+    "column_to_image": (GROUPED, 2016, "in: dim 3, lengths {3, 30, 48}, strides {1440, 48, 1}"),
 }
 
 
@@ -59,10 +85,10 @@ def test_each_example_verifies_on_the_emulator(cli, name):
     run = cli(f"example {name} 1 2 0 {arguments} {EMULATOR}")
     assert run.passed_on_emulator(elements)
     assert tensor in run.out
-    perf = run.words("Perf:")
-    assert perf[2::2] == ["ms,", "TFlops,", "GB/s"]
+    perf, multiplies = run.words("Perf:"), "column" not in name
+    assert perf[2::2] == ["ms,", *["TFlops,"] * multiplies, "GB/s"]
     assert all(math.isnan(float(word)) for word in perf[1::2])
-    assert re.search(r" [1-9][0-9,]* matrix instructions", run.lines("launch:")[0])
+    assert bool(re.search(r" [1-9][0-9,]* matrix instructions", run.lines("launch:")[0])) == multiplies
 
 
 def test_bilinear_at_full_size_has_cks_tile_and_its_counts_of_work(cli):

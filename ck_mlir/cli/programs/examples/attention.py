@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
-from ck_mlir.cli.problems import inits, permutes
-from ck_mlir.cli.programs.examples.example import Example, named
+from ck_mlir.cli.problems import inits
+from ck_mlir.cli.problems.softmax_gemms import ALPHA, PERMUTES, SIZES, attention
+from ck_mlir.cli.programs.examples.example import Example, named, typed
+
+_PERMUTED = {"alpha": 1.0, "input_permute": 0, "output_permute": 1}
+_SQUARE = {"M": 1024, "N": 1024, "K": 64, "O": 64}
+_STEM = "scale_softmax_gemm_permute"
 
 EXAMPLES = {
     "gemm_bias_softmax_gemm_permute": Example(
         "attention: C = softmax(alpha * A B0 + D) B1, stored as [G0, M, G1, O]",
-        permutes.attention,
-        [(*permutes.ATTENTION_SIZES, permutes.ALPHA)],
-        {"M": 1024, "N": 1024, "K": 64, "O": 64, "G0": 3, "G1": 2, "alpha": 1.0},
+        attention,
+        [(*SIZES, ALPHA)],
+        _PERMUTED | _SQUARE | {"G0": 3, "G1": 2, "input_permute": 1, "has_bias": True},
         named("example_gemm_bias_softmax_gemm_permute"),
+        inits.ATTENTION,
+    ),
+    "gemm_softmax_gemm_permute": Example(
+        "attention: C = softmax(alpha * A B0) B1",
+        attention,
+        [(*SIZES, ALPHA, *PERMUTES)],
+        _PERMUTED | {"M": 120, "N": 1000, "K": 64, "O": 128, "G0": 7, "G1": 13},
+        {
+            **typed(f"example_batched_gemm_{_STEM}_xdl_{{}}", "fp16 bf16"),
+            **named(f"example_batched_gemm_{_STEM}_wmma_fp16"),
+            **named(f"example_batched_gemm_lower_triangle_{_STEM}_xdl_fp16", causal=True),
+            **named(f"example_batched_gemm_lower_triangle_{_STEM}_wmma_fp16", causal=True),
+            **named("example_multi_query_attention_forward_wmma_fp16", KV_head=1),
+            **named("example_grouped_query_attention_forward_wmma_fp16", KV_head=4, G0=4, G1=16, **_SQUARE),
+        },
         inits.ATTENTION,
     ),
 }

@@ -35,4 +35,11 @@ EXAMPLES = {
         _in_each_type("example_contraction_bilinear_xdl"),
         inits.CENTRED_D,
     ),
+    "contraction_scale": Example(
+        "E = alpha * A B, with two axes each for M, N and K",
+        contractions.SCALE,
+        [(*contractions.SIZES, *(x for x in contractions.STRIDES if x.name != "StridesD"), SCALES[0])],
+        _CONTRACTION | _SPREAD_OUT | {"alpha": 1.0},
+        _in_each_type("example_contraction_scale_xdl"),
+    ),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -38,9 +38,8 @@ class Example:
     layouts: Sequence[gemms.GemmLayout] = ()  # it runs once for each, unless it is given strides
     verdict: str = ""  # how its last line starts, if scripts look for one
     perf: example_lines.Line = example_lines.perf
-    names: Mapping[str, str] = field(
-        default_factory=dict
-    )  # of the tensors that it prints by other names than `build`'s
+    names: Mapping[str, str] = field(default_factory=dict)  # of tensors that it calls otherwise than `build` does
+    uncounted: Container[str] = ()  # tensors that it leaves out of the bytes moved, though `build` counts them
 
     @property
     def forms(self) -> list[Form]:
@@ -65,7 +64,8 @@ class Example:
     def problem(self, values: Values, target: Target) -> Problem:
         problem = self.build(values, target)
         *arguments, out = (self._renamed(x) for x in (*problem.arguments, problem.out))
-        return replace(problem, arguments=tuple(arguments), out=out)
+        nbytes = problem.nbytes - sum(x.nbytes for x in problem.tensors if x.name in self.uncounted)
+        return replace(problem, arguments=tuple(arguments), out=out, nbytes=nbytes)
 
     def _renamed(self, x: Any) -> Any:
         return replace(x, name=self.names[x.name]) if getattr(x, "name", None) in self.names else x
@@ -106,8 +106,8 @@ def typed(pattern: str, words: str, **changes: Any) -> Binaries:
     return {pattern.format(x): {"dtype": types(x), **changes} for x in words.split()}
 
 
-def types(words: str, compute: str = "") -> Types:
+def types(words: str, compute: str = "", d: str | None = None) -> Types:
     """Of all tensors, or of A, B and the result. `compute` is what both operands are rounded to, or what each is."""
     stored, computed = ([_SPELLINGS.get(x, x) for x in listed.split()] for listed in (words, compute))
     a, b, out = stored * (3 // len(stored))
-    return Types(a, b, out, (computed[0], computed[-1]) if computed else None)
+    return Types(a, b, out, (computed[0], computed[-1]) if computed else None, _SPELLINGS.get(d, d) if d else None)
