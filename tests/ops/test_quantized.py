@@ -21,7 +21,7 @@ import ck_mlir as ck
 from ck_mlir.inspect.main_loop_mix import main_loop, mix
 from support import FNUZ, OCP, bf16, f16, f32, i8, is_hopper, shaped, target_of
 
-E4M3, E5M2 = OCP
+E4M3 = OCP[0]
 CHIPS = ("gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 MX = {"scale_type": E8M0, "word": np.uint8}
 FORMATS = {

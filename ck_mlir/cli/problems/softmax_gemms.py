@@ -37,6 +37,7 @@ def attention(values: Values, target: Target) -> Problem:
     inputs = [tensor("a_gs_ms_ks", "mk"), tensor("b0_gs_ns_ks", "nk", shared), tensor("b1_gs_os_ns", "no", shared)]
     inputs += [tensor("d0_gs_ms_ns", "mn")] * values.get("has_bias", False)
     c, alpha = tensor("c_gs_ms_os", "mo", side="output"), values["alpha"]
-    op = ck.Attention.like(*(x.type for x in inputs), scale=alpha, causal=values.get("causal", False), out=c.type)
+    q, k, v, *bias = (x.type for x in inputs)
+    op = ck.Attention.like(q, k, v, bias[0] if bias else None, alpha, values.get("causal", False), out=c.type)
     flop = 2 * math.prod(sizes[axis] for axis in "ghmn") * (sizes["k"] + sizes["o"])
     return Problem(op, (*inputs, alpha), c, flop, sum(x.nbytes for x in (*inputs, c)))

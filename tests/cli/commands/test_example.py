@@ -24,6 +24,9 @@ DISTINCT = (
     "example_gemm_xdl_fp8_bf8",
     "example_convnd_fwd_xdl_fp16_comp_fp8",
     "example_contraction_bilinear_xdl_fp64_compute_fp32",
+    "example_gemm_xdl_bias_relu_quantization_int8",
+    "example_convnd_fwd_xdl_convscale_add_fp8",
+    "example_batched_gemm_lower_triangle_scale_softmax_gemm_permute_xdl_fp16",
 )
 
 # The arguments after `1 2 0`, the number of results, and a line that describes a tensor.
@@ -144,6 +147,10 @@ def test_a_binary_has_its_own_types_and_layouts(line, dtypes, a_strides, b_strid
 
 def test_every_binary_describes_its_default_problem():
     assert all(described(name).nbytes > 0 for name in NAMES)
+
+
+def test_a_bias_is_left_out_of_the_bytes_where_ck_leaves_it_out():
+    assert described("example_convnd_fwd_dl_fp16").nbytes == described("example_convnd_fwd_xdl_fp16").nbytes
 
 
 def test_some_binaries_are_timed_by_default():

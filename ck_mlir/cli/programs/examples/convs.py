@@ -117,7 +117,7 @@ EXAMPLES = {
         summary="relu(convolution + bias), with a bias of the result's size",
         build=ForwardBuilder(gemms.bias_relu, [Extra("bias", is_per_channel=False)]),
         binaries=typed("example_convnd_fwd_dl_{}", "fp16 fp32 int8"),
-        modes={**inits.CENTRED_D, 1: Mode(*[Fill(-2, 2)] * 3), 3: Mode(ONES, Fill(-1, -1), ONES)},
+        modes={**inits.CENTRED_D, 1: Mode(Fill(-2, 2), Fill(-2, 2), Fill(-2, 2)), 3: Mode(ONES, Fill(-1, -1), ONES)},
         uncounted=["bias"],
     ),
     "convnd_fwd_activation": _CONV_ND.but(

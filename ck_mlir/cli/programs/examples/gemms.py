@@ -43,8 +43,7 @@ def _requantized(c: Any) -> Any:
 
 
 _E = "e_m_n", "StrideE"
-_SMALL = Fill(-2, 1)
-_BYTES = {0: UNSET, 1: Mode(*[Fill(-128, 126)] * 3)}
+_SMALL, _BYTES = Fill(-2, 1), Fill(-128, 126)
 _WITH_D0 = GemmBuilder(lambda c, d: c + d, [("d0_m_n", "StrideC")])
 _F32_DS = {0: UNSET, 1: Mode(_SMALL, Fill(0, 1), Fill(0, 1)), 2: Mode(POSITIVE, CENTRED, CENTRED)}
 
@@ -239,7 +238,7 @@ EXAMPLES = {
                 "build": GemmBuilder(lambda c, bias: _requantized(gemms.bias_relu(c, bias)), [("bias_n", None)], _E)
             },
         },
-        _BYTES,
+        {0: UNSET, 1: Mode(_BYTES, _BYTES, _BYTES)},
     ),
     "gemm_reduce": Example(
         "C = A B, and the mean and mean square of its rows",
