@@ -17,6 +17,7 @@ from ck_mlir.launch import fingerprint
 from ck_mlir.launch.binding import Given, bind
 from ck_mlir.launch.checks import new_result
 from ck_mlir.launch.devices import choose_device
+from ck_mlir.launch.runner import Repeated
 from ck_mlir.ops.base import Op, Product
 from ck_mlir.ops.gemm import GroupedGemm, split_groups
 from ck_mlir.ops.operands import as_tensor, flatten
@@ -32,7 +33,7 @@ _REMEMBERED_OPS = 4096
 
 _seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
 _compiled: collections.defaultdict[Hashable, dict[Schedule, Kernel]] = collections.defaultdict(dict)
-_chosen = fingerprint.Memo[tuple[Kernel, str]](_REMEMBERED_OPS)  # for a call's fingerprint, its kernel and device
+_chosen = fingerprint.Memo[Repeated](_REMEMBERED_OPS)  # for a call's fingerprint, its kernel on its device
 _with_some_epilogue = fingerprint.Memo[Product](_REMEMBERED_OPS)  # for the fingerprint of all else
 
 
@@ -64,12 +65,13 @@ def run(
     if chosen is None:
         op = like(*arguments, out=out, **options)
         is_certain = before is not None and key(options) == before  # another thread may rebind what an epilogue reads
-        chosen = _choose(op, arguments, out, device, schedule)
+        kernel, name = _choose(op, arguments, out, device, schedule)
+        chosen = kernel._run.for_calls_like(arguments, out, name)
         if is_certain:
             _chosen.remember(before, chosen)
         elif rest is not None and isinstance(op, Product):
             _chosen.remember((rest, _with_some_epilogue.remember(rest, op)._epilogue), chosen)
-    return chosen[0]._run(arguments, out, chosen[1], wait=wait)
+    return chosen(arguments, out, wait)
 
 
 def _choose(op: Op, arguments: Sequence[Any], out: Any, device: str, schedule: Scheduled) -> tuple[Kernel, str]:

@@ -19,6 +19,16 @@ from ck_mlir.pipelines.program import Kind, as_words
 from ck_mlir.signature import ALIGNMENT, Role
 
 _REMEMBERED_BUFFERS = 64
+_WORKSPACE_ALIGNMENT = 512  # as torch's and CuPy's allocators give
+
+
+def side_by_side(workspaces: Sequence[tuple[int, int]]) -> tuple[int, list[tuple[int, int]]]:
+    """Given each one's slot and bytes, the bytes of them all, and each one's slot and start."""
+    end, starts = 0, []
+    for slot, size in workspaces:
+        starts.append((slot, end + -end % _WORKSPACE_ALIGNMENT))
+        end = starts[-1][1] + size
+    return end, starts
 
 
 class PreparedCall(ABC):
@@ -53,10 +63,13 @@ class PreparedCall(ABC):
         self._arguments = [sizes[x.name] if x.kind is Kind.SIZE else 0 for x in entry.arguments]
         self._tensor_slots = [(slot[Kind.TENSOR, p.name], i) for i, p in enumerate(signature.tensors)]
         self._scalar_slots = [(slot[Kind.SCALAR, p.name], p, position[p.name]) for p in signature.scalars]
-        self._workspace_slots = [
+        self._workspace_slots = spaces = [
             (slot[Kind.WORKSPACE, name], max(size.evaluate(sizes), LEAST_BYTES))
             for name, size in entry.workspace_bytes.items()
         ]
+        # An allocation takes as long as a launch, so workspaces share one. The emulator checks each one's own bounds.
+        groups = [[x] for x in spaces] if device.kind == "emulator" else [spaces] if spaces else []
+        self._allocations = list(map(side_by_side, groups))
 
     def run(self, values: list[Any], wait: bool) -> Any:
         """`values` are the inputs, then the outputs, with None for one that is to be made."""
@@ -74,9 +87,11 @@ class PreparedCall(ABC):
         arguments, workspaces = self._arguments.copy(), []
         for slot, i in self._tensor_slots:
             arguments[slot] = addresses[i] & -ALIGNMENT
-        for slot, size in self._workspace_slots:
+        for size, starts in self._allocations:
             workspaces.append(library.scratch(example, size))  # held until the kernels are queued
-            arguments[slot] = library.address(workspaces[-1])
+            address = library.address(workspaces[-1])
+            for slot, start in starts:
+                arguments[slot] = address + start
         for slot, parameter, position in self._scalar_slots:
             arguments[slot] = scalar_bits(parameter, values[position])
 

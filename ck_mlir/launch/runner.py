@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from ck_mlir.ops.operands import flatten, is_scalar
 from ck_mlir.runtime import Device
 
 _REMEMBERED_CALLS = 256
+
+Repeated = Callable[[Sequence[Any], Any, bool], Any]  # takes the arguments, `out` and `wait`
 
 
 class Runner:
@@ -62,6 +64,13 @@ class Runner:
         else:
             reason = "it is grouped" if self._signature.grouped else "IREE launches the iree pipeline's kernels itself"
         raise DeviceError(f"this kernel cannot be queued on a stream: {reason}. Call it instead, which blocks.")
+
+    def for_calls_like(self, arguments: Sequence[Any], out: Any, device_name: str) -> Repeated:
+        """For a caller that has compared the fingerprints itself, which takes as long as the rest of a call."""
+        prepared, signature = self._can_prepare and self._look_up(arguments, out, device_name)[1], self._signature
+        if not prepared:
+            return lambda arguments, out, wait: self(arguments, out, device_name, wait=wait)
+        return lambda arguments, out, wait: prepared.run([*flatten(arguments), *outputs_in(out, signature)], wait)
 
     def takes(self, arguments: Sequence[Any], out: Any) -> bool:
         """Whether these tensors have sizes and layouts that the kernel serves."""

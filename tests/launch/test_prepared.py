@@ -10,6 +10,7 @@ import pytest
 import ck_mlir as ck
 from ck_mlir import dlpack
 from ck_mlir.launch import staged
+from ck_mlir.launch.prepared import side_by_side
 from ck_mlir.runtime import open_device
 from gpu_tensors import EmulatedGpu, EmulatedTensor, torch_gpu
 from support import assert_is_product, random
@@ -158,3 +159,17 @@ def test_enqueue_is_captured_in_a_graph():
     tensors[0].copy_(gpu.put(a))
     graph.replay()
     assert_is_product(gpu.get(result), a, b, d)
+
+
+def test_workspaces_that_share_an_allocation_are_aligned_and_apart():
+    assert side_by_side([(7, 16), (3, 1024), (4, 513), (9, 20)]) == (2580, [(7, 0), (3, 512), (4, 1536), (9, 2560)])
+
+
+def test_a_warm_eager_call_looks_at_each_tensor_once(monkeypatch):
+    gpu, seen = EmulatedGpu().installed(monkeypatch), []
+    for _ in range(2):
+        a, b = random(16, 32), random(32, 16)
+        result = ck.gemm(gpu.put(a), gpu.put(b), schedule="block=16x16x32")
+        assert_is_product(gpu.get(result), a, b)
+        monkeypatch.setattr(gpu, "layout", lambda x: seen.append(x) or EmulatedGpu.layout(gpu, x))
+    assert len(seen) == 2
