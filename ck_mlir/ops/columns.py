@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ck_mlir.arguments import as_integer, refuse
 from ck_mlir.ops.conv_geometry import LAYOUTS
 from ck_mlir.ops.formula import Formula
-from ck_mlir.ops.pool_geometry import Pooling
+from ck_mlir.ops.pool_geometry import Pooling, input_lengths
 from ck_mlir.ops.rows import check_tensor
 from ck_mlir.tracing import gather
 from ck_mlir.tracing.steps import Shape
-from ck_mlir.tracing.traced import Size, refuse_run_time
+from ck_mlir.tracing.traced import refuse_run_time
 
 
 def im2col(x: Any, *, window: Any, layout: str, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Any:
@@ -44,9 +43,7 @@ def col2im(
 ) -> Any:
     """The gradient of `im2col`: each element of the image is the sum of its copies, taken in a fixed order."""
     check_tensor(columns, "columns")
-    if not isinstance(input_shape, list | tuple):
-        refuse(input_shape, "input_shape", "the shape of im2col's input")
-    given = [n.length if isinstance(n, Size) else as_integer(n, "a length of input_shape") for n in input_shape]
+    given = list(input_lengths(input_shape, "im2col"))
     if isinstance(layout, str) and len(given) == columns.ndim == len(layout):  # the batch may be left to run time
         own = zip(layout, given, columns.lengths, strict=True)
         given = [n if axis != "N" or (isinstance(other, int) and n != other) else other for axis, n, other in own]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ck_mlir.arguments import as_integer
+from ck_mlir.arguments import as_integer, refuse
 from ck_mlir.errors import OperandError
 from ck_mlir.signature import MAX_EXTENT
 
@@ -139,16 +139,13 @@ def describe_geometry(
 
 
 def _window(axis: str, size: int, taps: int, stride: Any, dilation: Any, padding: Any) -> Window:
-    sides = padding if isinstance(padding, list | tuple) else (padding, padding)
-    if len(sides) != 2:
-        raise OperandError(f"padding {padding!r} on axis {axis} must be an int or a (left, right) pair.")
     window = Window(
         axis,
         size,
         _whole(taps, f"the filter's size on axis {axis}", least=1),
         _whole(stride, f"the stride on axis {axis}", least=1),
         _whole(dilation, f"the dilation on axis {axis}", least=1),
-        *(_whole(side, f"the padding on axis {axis}", least=0) for side in sides),
+        *padding_sides(padding, axis),
     )
     padded = _whole(window.left + size + window.right, f"the padded input on axis {axis}", least=0)
     if window.reach > padded:
@@ -171,6 +168,13 @@ def per_axis(value: Any, name: str, axes: Sequence[str]) -> Sequence[Any]:
     if len(value) != len(axes):
         raise OperandError(f"{name}={value!r} must be an int, or have one entry for each of {', '.join(axes)}.")
     return value
+
+
+def padding_sides(padding: Any, axis: str) -> list[int]:
+    sides = padding if isinstance(padding, list | tuple) else (padding, padding)
+    if len(sides) != 2:
+        refuse(padding, f"the padding on axis {axis}", "an integer or a (left, right) pair")
+    return [_whole(side, f"the padding on axis {axis}", least=0) for side in sides]
 
 
 def _whole(value: Any, what: str, least: int) -> int:

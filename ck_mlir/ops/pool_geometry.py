@@ -14,7 +14,7 @@ import numpy as np
 from ck_mlir.arguments import as_flag, as_integer, refuse
 from ck_mlir.dtypes import i32
 from ck_mlir.errors import OperandError
-from ck_mlir.ops.conv_geometry import Window, per_axis
+from ck_mlir.ops.conv_geometry import Window, padding_sides, per_axis
 from ck_mlir.ops.rows import CHANNEL_AXES, check_choice, check_tensor
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.tracing import Traced, windows
@@ -56,7 +56,7 @@ class Pooling:
         for letter, sides, *steps in zip(image, per_axis(padding, "padding", image), *columns, strict=True):
             size = shape[layout.index(letter)]
             size = size if isinstance(size, int) else refuse_run_time(size, "a window")
-            windows[layout.index(letter)] = Window(letter, size, *steps, *_sides(sides, letter))
+            windows[layout.index(letter)] = Window(letter, size, *steps, *padding_sides(sides, letter))
         pooling = cls(shape, windows, as_flag(ceil_mode, "ceil_mode"))
         for axis, w in windows.items():
             if pooling.outputs(axis) < 1 or w.size == 0:
@@ -69,11 +69,7 @@ class Pooling:
 
     @classmethod
     def for_result(cls, dy: Traced, input_shape: Any, layout: Any, *settings: Any) -> Pooling:
-        if not isinstance(input_shape, list | tuple):
-            refuse(input_shape, "input_shape", "the shape of pool's input")
-        given = tuple(
-            n.length if isinstance(n, Size) else as_integer(n, "a length of input_shape") for n in input_shape
-        )
+        given = input_lengths(input_shape, "pool")
         pooling = cls.describe(given, layout, *settings)
         # The batch and the channels are dy's, which may be left to run time.
         loose = {axis: n for axis, n in enumerate(dy.lengths) if not isinstance(n, int) and axis not in pooling.windows}
@@ -149,8 +145,8 @@ class Pooling:
         return np.ravel_multi_index([positions[i] for i in axes], [max(lengths[i], 1) for i in axes], mode="clip")
 
 
-def _sides(padding: Any, letter: str) -> list[int]:
-    sides = padding if isinstance(padding, list | tuple) else (padding, padding)
-    if len(sides) != 2:
-        refuse(padding, f"the padding on axis {letter}", "an integer or a (left, right) pair")
-    return [as_integer(side, f"the padding on axis {letter}", most=MAX_EXTENT) for side in sides]
+def input_lengths(input_shape: Any, forward: str) -> Shape:
+    """A gradient's `input_shape`. In a fused function it may be a traced tensor's shape."""
+    if not isinstance(input_shape, list | tuple):
+        refuse(input_shape, "input_shape", f"the shape of {forward}'s input")
+    return tuple(n.length if isinstance(n, Size) else as_integer(n, "a length of input_shape") for n in input_shape)
