@@ -11,7 +11,7 @@ import numpy as np
 
 from ck_mlir.errors import OperandError
 from ck_mlir.interpreter import reductions
-from ck_mlir.interpreter.bounds import Bounds
+from ck_mlir.interpreter.bounds import Bounds, rearrange
 from ck_mlir.interpreter.elements import Array, Leeway
 from ck_mlir.interpreter.program import Instruction, Subscript, Variable
 
@@ -40,6 +40,7 @@ class Generic:
         self.outputs = [_Output(x) for x in operands[self.inputs :]]
         # The loops along which every result has distinct elements. The others run in order, or are reduced.
         distinct = [{x.input for x in subscripts} for subscripts in self.maps[self.inputs :]]
+        self.used = {x for op in self.block.walk() for x in op.operands}
         self.serial = [loop for loop in range(len(self.sizes)) if not all(loop in loops for loops in distinct)]
 
     def results(self) -> list[Bounds]:
@@ -63,8 +64,8 @@ class Generic:
         for piece in self._pieces(ranges, [set(range(len(ranges))) - set(self.serial)]):
             for step in itertools.product(*(piece[loop] for loop in self.serial)):
                 now = dict(zip(self.serial, step, strict=True))
-                at = _positions([range(now[i], now[i] + 1) if i in now else x for i, x in enumerate(piece)])
-                values = self.run(self.block.body, self._arguments(at), at)
+                at = [range(now[i], now[i] + 1) if i in now else x for i, x in enumerate(piece)]
+                values = self.run(self.block.body, self._arguments(at), _positions(at))
                 self._write(at, [values[x] for x in self.block.end.operands])
 
     def _reduce(self, ranges: Sequence[range], found: Sequence[_Reduction], by_matrices: bool) -> None:
@@ -72,8 +73,7 @@ class Generic:
         body = [op for op in self.block.body if op not in skipped]
         everything = [] if by_matrices and all(x.product for x in found) else [set(range(len(ranges)))]
         for piece in self._pieces(ranges, [*self._spans(body), *everything]):
-            at = _positions(piece)
-            values = self.run(body, self._arguments(at), at)
+            values = self.run(body, self._arguments(piece), _positions(piece))
             olds = self.block.arguments[self.inputs :]
             totals = [
                 self._total(x, values[old], values, piece, by_matrices) for x, old in zip(found, olds, strict=True)
@@ -81,7 +81,7 @@ class Generic:
             if None in totals:
                 self._reduce(piece, found, by_matrices=False)
             else:
-                self._write(at, [x for x in totals if x])
+                self._write(piece, [x for x in totals if x])
 
     def _total(
         self, reduction: _Reduction, start: Bounds, values: Values, piece: Sequence[range], by_matrices: bool
@@ -136,17 +136,17 @@ class Generic:
         for part in (ranges[cut][:half], ranges[cut][half:]):
             yield from self._pieces([*ranges[:cut], part, *ranges[cut + 1 :]], spans)
 
-    def _arguments(self, at: Sequence[Array]) -> Values:
+    def _arguments(self, at: Sequence[range]) -> Values:
         tensors = [*self.operands[: self.inputs], *(x.bounds for x in self.outputs)]
+        operands = zip(self.block.arguments, tensors, self.maps, strict=True)
         try:
-            elements = [x[_index(subscripts, at)] for x, subscripts in zip(tensors, self.maps, strict=True)]
+            return {name: _read(x, subscripts, at) for name, x, subscripts in operands if name in self.used}
         except IndexError:
             raise OperandError("a linalg op reads past the end of a tensor at these sizes.") from None
-        return dict(zip(self.block.arguments, elements, strict=True))
 
-    def _write(self, at: Sequence[Array], elements: Sequence[Bounds]) -> None:
+    def _write(self, at: Sequence[range], elements: Sequence[Bounds]) -> None:
         for output, subscripts, element in zip(self.outputs, self.maps[self.inputs :], elements, strict=True):
-            output.write(_index(subscripts, at), element)
+            output.write(subscripts, at, element)
 
 
 class _Output:
@@ -162,15 +162,38 @@ class _Output:
         low, high, nan, undefined = self.fields
         return Bounds(low, low if self.is_exact else high, nan, undefined)
 
-    def write(self, index: tuple[Array, ...], value: Bounds) -> None:
+    def write(self, subscripts: Sequence[Subscript], at: Sequence[range], value: Bounds) -> None:
+        index = None if _are_loops(subscripts) else _index(subscripts, at)
         self.is_exact &= value.low is value.high
         for field, new in zip(self.fields, (value.low, value.high, value.nan, value.undefined), strict=True):
-            field[index] = new if index else np.reshape(new, ())
+            if index is None:
+                _view(field, subscripts, at)[...] = new
+            else:
+                field[index] = new
 
 
 def _positions(ranges: Sequence[range]) -> Sequence[Array]:
     return np.ix_(*(np.arange(x.start, x.stop) for x in ranges))
 
 
-def _index(subscripts: Sequence[Subscript], at: Sequence[Array]) -> tuple[Array, ...]:
-    return tuple(np.array(x.at(at), ndmin=len(at), copy=None) for x in subscripts)
+def _read(tensor: Bounds, subscripts: Sequence[Subscript], at: Sequence[range]) -> Bounds:
+    if _are_loops(subscripts):
+        return rearrange(lambda x: _view(x, subscripts, at).copy(), tensor)
+    return tensor[_index(subscripts, at)]
+
+
+def _are_loops(subscripts: Sequence[Subscript]) -> bool:
+    """Whether each is a loop of its own. Slices then serve, which are many times faster than arrays of indices."""
+    return len({x.input for x in subscripts} - {None}) == len(subscripts)
+
+
+def _view(tensor: Array, subscripts: Sequence[Subscript], at: Sequence[range]) -> Array:
+    """With an axis for each loop."""
+    loops = [x.input or 0 for x in subscripts]
+    part = tensor[(*(slice(at[loop].start, at[loop].stop) for loop in loops), ...)].transpose(np.argsort(loops))
+    return part[(*(slice(None) if loop in loops else None for loop in range(len(at))), ...)]
+
+
+def _index(subscripts: Sequence[Subscript], at: Sequence[range]) -> tuple[Array, ...]:
+    positions = _positions(at)
+    return tuple(np.array(x.at(positions), ndmin=len(at), copy=None) for x in subscripts)
