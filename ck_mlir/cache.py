@@ -26,6 +26,9 @@ FORMAT = b"ck_mlir cache 1\n"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY = ".entry"
 _ABANDONED_AFTER_SECONDS = 3600
+_LOOKS_PER_FILL = 100  # a look at every file of a full cache takes as long as a compilation
+
+_unlooked: dict[Path, int] = {}  # the bytes that this process has written to a folder since it last evicted there
 
 
 class CacheWarning(UserWarning):
@@ -63,7 +66,7 @@ def load(key: str) -> dict[str, Any] | None:
 
 
 def store(key: str, fields: Mapping[str, Any]) -> None:
-    """Keep `fields`, which msgpack must be able to pack, and evict what no longer fits."""
+    """Keep `fields`, which msgpack must be able to pack, and now and then evict what no longer fits."""
     folder, limit = directory(), settings.cache_bytes()
     payload = msgpack.packb(fields)
     entry = _header(key, payload) + payload
@@ -73,7 +76,10 @@ def store(key: str, fields: Mapping[str, Any]) -> None:
         make_private_folder(folder)
         _require_private(folder)
         replace_file(folder / (key + _ENTRY), entry, 0o600)
-        _evict(folder, limit)
+        _unlooked[folder] = _unlooked.get(folder, limit) + len(entry)
+        if _unlooked[folder] * _LOOKS_PER_FILL >= limit:
+            _unlooked[folder] = 0
+            _evict(folder, limit)
     except OSError as error:
         _warn(f"cannot write to the kernel cache in {folder}: {error.strerror}.")
 

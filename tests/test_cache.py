@@ -112,6 +112,16 @@ def test_evicts_the_least_recently_used(monkeypatch):
     assert [key for key in "abcd" if cache.load(key)] == ["a", "c", "d"]
 
 
+def test_small_entries_pass_the_limit_by_at_most_a_hundredth(monkeypatch):
+    monkeypatch.setenv("CK_MLIR_CACHE_BYTES", "300000")
+    cache.store("large", {"code": bytes(299_000)})
+    sizes = []
+    for key in "abcdef":
+        cache.store(key, FIELDS)
+        sizes.append(sum(path.stat().st_size for path in files()))
+    assert 300_000 < max(sizes) <= 303_000 and sizes[-1] < 10_000
+
+
 def test_entry_above_the_limit_evicts_nothing(monkeypatch):
     monkeypatch.setenv("CK_MLIR_CACHE_BYTES", "2000")
     cache.store("a", FIELDS)
@@ -144,7 +154,7 @@ def test_writer_killed_halfway_leaves_the_old_entry():
     cache.store("b", FIELDS)
     assert partial.exists()  # for all that a process knows, its writer is still at work
     os.utime(partial, (0, 0))
-    cache.store("b", FIELDS)
+    assert start("from ck_mlir import cache; cache.store('b', {})").wait() == 0
     assert not partial.exists()
 
 

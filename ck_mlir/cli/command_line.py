@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import signal
 import sys
@@ -43,6 +44,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: Sequence[str]) -> int:
+    arguments = _parser().parse_args(words or ["--help"])
+    return arguments.run(arguments)
+
+
+@functools.cache
+def _parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="ck-mlir",
         description="Composable Kernel's operators on MLIR and IREE.",
@@ -56,5 +63,4 @@ def _run(words: Sequence[str]) -> int:
         )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-    arguments: argparse.Namespace = parser.parse_args(words or ["--help"])
-    return arguments.run(arguments)
+    return parser
