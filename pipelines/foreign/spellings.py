@@ -14,6 +14,7 @@ _ELEMENTWISE = (
 )
 _DISPATCH = r"tensor\.load|tensor\.store|tensor|workload\.ordinal|workgroup_count_from_(?:slice|dag_root)"
 _TYPES = r":\s*tensor<[^>]*>\s*into\s*tensor<((?:\d+x)+)"  # of an expand_shape whose result has fixed sizes
+_UNCHANGED_SCORES = r"\1 { ^bb0(%ck.score: f32): iree_linalg_ext.yield %ck.score : f32 }"
 
 
 def _transposed(match: re.Match[str]) -> str:
@@ -49,6 +50,7 @@ _RENAMED: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"arith\.(max|min)f\b": r"arith.\1imumf",
     rf"flow\.dispatch\.({_DISPATCH})\b": r"iree_tensor_ext.dispatch.\1",
     r"iree_linalg_ext\.attention\s*\{([^%]{0,5000}?)\}\s*(?=ins\b)": _with_properties,
+    r"(iree_linalg_ext\.attention\b[^%]{0,5000}%[^)]{0,5000}\)\s*outs\s*\([^)]{0,5000}\))(?=\s*->)": _UNCHANGED_SCORES,
     r"iree_linalg_ext\.map_scatter\b": "iree_linalg_ext.map_store",
 }
 # Those whose operands changed too, and what to write for each.
@@ -57,6 +59,11 @@ _REMOVED = {
     r"linalg\.elemwise_(?:un|bin)ary\b": "linalg.elementwise <add>, or another kind, on tensors of one type",
     r"linalg\.pad_tensor\b": "tensor.pad",
     r"linalg\.tensor_(?:collapse|expand)_shape\b": "tensor.collapse_shape or tensor.expand_shape",
+}
+_REFUSED = {
+    **{old: f"which MLIR has removed. Write {new}." for old, new in _REMOVED.items()},
+    # Such a kernel's other ops are often too old to parse, and that would be the wrong complaint.
+    r"gpu\.thread_id\b": "so it is a kernel for one thread already. Pass linalg on tensors that computes the same.",
 }
 _NAME_STARTS = r"(?<![\w$.#%@-])"
 # The attributes that steer IREE's own code generation. Their syntax changes from release to release.
@@ -68,8 +75,8 @@ def modernized(text: str) -> tuple[str, list[str]]:
     """The text in today's spelling, and what a user should know."""
     for old, new in _RENAMED.items():
         text = _in_code(old, new, text)
-    for old, remedy in _REMOVED.items():
-        _in_code(old, _refusing(remedy), text)
+    for old, reason in _REFUSED.items():
+        _in_code(old, _refusing(reason), text)
     plain = _without_tuning(text)
     return plain, ["IREE's lowering configs in it are ignored; a schedule takes their place."] * (plain != text)
 
@@ -85,10 +92,10 @@ def _in_code(old: str, new: str | Callable[[re.Match[str]], str], text: str) -> 
     return re.sub(f"{_NAME_STARTS}{old}|(?P<kept>{STRING_OR_COMMENT})", replacement, text)
 
 
-def _refusing(remedy: str) -> Callable[[re.Match[str]], str]:
+def _refusing(reason: str) -> Callable[[re.Match[str]], str]:
     def refuse(match: re.Match[str]) -> str:
         line = match.string.count("\n", 0, match.start()) + 1
-        raise CompileError(f"line {line} has {match[0]}, which MLIR has removed. Write {remedy}.")
+        raise CompileError(f"line {line} has {match[0]}, {reason}")
 
     return refuse
 

@@ -1,5 +1,7 @@
 """IREE's attention op, which reaches our fused kernel."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,11 @@ def test_it_is_one_fused_kernel(device, options):
     np.testing.assert_allclose(o, weights / weights.sum(2, keepdims=True) @ v, atol=3e-3)
     assert len(launches) == 1
     ck.verify(kernel, device=device)
+
+
+def test_the_form_from_before_it_had_a_region():
+    older = re.sub(r"\{\s*\^bb0.*?\} (?=->)", "", attention(attributes="{MAPS}"), flags=re.DOTALL)
+    assert "yield" not in older and adopt(older) == adopt(attention())
 
 
 def test_it_stays_irees_in_f32_and_on_request():

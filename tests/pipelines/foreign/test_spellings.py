@@ -84,3 +84,8 @@ def test_lowering_configs_of_any_age_are_ignored_with_a_note():
 def test_a_removed_op_is_refused_with_its_successor():
     with pytest.raises(ck.CompileError, match=r"line 2 has linalg.init_tensor.* Write tensor.empty"):
         ck.compile(function(f"%r = linalg.init_tensor [4, 6] : {T}"), "gfx942")
+
+
+def test_a_kernel_for_one_thread_is_refused_as_that_and_not_for_its_age():
+    with pytest.raises(ck.CompileError, match=r"line 2 has gpu.thread_id.* Pass linalg on tensors"):
+        ck.compile(function("%x = gpu.thread_id x\n%r = amdgpu.mfma %a * %b + %a {m = 16 : i32}"), "gfx942")
