@@ -50,12 +50,13 @@ class _Problem:
 @dataclass
 class _Contents:
     problems: dict[str, _Problem] = field(default_factory=dict)
-    skipped: list[int] = field(default_factory=list)
+    skipped: set[int] = field(default_factory=set)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: options.Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="one command to a line; - is standard input")
     parser.add_argument("given", nargs="*", metavar="ARGUMENT", help="a script's $1, $2 and so on, or NAME=VALUE")
+    parser.handed_on = "given"
     options.add_run_options(parser)
 
 
@@ -75,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _summary(contents: _Contents, statuses: Sequence[int]) -> Iterator[str]:
-    if skipped := contents.skipped:
+    if skipped := sorted(contents.skipped):
         listed = ", ".join(map(str, skipped[:_LISTED])) + ", ..." * (len(skipped) > _LISTED)
         yield f"== skipped {len(skipped)} line{'s' * (len(skipped) > 1)} with no command: {listed}"
     if (total := sum(x.count for x in contents.problems.values())) != len(statuses):
@@ -89,7 +90,7 @@ def _read(shared: argparse.Namespace) -> _Contents:
     keys: dict[tuple[str, ...], list[str]] = {}  # a log repeats a few commands very often
     for line in scripts.read(options.read_text(shared.file), shared.given):
         if not (words := _command_in(line)):
-            contents.skipped.append(line.number)
+            contents.skipped.add(line.number)
             continue
         if words not in keys:
             stated = _problems(words, line, shared)
@@ -144,7 +145,8 @@ def _problems(words: Sequence[str], line: scripts.Line, shared: argparse.Namespa
     for name in options.RUN_OPTIONS:
         setattr(arguments, name, getattr(arguments, name) or (getattr(shared, name) if name != "dump" else None))
     settings, key = repr([getattr(arguments, name) for name in options.RUN_OPTIONS]), repr(arguments)
-    arguments.dump = arguments.dump or (shared.dump and shared.dump / f"line-{line.number}")
+    place = line.number, *line.turns
+    arguments.dump = arguments.dump or (shared.dump and shared.dump / "-".join(map(str, ["line", *place])))
     if jobs is None:
         return {f"{program} {key}": functools.partial(command.run, arguments)}
     return {

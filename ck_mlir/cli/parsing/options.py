@@ -29,6 +29,8 @@ class UsageError(Error):
 class Parser(argparse.ArgumentParser):
     """Raises instead of exiting, and takes -1e-3 and -1,-1 for values, as it does -1."""
 
+    handed_on = ""  # the argument that also takes the words after an option, and all that follow --
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **settings)
         self._negative_number_matcher = re.compile(r"-\.?\d")
@@ -38,7 +40,14 @@ class Parser(argparse.ArgumentParser):
             raise UsageError(f"the command has {len(args)} words; the limit is {MOST_WORDS}. See {self.prog} --help.")
         if (longest := max(map(len, args), default=0)) > LONGEST_WORD:
             raise UsageError(f"a word has {longest} characters; the limit is {LONGEST_WORD}. See {self.prog} --help.")
-        return super().parse_known_args(args, namespace)
+        end = args.index("--") if self.handed_on and "--" in args else len(args)
+        arguments, rest = super().parse_known_args(args[:end], namespace)
+        if unknown := [word for word in rest if word.startswith("-") or not self.handed_on]:
+            remedy = ". Put a script's own flags last, after --" * bool(self.handed_on)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{remedy}")  # here, to name this command's help
+        if self.handed_on:
+            setattr(arguments, self.handed_on, [*getattr(arguments, self.handed_on), *rest, *args[end + 1 :]])
+        return arguments, []
 
     def error(self, message: str) -> NoReturn:
         message = re.sub(r" \(choose from .{120,}", "", message)  # the help lists them better

@@ -1,14 +1,15 @@
-"""The lines of a log or a shell script. Comments, continuations and plain variables are read; nothing is run."""
+"""The lines of a log or a shell script. Continuations, plain variables and plain loops are read; nothing is run."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ck_mlir.cli.parsing.options import UsageError
 
 LONGEST_LINE = 2**16  # characters
+_MOST_UNROLLED, _DEEPEST = 2**22, 16  # characters that loops come to, and loops in one another
 _COMMENT = re.compile(r"(^|\s)#.*")  # as in the shell, so that MIOpenDriver's flag -# is none
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _COUNT = re.compile(r"(?=[ 0-9]{7} ) +([0-9]+) ")  # as `uniq -c` writes it
@@ -17,6 +18,9 @@ _ASSIGNMENT = re.compile(rf"""(?:export )?({_NAME})=(?:"([^"`]*)"|'([^']*)'|([^\
 _CHANGE = re.compile(rf"(?:^|[\s;(])(?:for ({_NAME}) in\b|({_NAME})\+?=)")
 _VARIABLE = re.compile(rf"\$(?:\{{(\w+)\}}|({_NAME}|\d))")
 _OPENS, _CLOSES = re.compile(r"^(if|for|while|until|case) "), re.compile(r"(^|; ?)(fi|done|esac)\b")
+_LOOP = re.compile(rf"for ({_NAME}) in ([^;]*?) ?(?:; ?do)?")
+_PLAIN_WORDS = re.compile(r"[\w.,:=+/ -]*")
+_JUMP = re.compile(r"\b(break|continue|exit)\b")
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,52 @@ class Line:
     count: int  # how many lines it stands for
     text: str
     unknown: str | None = None  # why one of its variables has no value
+    turns: tuple[int, ...] = ()  # of the loops around it, from 1
 
 
 def read(text: str, given: Sequence[str] = ()) -> Iterator[Line]:
     """`given` has the script's arguments, and any NAME=value that overrides what the script sets."""
-    variables = _Variables(given)
-    for line in _joined(text):
-        if len(line.text) > LONGEST_LINE:
-            yield line
-        elif not variables.learn(line.text):
-            yield Line(line.number, line.count, *variables.expand(line.text))
+    script = _Script(list(_joined(text)), _Variables(given))
+    return script.read(0, len(script.lines), ())
+
+
+class _Script:
+    def __init__(self, lines: Sequence[Line], variables: _Variables) -> None:
+        self.lines, self._variables, self._ends, self._unrolled = lines, variables, _block_ends(lines), 0
+
+    def read(self, at: int, end: int, turns: tuple[int, ...]) -> Iterator[Line]:
+        while at < end:
+            line = self.lines[at]
+            self._count(line, turns)
+            if len(line.text) > LONGEST_LINE:
+                yield line
+            elif at in self._ends and len(turns) < _DEEPEST and (loop := self._variables.loop(line.text)):
+                for turn, value in enumerate(loop[1], 1):
+                    self._count(line, (*turns, turn))
+                    self._variables.assign(loop[0], value)
+                    yield from self.read(at + 1, self._ends[at], (*turns, turn))
+                at = self._ends[at]
+            elif not self._variables.learn(line.text) and line.text != "do":
+                text, unknown = self._variables.expand(line.text)
+                self._count(expanded := replace(line, text=text, unknown=unknown, turns=turns), turns)
+                yield expanded
+            at += 1
+
+    def _count(self, line: Line, turns: tuple[int, ...]) -> None:
+        self._unrolled += len(line.text) * bool(turns)
+        if self._unrolled > _MOST_UNROLLED:
+            raise UsageError(f"by line {line.number} the loops come to over {_MOST_UNROLLED} characters. Shorten them.")
+
+
+def _block_ends(lines: Sequence[Line]) -> dict[int, int]:
+    """For each block that always runs to a plain `done`, the positions of its first and last lines."""
+    ends, starts, last_jump = {}, [], -1
+    for at, line in enumerate(lines):
+        starts += [at] * bool(_OPENS.match(line.text))
+        last_jump = at if _JUMP.search(line.text) else last_jump
+        if starts and _CLOSES.search(line.text) and (start := starts.pop()) > last_jump and line.text == "done":
+            ends[start] = at
+    return ends
 
 
 def _joined(text: str) -> Iterator[Line]:
@@ -51,7 +91,7 @@ def _joined(text: str) -> Iterator[Line]:
 
 
 class _Variables:
-    """Only a plain assignment outside any block gives a value. Nothing is guessed about the others."""
+    """Only a plain assignment that is sure to run gives a value. Nothing is guessed about the others."""
 
     def __init__(self, given: Sequence[str]) -> None:
         pairs = [re.fullmatch(rf"({_NAME})=(.*)", word) for word in given]
@@ -60,6 +100,18 @@ class _Variables:
         self._values: dict[str, str] = {}
         self._reasons: dict[str, str] = {}
         self._depth = 0
+
+    def loop(self, line: str) -> tuple[str, list[str]] | None:
+        """The variable and its values, if the line starts a loop over plain words that is sure to run."""
+        if self._depth or not (found := _LOOP.fullmatch(line)):
+            return None
+        if found[1] in self._given:
+            return found[1], [self._given[found[1]]]
+        words = self.expand(found[2])[0]
+        return (found[1], words.split()) if _PLAIN_WORDS.fullmatch(words) else None
+
+    def assign(self, name: str, value: str) -> None:
+        self._values[name] = value
 
     def learn(self, line: str) -> bool:
         """Whether the line is just an assignment."""

@@ -24,7 +24,7 @@ def swept(batch, monkeypatch):
     def run(text, given=""):
         seen = []
         monkeypatch.setattr(profile, "sweep", lambda name, values, *_: seen.append(values) or 0)
-        return batch(text, f"{given} --target gfx942"), seen
+        return batch(text, f"--target gfx942 {given}"), seen
 
     return run
 
@@ -114,13 +114,61 @@ done
 def test_a_script_takes_its_arguments_and_nothing_is_guessed(swept):
     run, seen = swept(SCRIPT, "gemm 0")
     assert [(x["verify"], x["M"], x["K"]) for x in seen] == [(0, 16, 64)]
-    assert run.status == 2 and "line 8: only a shell can tell what $M is. Give M=VALUE" in run.err
+    assert run.status == 2 and "line 8: only a shell can tell what $K is. Give K=VALUE" in run.err
     run, seen = swept(SCRIPT, "gemm 0 M=2 K=8")
     assert (run.status, [(x["M"], x["K"]) for x in seen]) == (0, [(16, 8), (2, 8)])
-    assert swept(SCRIPT)[0].refused("line 5: $1 has no value")
+    run, seen = swept(SCRIPT)
+    assert (run.status, seen) == (2, []) and "line 5: $1 has no value" in run.err
 
 
-def test_variables_cannot_grow_without_limit(batch):
+LOOPS = """\
+SIZES="16 24"
+for M in $SIZES; do
+    N=$M
+    for K in 8 32
+    do
+        ckProfiler gemm 1 1 0 1 0 1 $M $N $K -1 -1 -1
+    done
+done
+"""
+
+
+def test_loops_over_plain_words_are_unrolled(swept):
+    run, seen = swept(LOOPS)
+    assert [(x["M"], x["N"], x["K"]) for x in seen] == [(16, 16, 8), (16, 16, 32), (24, 24, 8), (24, 24, 32)]
+    assert run.status == 0 and "skipped" not in run.out
+    assert [(x["M"], x["N"]) for x in swept(LOOPS, "M=40 K=8")[1]] == [(40, 40)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LOOPS.replace("$SIZES", "$(seq 2)"),
+        LOOPS.replace("$SIZES", "{1..2}"),
+        LOOPS.replace("N=$M", "N=$M\n[ $M = 16 ] && continue"),
+        f"if [ -n $ALL ]; then\n{LOOPS}fi",
+    ],
+)
+def test_other_loops_are_left_to_a_shell(swept, text):
+    run, seen = swept(text)
+    assert not seen and run.refused("only a shell can tell what $M is")
+
+
+def test_each_turn_of_a_loop_dumps_into_its_own_folder(batch, monkeypatch):
+    folders = []
+    monkeypatch.setattr(profile, "sweep", lambda name, values, x: folders.append(x.dump.name) or 0)
+    batch(LOOPS, "--dump stages K=8")
+    assert folders == ["line-6-1-1", "line-6-2-1"]
+
+
+def test_a_scripts_own_flags_follow_two_dashes(swept):
+    text = "ckProfiler reduce $2 -D 4,8 -R 1 $1 0"
+    assert [(x["init"], x["half"]) for x in swept(text, "2 -- --half")[1]] == [(2, True)]
+    assert swept(text, "2 --half")[0].refused("--half. Put a script's own flags last, after --. See ck-mlir batch")
+
+
+def test_variables_and_loops_cannot_grow_without_limit(batch):
+    assert batch("for i in 0 1 2 3 4 5 6 7 8 9; do\n" * 12 + "done\n" * 12).refused("the loops come to over")
     assert batch("A=12345678\n" + "A=$A$A\n" * 64).refused("longer than the limit")
 
 
