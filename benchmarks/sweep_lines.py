@@ -4,7 +4,7 @@
     python benchmarks/sweep_lines.py LINES --target sm_90a
 
 Each line is an operation and its arguments, and is checked if its `verify` is 1. With --target nothing runs. On the
-emulator and the CPU, problems that would take over some seconds are only compiled.
+emulator and the CPU, problems that would take over some seconds are only compiled. Give --seconds if a line may hang.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import os
 import random
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from sweep_cases import MOST_EMULATED_FLOP
@@ -29,6 +28,7 @@ from ck_mlir.cli.programs.operations import OPERATIONS
 from ck_mlir.targets import as_target
 
 MOST_EMULATED_BYTES = 2**23
+SECONDS_TO_END = 30  # for the lines that are running when the time is up
 
 
 def is_small(words: list[str]) -> bool:
@@ -65,17 +65,19 @@ def main() -> int:
     parser.add_argument("--target", help="compile for this chip, and run nothing")
     parser.add_argument("--only", default="", help="the operations whose names hold this")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no line after so long")
+    parser.add_argument("--seconds", type=float, default=24 * 3600, help="start no line after so long")
     arguments = parser.parse_args()
     lines = [line.partition("#")[0].split() for line in arguments.lines.read_text("utf-8-sig").splitlines()]
     work = [words for words in lines if words and arguments.only in words[0]]
     random.Random(0).shuffle(work)  # so that a sweep which is cut short has seen some of each operation
-    settings = arguments.device, arguments.target, time.time() + arguments.seconds
+    deadline = time.time() + arguments.seconds
+    settings = arguments.device, arguments.target, deadline
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each job has a core
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for words, future in [(words, pool.submit(run, words, *settings)) for words in work]:
-            outcome, message = future.result()
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+        for words, job in [(words, pool.apply_async(run, (words, *settings))) for words in work]:
+            job.wait(max(deadline + SECONDS_TO_END - time.time(), 0))
+            outcome, message = job.get() if job.ready() else ("FAILED", "it did not end in time, or its process died")
             counts[words[0]][outcome] += 1
             if message:
                 print(f"{' '.join(words)}\n  {outcome}: {message}", flush=True)
