@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -29,12 +30,23 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "draws(n): run the test with n seeds")
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """With torch loaded, each full collection of garbage would take a second."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    """Keeps the user's kernels and tuning results out of the tests, unless a folder is chosen."""
-    os.environ.setdefault("CK_MLIR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+def _private_cache(request, tmp_path_factory):
+    """Keeps the user's kernels and tuning results out of the tests, unless a folder is chosen. Workers share one."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ.setdefault(
+        "CK_MLIR_CACHE_DIR", str((own.parent if hasattr(request.config, "workerinput") else own) / "cache")
+    )
 
 
 @pytest.fixture
