@@ -13,9 +13,7 @@ from iree.compiler.dialects import arith
 from ck_mlir import text_limits
 from ck_mlir.dtypes import DType, as_dtype
 from ck_mlir.errors import CompileError
-from ck_mlir.signature import (
-    Extent,
-)
+from ck_mlir.signature import Extent
 
 Value = Any  # ir.Value; the bindings' types are too loose for mypy to help
 Type = Any
@@ -23,8 +21,9 @@ Operation = Any
 
 
 @contextmanager
-def context() -> Iterator[None]:
-    with ir.Context() as current, ir.Location.unknown():
+def context(builds: Sequence[str] | None = None) -> Iterator[None]:
+    """Loading every dialect is slow. `builds` names those whose ops get built; parsing and passes load their own."""
+    with ir.Context(load_on_create_dialects=builds) as current, ir.Location.unknown():
         current.enable_multithreading(False)
         yield
 

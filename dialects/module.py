@@ -36,11 +36,12 @@ _BUILDERS = {
     VarlenAttentionBackward: ("varlen_attention_backward", attention.attention_backward),
     Permute: ("permute", permute.permute),
 }
+_DIALECTS = ("arith", "func", "iree_linalg_ext", "linalg", "math", "tensor")
 
 
 def build(op: Op) -> str:
     name, builder = (op._name, formula.formula) if isinstance(op, Formula) else _BUILDERS[type(op)]
-    with mlir.context():
+    with mlir.context(builds=_DIALECTS):
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             function = declarations.declare(name, op._signature)

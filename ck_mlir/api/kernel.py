@@ -183,7 +183,7 @@ def example_sizes(op: Op) -> dict[str, int]:
 
 
 def _read_signature(linalg: str) -> Signature:
-    with mlir.context():
+    with mlir.context(builds=()):
         module = mlir.parse(pipelines.adopt(linalg).linalg)
         return declarations.read_signature(mlir.only_function(module))
 

@@ -82,7 +82,7 @@ class Block:
 
 @functools.lru_cache(16)
 def read(text: str) -> Block:
-    with mlir.context():
+    with mlir.context(builds=()):
         module = mlir.parse(text)
         mlir.run_passes(module, "linalg-generalize-named-ops")
         function = _block(mlir.only_function(module).regions[0], {})

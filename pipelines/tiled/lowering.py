@@ -53,7 +53,7 @@ def ranked(
 
     With `is_aligned` they are for that variant alone, and otherwise for a kernel that has one schedule in all.
     """
-    with mlir.context():
+    with mlir.context(builds=()):
         source = Source(linalg, target)
         request = source.request(schedule, typical)
         plans = source.choices(request) if is_aligned is None else source.plans(request, source.multiples(is_aligned))
