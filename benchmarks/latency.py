@@ -34,6 +34,8 @@ def cases() -> dict[str, Call]:
     op, bias = ck.Gemm.like(a, b), d[0]
     kernel, split, iree = (ck.compile(op, schedule=x) for x in ("split_k=1", "split_k=2", "pipeline=iree"))
     settings, table = argparse.Namespace(alpha=0.5), [0.5]
+    experts = a.repeat(8, 2, 1), b.repeat(8, 1, 1)
+    routing = torch.rand(128, 2, device="cuda"), torch.randint(8, (128, 2), dtype=torch.int32, device="cuda")
     return {
         "IREE's bare invoke": bare_invoke(kernel, a, b, out),
         "kernel(a, b, out=)": lambda: kernel(a, b, out=out),
@@ -45,6 +47,7 @@ def cases() -> dict[str, Call]:
         "ck.gemm, fast_gelu": lambda: ck.gemm(a, b, d, epilogue=lambda c, d: ck.fast_gelu(c + d), out=out),
         "ck.gemm, reading an attribute": lambda: ck.gemm(a, b, epilogue=lambda c: settings.alpha * c, out=out),
         "ck.gemm, traced each call": lambda: ck.gemm(a, b, epilogue=lambda c: table[0] * c, out=out),
+        "ck.moe": lambda: ck.moe(d, *experts, *routing, out=out),
         "torch.mm, then synchronize": lambda: (torch.mm(a, b, out=out), torch.cuda.synchronize()),
         "queued: kernel.enqueue": lambda: kernel.enqueue(a, b, out=out),
         "queued: ck_mlir.torch.linear": lambda: ck_mlir.torch.linear(a, b, bias),
