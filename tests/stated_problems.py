@@ -25,14 +25,15 @@ def problems_of(line, target="gfx942"):
 
 
 def results_of(line, device):
-    """For each problem its tensors by name, in float64, with their axes as they are printed."""
-    target, found = target_of(open_device(device)), []
-    for problem in problems_of(line, target):
-        arguments, out = inits.make_arrays(problem, inits.Mode(*[inits.Fill(-1.0, 1.0)] * 3))
-        ck.compile(problem.op, target)(*arguments, out=out, device=device)
-        pairs = zip(problem.tensors, tensors_among([*arguments, out]), strict=True)
-        found.append({x.name: array.transpose(x.shown or range(array.ndim)).astype(np.float64) for x, array in pairs})
-    return found
+    return [tensors_after(problem, device) for problem in problems_of(line, target_of(open_device(device)))]
+
+
+def tensors_after(problem, device):
+    """By name, in float64, with their axes as they are printed."""
+    arguments, out = inits.make_arrays(problem, inits.Mode(*[inits.Fill(-1.0, 1.0)] * 3))
+    ck.compile(problem.op, target_of(open_device(device)))(*arguments, out=out, device=device)
+    pairs = zip(problem.tensors, tensors_among([*arguments, out]), strict=True)
+    return {x.name: array.transpose(x.shown or range(array.ndim)).astype(np.float64) for x, array in pairs}
 
 
 def is_close(got, expected, tolerance=1e-4):

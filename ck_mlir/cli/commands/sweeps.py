@@ -21,6 +21,4 @@ def run(job: Job, arguments: argparse.Namespace, is_alone: bool) -> int:
         print(f"operation: {job.name}")
     # No flag asks for a sweep over the pieces of K, so one schedule is one kernel.
     values = {name: x for name, x in job.values.items() if name != "SplitK" or not arguments.schedule}
-    if job.operation is None:
-        return profile.sweep(job.name, values, arguments)
     return profile.sweep(job.name, values, arguments, job.operation)

@@ -10,7 +10,7 @@ from typing import Any
 import ck_mlir as ck
 from ck_mlir.cli.parsing.positionals import Form, Values, code, integer, signed
 from ck_mlir.cli.problems import gemms
-from ck_mlir.cli.problems.problem import Problem, dense, fused_problem
+from ck_mlir.cli.problems.problem import NamedTensor, Problem, dense, fused_problem
 from ck_mlir.targets import Target
 
 LAYOUT = code("layout", dict(enumerate(("MK_NK_NO_MO", "MK_NK_ON_MO"))))
@@ -36,7 +36,7 @@ class ChainBuilder:
         leading = (signed(f"Stride{x}", f"{x}'s leading stride; -1 is packed") for x in self.tensors)
         return (*leading, *map(gemms.batch_stride, self.tensors))
 
-    def __call__(self, values: Values, target: Target) -> Problem:
+    def batches(self, values: Values, target: Target) -> dict[str, NamedTensor]:
         dtype, count, tensors = values["dtype"].on(target)[0], values["BatchCount"], {}
         for key, start in self.tensors.items():
             rows, columns = tuple(_AXES[key[:2]])
@@ -44,12 +44,16 @@ class ChainBuilder:
             name, stride = f"{start}_{rows}_{columns}".lower(), values.get(f"Stride{key}", -1)
             matrix = gemms.matrix(name, dtype, values[rows], values[columns], stride, by_rows)
             tensors[key] = gemms.batch(matrix, count, values.get(f"BatchStride{key}", -1))
+        return tensors
+
+    def __call__(self, values: Values, target: Target) -> Problem:
+        count, tensors = values["BatchCount"], self.batches(values, target)
         *inputs, out = tensors.values()
         problem = fused_problem(lambda *operands: [self.function(*operands)], inputs, [out])
         # CK counts each D as one row.
         sizes = (math.prod(x.lengths[2 if key[0] == "D" else 1 :]) for key, x in tensors.items())
         flop = 2 * count * values["M"] * values["N"] * (values["K"] + values["O"])
-        return replace(problem, flop=flop, nbytes=count * dtype.size * sum(sizes))
+        return replace(problem, flop=flop, nbytes=count * out.type.dtype.size * sum(sizes))
 
 
 GEMM_GEMM = ChainBuilder(lambda a, b0, b1: a @ b0 @ b1, {"A0": "a", "B0": "b0", "B1": "b1", "E1": "c"})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -118,6 +119,15 @@ class ForwardBuilder:
         return replace(shapes.problem(op, x, w, *extras, y), arguments=(x, w, *extras, *scalars))
 
 
+def forward_of_sums(values: Values, target: Target) -> Problem:
+    """Each operand is the sum of two tensors, which CK calls multiple A and B."""
+    shapes = Shapes(values)
+    x, w, y = map(shapes.tensor, _ROLES, values["dtype"].on(target))
+    operands = (ck.elementwise(operator.add, tensor.type, tensor.type) for tensor in (x, w))
+    op = ck.Conv.like(*operands, **shapes.windows, out=y.type)
+    return shapes.problem(op, x, replace(x, name="in_bias"), w, replace(w, name="wei_bias"), y)
+
+
 @dataclass(frozen=True)
 class BackwardDataBuilder:
     """The same for the gradient of the input."""
@@ -161,9 +171,9 @@ def rearrange(values: Values, target: Target) -> Problem:
     return replace(problem, nbytes=2 * columns.nbytes)
 
 
-def backward_weight(values: Values, target: Target) -> Problem:
+def backward_weight(values: Values, target: Target, accumulate: bool = False) -> Problem:
     shapes, types = Shapes(values), values["dtype"]
     x, dy, dw = map(shapes.tensor, ("input", "output", "weight"), types.on(target))
     operands, shape = types.operands(x, dy, target), dw.type.shape_at({})
-    op = ck.ConvBackwardWeight.like(*operands, weight_shape=shape, **shapes.windows, out=dw.type)
+    op = ck.ConvBackwardWeight.like(*operands, weight_shape=shape, **shapes.windows, out=dw.type, accumulate=accumulate)
     return shapes.problem(op, x, dy, dw)

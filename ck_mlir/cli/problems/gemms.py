@@ -67,6 +67,14 @@ def add_add_fastgelu(c: Any, d0: Any, d1: Any) -> Any:
     return ck.fast_gelu(c + d0 + d1)
 
 
+def add_multiply(c: Any, d0: Any, d1: Any) -> Any:
+    return (c + d0) * d1
+
+
+def multiply_multiply(c: Any, d0: Any, d1: Any) -> Any:
+    return c * d0 * d1
+
+
 class Extra(NamedTuple):
     """A tensor of the epilogue."""
 
@@ -128,7 +136,6 @@ def with_ds(epilogue: Callable[..., Any], count: int) -> GemmBuilder:
 
 
 BILINEAR = GemmBuilder(bilinear, [("d_m_n", "StrideD")], ("e_m_n", "StrideE"))
-ADD_ADD_FASTGELU = with_ds(add_add_fastgelu, 2)
 grouped = GemmBuilder().grouped
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import ck_mlir as ck
 from ck_mlir import dtypes
+from ck_mlir.cli.parsing.positionals import Values
 from ck_mlir.dtypes import DType
 from ck_mlir.ops.base import Op
 from ck_mlir.signature import TensorType, packed_strides
@@ -121,13 +122,14 @@ class Problem:
     nbytes: int
     typical_sizes: Mapping[str, int] = field(default_factory=dict)  # of those that the op leaves to run time
     drawn: Mapping[str, Draw] = field(default_factory=dict)  # the inputs that the init mode does not decide
-    first: Problem | None = (
-        None  # runs once beforehand, on tensors of the same names, since its results are inputs here
-    )
+    first: Problem | None = None  # runs beforehand, as its results are the inputs here of the same names
 
     @property
     def tensors(self) -> list[NamedTensor]:
         return tensors_among([*self.arguments, self.out])
+
+
+Builder = Callable[[Values, Target], Problem]
 
 
 def fused_problem(

@@ -6,7 +6,9 @@ import math
 
 import ck_mlir as ck
 from ck_mlir.cli.parsing.positionals import Values, integer, real
+from ck_mlir.cli.problems import chains
 from ck_mlir.cli.problems.problem import NamedTensor, Problem, packed
+from ck_mlir.signature import TensorType
 from ck_mlir.targets import Target
 
 SIZES = (
@@ -41,3 +43,20 @@ def attention(values: Values, target: Target) -> Problem:
     op = ck.Attention.like(q, k, v, bias[0] if bias else None, alpha, values.get("causal", False), out=c.type)
     flop = 2 * math.prod(sizes[axis] for axis in "ghmn") * (sizes["k"] + sizes["o"])
     return Problem(op, (*inputs, alpha), c, flop, sum(x.nbytes for x in (*inputs, c)))
+
+
+def of_sequences(values: Values, target: Target) -> Problem:
+    """By the arguments of CK's self-attention and cross-attention."""
+    rows = [values.get(f"{x}_sequence_length", values.get("sequence_length")) for x in ("q", "kv")]
+    sizes = *rows, values["head_dim"], values["head_dim"], values["batch_size"], values["head_num"]
+    return attention(values | {field.name: size for field, size in zip(SIZES, sizes, strict=True)}, target)
+
+
+def batched(values: Values, target: Target) -> Problem:
+    """The tensors are those of two chained products."""
+    a, b0, b1, c = chains.GEMM_GEMM.batches(values, target).values()
+    (count, k, n), (between, along_k, along_n) = b0.lengths, b0.strides
+    keys = NamedTensor(b0.name, TensorType(b0.type.dtype, (count, n, k), (between, along_n, along_k)), (0, 2, 1))
+    op = ck.Attention.like(a.type, keys.type, b1.type, None, values["alpha"], out=c.type)
+    flop = 2 * count * values["M"] * n * (k + values["O"])
+    return Problem(op, (a, keys, b1, values["alpha"]), c, flop, sum(x.nbytes for x in (a, b0, b1, c)))

@@ -10,7 +10,7 @@ from ck_mlir.cli.parsing.positionals import Field, Values, code, forms, integer,
 from ck_mlir.cli.problems import convs, gemms, inits, permutes
 from ck_mlir.cli.problems.convs import ConvLayout, Extra, ForwardBuilder
 from ck_mlir.cli.problems.problem import Problem, Types
-from ck_mlir.cli.programs.operation import Operation, dtype_codes, splitting
+from ck_mlir.cli.programs.operation import PLAIN_TYPES, Operation, dtype_codes, splitting
 from ck_mlir.cli.running import perf_lines
 from ck_mlir.targets import Target
 
@@ -21,7 +21,6 @@ class _Tf32(Types):
 
 
 _TF32 = _Tf32.all("f32")
-_PLAIN = ("f32", "f16", "bf16", "int8")
 _IN_8_BITS = ("f8", Types("bf8", "bf8", "f8"), Types("f8", "bf8", "f8"), Types("bf8", "f8", "f8"))
 _OF_WEIGHTS = ("f32", "f16", Types("bf16", "bf16", "f32"), Types("f16", "f16", "f16", ("f8", "bf8")), "int8", "bf16")
 _LAYOUTS = (convs.GROUP_FIRST, convs.CHANNELS_LAST, convs.CHANNELS_FIRST, convs.ALL_CHANNELS_FIRST)
@@ -66,7 +65,7 @@ _FORWARD = Operation(
     "convolution",
     ForwardBuilder(),
     (
-        dtype_codes((*_PLAIN, *_IN_8_BITS, _TF32)),
+        dtype_codes((*PLAIN_TYPES, *_IN_8_BITS, _TF32)),
         _layout(*_LAYOUTS),
         integer("index", "0 or 1; either way, addresses are as wide as each tensor needs", most=1),
     ),
@@ -100,7 +99,7 @@ _GROUPED = {
 _OLDER = Operation(
     "convolution, with the older codes",
     ForwardBuilder(),
-    (dtype_codes(_PLAIN), _layout(convs.ALL_CHANNELS_FIRST, convs.CHANNELS_LAST)),
+    (dtype_codes(PLAIN_TYPES), _layout(convs.ALL_CHANNELS_FIRST, convs.CHANNELS_LAST)),
     [convs.CONV],
     perf_lines.conv_best,
 )
@@ -114,7 +113,7 @@ CONV_OPERATIONS = {
     "grouped_conv_fwd_outelementop": Operation(
         "a convolution, times or over three scales, or times the last",
         _scaled,
-        (dtype_codes((*_IN_8_BITS, *_PLAIN[1:])), code("op", dict(enumerate(_SCALINGS))), _layout(*_LAYOUTS[:2])),
+        (dtype_codes((*_IN_8_BITS, *PLAIN_TYPES[1:])), code("op", dict(enumerate(_SCALINGS))), _layout(*_LAYOUTS[:2])),
         [convs.CONV],
         perf_lines.conv_best,
         inits.SCALED_CONV,
@@ -135,7 +134,7 @@ CONV_OPERATIONS = {
     "conv_tensor_rearrange": Operation(
         "im2col or col2im; K has no effect",
         convs.rearrange,
-        (dtype_codes(_PLAIN), _layout(*_LAYOUTS[:2])),
+        (dtype_codes(PLAIN_TYPES), _layout(*_LAYOUTS[:2])),
         [(code("direction", {0: "im2col", 1: "col2im"}), *convs.CONV)],
         perf_lines.rearrange_best,
         inits.REARRANGE,

@@ -12,14 +12,13 @@ from ck_mlir.cli.parsing.positionals import Field, Values, code, forms, integer,
 from ck_mlir.cli.problems import chains, contractions, gemms, inits
 from ck_mlir.cli.problems.gemms import LAYOUT, SCALES, Extra, GemmBuilder, sizes
 from ck_mlir.cli.problems.problem import Types
-from ck_mlir.cli.programs.operation import LAUNCHES, Operation, dtype_codes, splitting
+from ck_mlir.cli.programs.operation import LAUNCHES, PLAIN_TYPES, Operation, dtype_codes, splitting
 from ck_mlir.cli.running import instances, perf_lines
 
-_PLAIN = ("f32", "f16", "bf16", "int8")
 _F16_F8 = Types("f16", "f8", "f16")
 _F16_INT8, _BF16_INT8 = (Types(name, "int8", name, (name, name)) for name in ("f16", "bf16"))
 _IN_F8 = Types("f16", "f16", "f16", ("f8", "f8"))
-_MIXED = (*_PLAIN, Types("f8", "f16", "f16"), _F16_F8)
+_MIXED = (*PLAIN_TYPES, Types("f8", "f16", "f16"), _F16_F8)
 _UNIVERSAL = (*_MIXED, _IN_F8, Types("f8", "f8", "bf16"))
 _SCALED = (
     *(replace(Types.all(x) if isinstance(x, str) else x, d="f32") for x in _UNIVERSAL),
@@ -34,8 +33,9 @@ _K_BATCH = signed("KBatch", "pieces that K is cut into; 0 or less sweeps")
 _ROTATING = (*LAUNCHES, integer("rotatingMB", "has no effect: the inputs stay in the caches"))
 _FEW_LAUNCHES = {"warmup": 1, "iters": 10}
 _COUNT = integer("BatchCount", "the number of GEMMs")
-_ANY_BLOCKS = 2**32 - 1
-_BLOCKS = integer("num_sk_blocks", "workgroups that share K; 0 shares none, and -1 fills the chip", -1, _ANY_BLOCKS)
+_BLOCKS = integer(
+    "NumSKBlocks", "workgroups that share K; 0 shares none, and -1 fills the chip", -1, instances.ANY_BLOCKS
+)
 
 
 def _fused(summary: str, epilogue: Callable[..., Any], ds: int, types: Sequence[Types | str], **own: Any) -> Operation:
@@ -55,12 +55,6 @@ def _chain(summary: str, builder: chains.ChainBuilder, modes: inits.Modes) -> Op
         {"M": 1024, "N": 1024, "K": 64, "O": 128, "BatchCount": 4},
         perf=perf_lines.narrow_perf,
     )
-
-
-def _stream_k_blocks(values: Values) -> list[ck.Schedule]:
-    blocks = values["num_sk_blocks"]
-    stream = ck.StreamK(None if blocks in (-1, 0, _ANY_BLOCKS) else blocks, select=int(blocks != 0))
-    return [ck.Schedule(stream_k=stream)]
 
 
 def _zero_is_packed(values: Values) -> Values:
@@ -96,7 +90,7 @@ _REDUCE = Operation(
 _BATCHED = Operation(
     "C = A B for each of a batch",
     gemms.batched,
-    (dtype_codes(_PLAIN), LAYOUT),
+    (dtype_codes(PLAIN_TYPES), LAYOUT),
     [(*_SIZE, *map(gemms.batch_stride, "ABC"), _COUNT)],
     perf_lines.short_best,
 )
@@ -139,7 +133,7 @@ GEMM_OPERATIONS = {
     "gemm": Operation(
         "C = A B",
         GemmBuilder(),
-        (dtype_codes((*_PLAIN, "f8")), LAYOUT),
+        (dtype_codes((*PLAIN_TYPES, "f8")), LAYOUT),
         forms(_SIZE, LAUNCHES),
         perf_lines.long_best,
         inits.GEMM_PROFILER,
@@ -167,32 +161,30 @@ GEMM_OPERATIONS = {
     "gemm_streamk": Operation(
         "C = A B, by Stream-K; a stride of 0 is packed too",
         GemmBuilder(),
-        (dtype_codes(_PLAIN), LAYOUT),
+        (dtype_codes(PLAIN_TYPES), LAYOUT),
         forms(_SIZE, (_BLOCKS,)),
         perf_lines.long_best,
         inits.STREAM_K,
-        {"num_sk_blocks": -1},
-        _stream_k_blocks,
+        {"NumSKBlocks": -1},
+        instances.stream_k_blocks,
         settled=_zero_is_packed,
     ),
     "gemm_bilinear": Operation(
         "E = alpha * A B + beta * D",
         gemms.BILINEAR,
-        (dtype_codes(_PLAIN), LAYOUT),
+        (dtype_codes(PLAIN_TYPES), LAYOUT),
         [sizes("D", "E") + SCALES],
         perf_lines.short_best,
     ),
     "gemm_add": _fused("E = A B + D0", operator.add, 1, (_F16_INT8, _BF16_INT8)),
     "gemm_add_relu": _fused("E = Relu(A B + D0)", gemms.bias_relu, 1, (_F16_INT8, _BF16_INT8)),
     "gemm_add_silu": _fused("E = Silu(A B + D0)", lambda c, d: ck.silu(c + d), 1, (_F16_INT8, _BF16_INT8)),
-    "gemm_fastgelu": _fused("E = FastGelu(A B)", ck.fast_gelu, 0, _PLAIN),
+    "gemm_fastgelu": _fused("E = FastGelu(A B)", ck.fast_gelu, 0, PLAIN_TYPES),
     "gemm_add_fastgelu": _fused(
-        "E = FastGelu(A B + D0)", lambda c, d: ck.fast_gelu(c + d), 1, (*_PLAIN, _F16_INT8, _BF16_INT8)
+        "E = FastGelu(A B + D0)", lambda c, d: ck.fast_gelu(c + d), 1, (*PLAIN_TYPES, _F16_INT8, _BF16_INT8)
     ),
-    "gemm_add_add_fastgelu": _fused("E = FastGelu(A B + D0 + D1)", gemms.add_add_fastgelu, 2, _PLAIN),
-    "gemm_add_multiply": _fused(
-        "E = (A B + D0) * D1", lambda c, d0, d1: (c + d0) * d1, 2, _PLAIN, modes=inits.ADD_MULTIPLY
-    ),
+    "gemm_add_add_fastgelu": _fused("E = FastGelu(A B + D0 + D1)", gemms.add_add_fastgelu, 2, PLAIN_TYPES),
+    "gemm_add_multiply": _fused("E = (A B + D0) * D1", gemms.add_multiply, 2, PLAIN_TYPES, modes=inits.ADD_MULTIPLY),
     "gemm_multiply_add": _fused(
         "E = A B * D0 + D1",
         lambda c, d0, d1: c * d0 + d1,
@@ -204,7 +196,7 @@ GEMM_OPERATIONS = {
         _UNIVERSAL_GEMM,
         summary="E = A B * D0 * D1; D1 is column-major, so strides of 0 scale the columns and the rows",
         build=GemmBuilder(
-            lambda c, d0, d1: c * d0 * d1,
+            gemms.multiply_multiply,
             [("d0_m_n", "StrideD0"), Extra("d1_m_n", "StrideD1", by_rows=False)],
             ("e_m_n", "StrideE"),
         ),
@@ -264,7 +256,7 @@ GEMM_OPERATIONS = {
     "grouped_gemm_fastgelu": Operation(
         "C = FastGelu(A B) for each group",
         GemmBuilder(ck.fast_gelu).grouped,
-        (dtype_codes(_PLAIN), LAYOUT),
+        (dtype_codes(PLAIN_TYPES), LAYOUT),
         [_GROUPS],
         perf_lines.short_best,
         inits.GROUPED_GELU,

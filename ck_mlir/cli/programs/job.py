@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ck_mlir.cli.parsing.positionals import Values
-from ck_mlir.cli.problems.problem import Problem
+from ck_mlir.cli.problems.problem import Builder
 from ck_mlir.cli.programs.operation import Operation
 from ck_mlir.cli.running import perf_lines
-from ck_mlir.targets import Target
-
-Builder = Callable[[Values, Target], Problem]
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,13 @@ from ck_mlir.cli.parsing import flags, positionals
 from ck_mlir.cli.parsing.flags import Flag
 from ck_mlir.cli.parsing.positionals import Field, Form, Values, code, integer
 from ck_mlir.cli.problems import inits
-from ck_mlir.cli.problems.problem import Problem, Types
+from ck_mlir.cli.problems.problem import Builder, Types
 from ck_mlir.cli.running import instances, perf_lines
 from ck_mlir.cli.running.harness import TIME, VERIFY, init_field
-from ck_mlir.targets import Target
 from ck_mlir.timing import MAX_REPEATS
 
 _LOG = integer("log", "1 prints the tensors", most=1)
-
-
+PLAIN_TYPES = ("f32", "f16", "bf16", "int8")
 LAUNCHES = (integer("warmup", "launches before timing"), integer("iters", "launches to time", 1, MAX_REPEATS))
 
 
@@ -37,7 +35,7 @@ def splitting(name: str, *sweep: int) -> Callable[[Values], list[ck.Schedule]]:
 @dataclass(frozen=True)
 class Operation:
     summary: str
-    build: Callable[[Values, Target], Problem]
+    build: Builder
     head: Form  # what comes before `verify init log time`
     tails: Sequence[Form]  # and what may come after
     best: perf_lines.Line

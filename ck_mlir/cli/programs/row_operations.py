@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ck_mlir.cli.parsing.flags import Flag
-from ck_mlir.cli.parsing.positionals import Field, Form, Values
+from ck_mlir.cli.parsing.positionals import Field, Form
 from ck_mlir.cli.problems import inits, norms, pools, reductions
-from ck_mlir.cli.problems.problem import Problem, Types
+from ck_mlir.cli.problems.problem import Builder, Types
 from ck_mlir.cli.programs.operation import Operation, dtype_codes
 from ck_mlir.cli.running import perf_lines
 from ck_mlir.cli.running.harness import VERIFY
-from ck_mlir.targets import Target
-
-Builder = Callable[[Values, Target], Problem]
 
 _VERIFY = Flag(VERIFY, "v", 0)
 

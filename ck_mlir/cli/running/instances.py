@@ -14,6 +14,7 @@ from ck_mlir.targets import Target
 
 _UNDECIDED = ck.Schedule()
 _MOST_FOR_ROWS = 12
+ANY_BLOCKS = 2**32 - 1
 
 
 @dataclass
@@ -35,6 +36,12 @@ def stream_k(values: Values, sweep: Sequence[int]) -> list[ck.Schedule]:
     grid, select = values["Grid_size"], values["Streamk_sel"]
     selections = sweep if select < 0 else [select]
     return [ck.Schedule(stream_k=ck.StreamK(None if grid < 0 else grid, x)) for x in selections]
+
+
+def stream_k_blocks(values: Values) -> list[ck.Schedule]:
+    """For the older Stream-K's NumSKBlocks. With 0 no tile is shared, and -1, also as an unsigned, fills the chip."""
+    blocks = values["NumSKBlocks"]
+    return [ck.Schedule(stream_k=ck.StreamK(blocks if 0 < blocks < ANY_BLOCKS else None, select=int(blocks != 0)))]
 
 
 def whole_k(values: Values) -> list[ck.Schedule]:

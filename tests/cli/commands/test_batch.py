@@ -50,7 +50,7 @@ def test_a_line_reads_the_same_however_it_is_saved(cli, batch, text):
 
 def test_examples_and_miopen_lines_and_their_own_options(batch, monkeypatch):
     seen = []
-    monkeypatch.setattr(profile, "sweep", lambda name, values, x: seen.append((values["stride"], x.device)) or 0)
+    monkeypatch.setattr(profile, "sweep", lambda name, values, x, *_: seen.append((values["stride"], x.device)) or 0)
     run = batch(
         "./bin/example_gemm_bilinear_xdl_fp16 1 2 0 40 48 64 64 64 48 56 0.5 -0.5 --schedule block=256x128x32\n"
         "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv -_ 3 -# 2 -F 1 # a comment\n"
@@ -156,7 +156,7 @@ def test_other_loops_are_left_to_a_shell(swept, text):
 
 def test_each_turn_of_a_loop_dumps_into_its_own_folder(batch, monkeypatch):
     folders = []
-    monkeypatch.setattr(profile, "sweep", lambda name, values, x: folders.append(x.dump.name) or 0)
+    monkeypatch.setattr(profile, "sweep", lambda name, values, x, *_: folders.append(x.dump.name) or 0)
     batch(LOOPS, "--dump stages K=8")
     assert folders == ["line-6-1-1", "line-6-2-1"]
 

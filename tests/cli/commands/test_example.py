@@ -3,7 +3,9 @@
 import math
 import re
 
+import numpy as np
 import pytest
+from stated_problems import is_close, tensors_after
 
 from ck_mlir.cli.programs.examples import EXAMPLES, NAMES
 from ck_mlir.cli.programs.examples.example import TileExample
@@ -62,6 +64,11 @@ CASES = {
     "contraction_scale": ("3 4 2 8 2 4  32 8 4 1  64 8 4 1  128 32 16 1  2", 192, "strides {128, 32, 16, 1}"),
     "gemm_softmax_gemm_permute": ("8 40 32 48 1 4 0.5 1 0", 1536, "lengths {1, 4, 48, 40}, strides {7680, 48, 1, 192}"),
     "gemm_bias_softmax_gemm_permute": ("8 40 32 48 2 3 0.5", 2304, "lengths {2, 3, 8, 48}, strides {1152, 48, 144, 1}"),
+    "batched_gemm_softmax_gemm": ("8 40 32 48 2 -1 40 -1 56 -1 -1 0 -1 0.5", 768, "{2, 32, 40}, strides {1600, 1, 40}"),
+    "self_attention": ("40 32 1 2 0.5", 2560, "lengths {1, 2, 32, 40}, strides {2560, 32, 1, 64}"),
+    "cross_attention": ("8 40 32 1 2 0.5", 512, "b0_gs_ns_ks: dim 4, lengths {1, 2, 40, 32}"),
+    "convnd_fwd_residual": (GROUPED, 1440, "residual: dim 5, lengths {3, 2, 16, 3, 5}"),
+    "conv_fwd_scaleadd_ab": (GROUPED, 1440, "wei_bias: dim 5, lengths {3, 16, 8, 3, 2}"),
     "conv2d_fwd": (CONV_2D, 480, "output: dim 5, lengths {1, 2, 16, 3, 5}, strides {16, 240, 1, 80, 16}"),
     "conv2d_fwd_bias_relu": (CONV_2D, 480, "bias: dim 2, lengths {1, 16}"),
     "conv2d_fwd_bias_relu_add": (CONV_2D, 480, "residual: dim 5, lengths {1, 2, 16, 3, 5}"),
@@ -143,6 +150,35 @@ def described(line):
 def test_a_binary_has_its_own_types_and_layouts(line, dtypes, a_strides, b_strides):
     a, b, c = described(line).tensors
     assert ([str(x.type.dtype) for x in (a, b, c)], a.strides, b.strides) == (dtypes.split(), a_strides, b_strides)
+
+
+def convolved(x, w):
+    """With the windows of `CONV_2D`."""
+    padded = np.pad(x, [(0, 0)] * 3 + [(1, 0), (0, 1)])
+    taps = ((padded[..., i : i + 5 : 2, 2 * j : 2 * j + 5], w[..., i, j]) for i, j in np.ndindex(3, 2))
+    return sum(np.einsum("gnchw,gkc->gnkhw", *pair) for pair in taps)
+
+
+def attended(scores, values):
+    return np.exp(scores) / np.exp(scores).sum(-1, keepdims=True) @ values
+
+
+FORMULAS = {
+    "batched_gemm_softmax_gemm": lambda a, b0, b1: attended(0.5 * a @ b0, b1),
+    "cross_attention": lambda a, b0, b1: attended(0.5 * a @ b0.mT, b1.mT),
+    "conv_fwd_scaleadd_ab": lambda x, x_bias, w, w_bias: convolved(x + x_bias, w + w_bias),
+    "convnd_fwd_residual": lambda x, w, residual: convolved(x, w) + residual,
+    "example_convnd_fwd_xdl_scaleadd_scaleadd_relu_bcasted_bias_fp16": lambda x, w, z, bias: np.maximum(
+        convolved(x, w) + z + bias[:, None, :, None, None], 0
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_an_example_computes_cks_formula(name):
+    problem = described(f"{name} 1 2 0 {CASES[NAMES[name][0]][0]}")
+    *inputs, result = tensors_after(problem, "emulator:gfx942").values()
+    assert is_close(result, FORMULAS[name](*inputs), 1e-2)
 
 
 def test_every_binary_describes_its_default_problem():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 import ck_mlir as ck
 from ck_mlir.cli.problems import convs, gemms, inits
 from ck_mlir.cli.problems.convs import BackwardDataBuilder, Extra, ForwardBuilder
-from ck_mlir.cli.problems.inits import CENTRED, INTEGERS, ONES, UNSET, Fill, Mode
+from ck_mlir.cli.problems.inits import CENTRED, INTEGERS, ONES, POSITIVE, UNSET, Fill, Mode
 from ck_mlir.cli.programs.examples.example import Example, named, typed, types
 from ck_mlir.cli.running import example_lines
 
@@ -20,6 +22,8 @@ _SHORT_NAMES = {"input": "in", "weight": "wei", "output": "out"}
 
 _UNIT_STRIDE = {"stride": (1, 1)}
 _VOLUME = {"ndim": 3, **{name: (x, x, x) for name, (x, _) in _WINDOWS.items()}}
+_SMALL_VOLUME = _VOLUME | {"time": 0, "G": 2, "N": 16, "K": 128, "C": 8, "input": (17, 17, 17)}
+_SMALL, _UNIT, _TINY = Fill(-2, 1), Fill(-1.0, 1.0), Fill(-0.05, 0.05)
 _SCALES = {"scale_in": 0.75, "scale_wei": 0.5, "scale_out": 0.25}  # CK draws each from 0 to 1
 _ACTIVATIONS = {  # with CK's default parameters
     "passthrough": None,
@@ -35,6 +39,10 @@ _ACTIVATIONS = {  # with CK's default parameters
     "leakyrelu": lambda c: ck.where(c < 0, 0.01 * c, c),
     "elu": lambda c: ck.where(c > 0, c, np.expm1(c)),
 }
+
+
+def _add_add_relu(*extras: Extra) -> ForwardBuilder:
+    return ForwardBuilder(lambda c, d0, d1: ck.relu(c + d0 + d1), extras)
 
 
 def _scaled(epilogue: Callable[..., Any], *extras: Extra) -> ForwardBuilder:
@@ -64,7 +72,14 @@ _GROUPED = _CONV_ND.but(
 _BACKWARD_DATA = _CONV_ND.but(
     summary="the gradient of a convolution's input, group first",
     build=convs.backward_data,
-    binaries=named("example_convnd_bwd_data_xdl_fp16", "example_convnd_bwd_data_dl_fp16"),
+    binaries={
+        **named("example_convnd_bwd_data_xdl_fp16", "example_convnd_bwd_data_dl_fp16"),
+        "example_convnd_bwd_data_xdl_bilinear_residual_fp16": {
+            "build": BackwardDataBuilder(operator.add, [convs.RESIDUAL]),
+            "modes": inits.USUAL,
+            **_SMALL_VOLUME,
+        },
+    },
     modes={**inits.USUAL, 3: Mode(ONES, ONES)},
     C=256,
 )
@@ -127,8 +142,33 @@ EXAMPLES = {
             f"example_convnd_fwd_xdl_{name}_fp16": {"build": ForwardBuilder(x), "init": 2 if name == "softrelu" else 1}
             for name, x in _ACTIVATIONS.items()
         },
-        modes={0: UNSET, 1: Mode(Fill(-2, 1), Fill(-2, 1)), 2: Mode(Fill(-1.0, 1.0), Fill(-0.05, 0.05))},
-        **_VOLUME | {"G": 2, "N": 16, "K": 128, "C": 8, "input": (17, 17, 17)},
+        modes={0: UNSET, 1: Mode(_SMALL, _SMALL), 2: Mode(_UNIT, _TINY)},
+        **_SMALL_VOLUME,
+    ),
+    "convnd_fwd_residual": _CONV_ND.but(
+        summary="convolution + residual; some binaries add a second tensor, and take the relu",
+        build=ForwardBuilder(operator.add, [convs.RESIDUAL]),
+        binaries={
+            "example_convnd_fwd_xdl_bilinear_residual_fp16": {
+                "modes": {0: UNSET, 1: Mode(_SMALL, _SMALL, _SMALL), 2: Mode(_UNIT, _SMALL, _TINY)}
+            },
+            "example_convnd_fwd_xdl_scaleadd_scaleadd_relu_fp16": {
+                "build": _add_add_relu(Extra("d0", False), Extra("d1", False))
+            },
+            "example_convnd_fwd_xdl_scaleadd_scaleadd_relu_bcasted_bias_fp16": {
+                "build": _add_add_relu(Extra("z_tensor", False), Extra("bias_tensor", True)),
+                "layout": convs.CHANNELS_LAST,
+            },
+        },
+        modes={0: UNSET, 1: Mode(_SMALL, _SMALL, _SMALL), 2: Mode(_UNIT, _TINY, _TINY)},
+        **_SMALL_VOLUME,
+    ),
+    "conv_fwd_scaleadd_ab": _CONV_ND.but(
+        summary="a convolution whose input and weights are each the sum of two tensors",
+        build=convs.forward_of_sums,
+        binaries=typed("example_conv_fwd_xdl_scaleadd_ab_{}", "fp16 bf16 fp32 int8"),
+        modes={0: UNSET, 1: Mode(_SMALL, _SMALL, _SMALL), 2: Mode(_UNIT, _UNIT, _UNIT, between=(_TINY,))},
+        **_SMALL_VOLUME,
     ),
     "convnd_fwd_convscale": _CONV_ND.but(
         summary="a convolution of 8-bit floats, times a scale each for input, weights and result",
@@ -141,7 +181,7 @@ EXAMPLES = {
             **named("example_convnd_fwd_xdl_convinvscale_fp8", build=_scaled(lambda c, x, w, y: c / x / w / y)),
             "example_convnd_fwd_xdl_convscale_relu_fp8": {
                 "build": _scaled(lambda c, x, w, y: ck.relu(c * x * w) * y),
-                "modes": {**inits.USUAL, 2: Mode(Fill(-1.0, 1.0), CENTRED)},
+                "modes": {**inits.USUAL, 2: Mode(_UNIT, CENTRED)},
             },
             "example_convnd_fwd_xdl_convscale_add_fp8": {
                 "build": _scaled(lambda c, d, x, w, y: (c * x * w + d) * y, Extra("bias", is_per_channel=False)),
@@ -149,7 +189,7 @@ EXAMPLES = {
                 "modes": {
                     0: UNSET,
                     1: Mode(INTEGERS, Fill(-1, 0), Fill(-3, 2)),
-                    2: Mode(Fill(-5.0, 5.0), Fill(-1.0, 1.0), Fill(-3.0, 3.0)),
+                    2: Mode(Fill(-5.0, 5.0), _UNIT, Fill(-3.0, 3.0)),
                 },
             },
         },
@@ -182,6 +222,11 @@ EXAMPLES = {
             **named(*(f"example_grouped_conv_bwd_weight_{kind}_fp16" for kind in ("xdl", "wmma", "dl"))),
             **named("example_grouped_conv_bwd_weight_xdl_bf16", dtype=types("bf16 bf16 fp32")),
             **named("example_grouped_conv_bwd_weight_xdl_fp16_comp_bf8_fp8", dtype=types("fp16", compute="fp8 bf8")),
+            "example_convnd_bwd_weight_xdl_bilinear_residual_fp16": {
+                "build": functools.partial(convs.backward_weight, accumulate=True),
+                "modes": {**inits.USUAL, 2: Mode(POSITIVE, POSITIVE, CENTRED)},
+                **_SMALL_VOLUME,
+            },
         },
         modes={**inits.USUAL, 2: Mode(Fill(0.0, 0.2), Fill(-0.1, 0.1))},
         **_VOLUME | {"G": 4, "N": 1, "K": 128, "C": 256, "input": (14, 14, 14), "stride": (1, 1, 1)},

@@ -11,12 +11,11 @@ from ck_mlir.cli.parsing import assignments, positionals
 from ck_mlir.cli.parsing.assignments import Assignment
 from ck_mlir.cli.parsing.positionals import Form, Values
 from ck_mlir.cli.problems import gemms, inits
-from ck_mlir.cli.problems.problem import Problem, Types
+from ck_mlir.cli.problems.problem import Builder, Problem, Types
 from ck_mlir.cli.running import example_lines, instances
 from ck_mlir.cli.running.harness import TIME, VERIFY, init_field
 from ck_mlir.targets import Target
 
-Builder = Callable[[Values, Target], Problem]
 Binaries = dict[str, Values]  # by CK's name for each: the fields of the example, and the defaults, that it changes
 
 # What the words for types in a binary's name stand for. CK's int4 examples give their kernels int8.

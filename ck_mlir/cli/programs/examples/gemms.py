@@ -28,11 +28,6 @@ def by_k_batch(values: Values) -> list[ck.Schedule]:
     return [ck.Schedule(split_k=values["KBatch"])]
 
 
-def _by_blocks(values: Values) -> list[ck.Schedule]:
-    blocks = values["NumSKBlocks"]
-    return [ck.Schedule(stream_k=ck.StreamK(blocks if blocks > 0 else None, select=int(blocks != 0)))]
-
-
 def _whole_bilinear(c: Any, d: Any, alpha: Any, beta: Any) -> Any:
     """The int8 example cuts alpha and beta to integers."""
     return gemms.bilinear(c, d, alpha.astype(np.int32), beta.astype(np.int32))
@@ -135,7 +130,7 @@ EXAMPLES = {
         GEMM | {"init": 2, "layout": RRR, "NumSKBlocks": -1},
         named("example_gemm_xdl_streamk"),
         inits.GEMM_EXAMPLE,
-        partitions=_by_blocks,
+        partitions=instances.stream_k_blocks,
     ),
     "gemm_bias_relu": Example(
         "C = relu(A B + bias)",
@@ -185,7 +180,7 @@ EXAMPLES = {
     ),
     "gemm_add_add_fastgelu": Example(
         "E = FastGelu(A B + D0 + D1)",
-        replace(gemms.ADD_ADD_FASTGELU, counts_extras=True),
+        replace(gemms.with_ds(gemms.add_add_fastgelu, 2), counts_extras=True),
         [sizes("D0", "D1", "E")],
         GEMM | {"StrideD0": 0},
         {
@@ -195,7 +190,7 @@ EXAMPLES = {
     ),
     "gemm_add_multiply": Example(
         "E = (A B + D0) * D1",
-        replace(gemms.with_ds(lambda c, d0, d1: (c + d0) * d1, 2), counts_extras=True),
+        replace(gemms.with_ds(gemms.add_multiply, 2), counts_extras=True),
         [sizes("D0", "D1", "E")],
         GEMM | {"layout": RRR, "StrideD0": 0},
         named("example_gemm_add_multiply_xdl_fp16", "example_gemm_add_multiply_dl_fp16"),
@@ -211,7 +206,7 @@ EXAMPLES = {
     ),
     "gemm_multiply_multiply": Example(
         "E = A B * D0 * D1 in fp8; a StrideD of 0 makes those a scale for each column and for each row",
-        GemmBuilder(lambda c, d0, d1: c * d0 * d1, [("d0_m_n", "StrideD"), Extra("d1_m_n", "StrideD", False)], _E),
+        GemmBuilder(gemms.multiply_multiply, [("d0_m_n", "StrideD"), Extra("d1_m_n", "StrideD", False)], _E),
         [(*sizes("D", "E"), K_BATCH)],
         GEMM | {"dtype": types("fp8 fp8 fp16", d="fp32"), "StrideD": 0, "KBatch": 1},
         named("example_gemm_multiply_multiply_xdl_fp8"),

@@ -204,7 +204,8 @@ FUSION = Driver(
         Flag(code("bnMode", driver.NORM_KINDS), "M", driver.NORM_KINDS[0]),
         *driver.activation("activMode", "m", beta=0.0),
         *driver.running(iterations=1),
-        *moot(driver.OWN_OUTPUT, dot_graph="D"),
+        *moot(driver.OWN_SOLVERS, search="s"),
+        *moot(driver.OWN_OUTPUT, dot_graph="D", printconv="P"),
     ],
     _fused_jobs,
 )
