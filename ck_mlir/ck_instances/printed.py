@@ -1,6 +1,7 @@
 """The names that CK prints for its instances, as in ckProfiler's output and MIOpen's tuning results.
 
-A name has numbers in an order of its class's own, a few words, and then labelled values. It gives no element types.
+A name has numbers in an order of its class's own, a few words, and then labelled values. It gives no element types,
+but a "Best Perf for" line has the result's.
 """
 
 from __future__ import annotations
@@ -69,6 +70,7 @@ _LABELS = {
 _LABELLED = r"\b[A-Z][A-Za-z]{2,50}:\s{0,20}(?!Device)\w{1,30}"
 _NAME = re.compile(rf"\b(Device\w{{1,100}})<([^<>]{{1,400}})>((?:[\s,]{{0,20}}(?!Perf|Error){_LABELLED}){{0,16}})")
 _WITHOUT_WAVES = re.compile(r"\bGemmXdlSplitKCShuffle_\w{1,60}_(\d{1,4})x(\d{1,4})x(\d{1,4})x(\d{1,4})\b")
+_RESULT_TYPES = {"f16": "F16", "bf16": "BF16", "f32": "F32", "f64": "F64", "int8": "I8", "fp8": "F8"}
 _MOST_FIELDS = 24  # C++ has more
 _WIDEST_LOAD = 16  # bytes
 _WAVE_SIZE = 64
@@ -81,6 +83,7 @@ class Name:
     device_class: DeviceClass
     parameters: dict[str, Any]
     partition: str  # the division of K that ckProfiler printed beside it, as part of a schedule
+    result_type: str | None  # if it printed that too
 
 
 def find(text: str) -> list[Name]:
@@ -97,7 +100,8 @@ def find(text: str) -> list[Name]:
         after = "\n".join(text[found.end() : found.end() + 400].split("\n")[: 4 if is_conv_winner else 1])
         key, numbers = ("gemm_universal_v3", ()) if is_labelled else _BY_NAME[found[1]]
         parameters = _parameters(found[2], found[3], numbers, BY_KEY[key])
-        names.append(Name(" ".join(found[0].split()), line, BY_KEY[key], parameters, _partition(f"{before} {after}")))
+        beside = _partition(f"{before} {after}"), _RESULT_TYPES.get("".join(re.findall(r"datatype = (\w+)", before)))
+        names.append(Name(" ".join(found[0].split()), line, BY_KEY[key], _layouts(before) | parameters, *beside))
         best += names[-1:] * (is_conv_winner or "best perf" in before.lower())
     if not names and (old := _WITHOUT_WAVES.search(text)):
         m, n, k0, k1 = map(int, old.groups())
@@ -105,11 +109,15 @@ def find(text: str) -> list[Name]:
     return best or names
 
 
-def types_implied(parameters: dict[str, Any]) -> dict[str, str]:
-    """Only 8-bit elements are loaded sixteen at a time."""
-    if all(parameters.get(name) == _WIDEST_LOAD for name in _LOADS):
-        return {"ADataType": "F8", "AComputeDataType": "F8", "EDataType": "F16"}
-    return {}
+def types_implied(name: Name) -> dict[str, str]:
+    """The inputs are taken to have the result's type, but only 8-bit elements are loaded sixteen at a time."""
+    if name.result_type != "I8" and all(name.parameters.get(x) == _WIDEST_LOAD for x in _LOADS):
+        return {"ADataType": "F8", "AComputeDataType": "F8", "EDataType": name.result_type or "F16"}
+    return {"ADataType": name.result_type} if name.result_type else {}
+
+
+def _layouts(before: str) -> dict[str, str]:
+    return {name: major[:3] for name, major in re.findall(r"\b([AB]Layout) = +(Row|Column)Major", before)}
 
 
 def _parameters(inside: str, after: str, order: tuple[str, ...], device_class: DeviceClass) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def _from_printed(text: str, more: Mapping[str, Any] = {}) -> list[Instance]:
     instances = []
     for name in printed.find(text):
         with _at(place := f"line {name.line}"):
-            implied = {} if "ADataType" in more else printed.types_implied(name.parameters)
+            implied = {} if "ADataType" in more else printed.types_implied(name)
             _check_own(name.device_class, more)
             found = instantiate(name.device_class, implied | name.parameters | dict(more))
             assumed = (*implied, *found.assumed)

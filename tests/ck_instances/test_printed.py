@@ -58,6 +58,17 @@ def test_a_profilers_output_gives_its_winner_and_how_that_divided_k(best, partit
     assert ck.Schedule.from_ck(tried + best.replace(" ", "\xa0")) == replace(SCHEDULE, **partition)
 
 
+def test_the_line_of_the_best_gives_types_and_layouts():
+    def described(datatype, name):
+        (x,) = read(f"Best Perf for datatype = {datatype} ALayout =  ColumnMajor BLayout =  RowMajor M = 8 : {name}")
+        return " ".join(x[key] for key in ("ADataType", "BDataType", "EDataType", "ALayout", "BLayout"))
+
+    plain, wide_loads = UNIVERSAL.replace(", RCR", ""), UNIVERSAL.replace("8x8", "16x16")
+    assert described("f32", plain) == "F32 F32 F32 Col Row"
+    assert described("bf16", wide_loads) == "F8 F8 BF16 Row Col"
+    assert described("int8", wide_loads) == "I8 I8 I8 Row Col"
+
+
 def test_the_types_decide_the_mfma():
     assert ck.Schedule.from_ck(UNIVERSAL.replace("8x8", "16x16")).mma == (16, 16, 32)
     assert ck.Schedule.from_ck({"type_string": WEIGHT, "ADataType": "F32"}).mma == (16, 16, 4)

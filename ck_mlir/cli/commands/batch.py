@@ -56,7 +56,7 @@ class _Contents:
 def add_arguments(parser: options.Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="one command to a line; - is standard input")
     parser.add_argument("given", nargs="*", metavar="ARGUMENT", help="a script's $1, $2 and so on, or NAME=VALUE")
-    parser.handed_on = "given"
+    parser.gathering, parser.after_unknown = "given", ". Put a script's own flags last, after --"
     options.add_run_options(parser)
 
 

@@ -117,7 +117,8 @@ def _notes(instance: Instance) -> Iterator[str]:
     for name, values in instance.listed.items():
         yield f"{name} lists {', '.join(values)}; this is {instance[name]}. Give one value to check another."
     if instance.printed and "ADataType" in instance.assumed:
-        yield 'A name gives no types. To set them, write {"type_string": NAME, "ADataType": "BF16"}.'
+        example = '{"type_string": NAME, "ADataType": "F32"}'
+        yield f"A name gives no types, so A is taken for {instance['ADataType']}. To set it, write {example}."
     if instance.printed and instance.printed.partition("<")[0] not in (
         own := instance.device_class.name,
         UNIVERSAL_NAME,

@@ -20,6 +20,7 @@ RUN_OPTIONS = ("device", "target", "schedule", "json", "dump", "compile_only")
 # Far above real use. argparse's time grows with the square of the number of words.
 MOST_WORDS, LONGEST_WORD, LARGEST_FILE = 1000, 2**20, 2**24
 _LONGEST_MESSAGE = 2000
+_NEGATIVE = re.compile(r"-\.?\d")
 
 
 class UsageError(Error):
@@ -29,24 +30,25 @@ class UsageError(Error):
 class Parser(argparse.ArgumentParser):
     """Raises instead of exiting, and takes -1e-3 and -1,-1 for values, as it does -1."""
 
-    handed_on = ""  # the argument that also takes the words after an option, and all that follow --
+    gathering = ""  # the positional argument whose words may also stand between the options, and after --
+    after_unknown = ""  # a remedy for an option that it does not know
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **settings)
-        self._negative_number_matcher = re.compile(r"-\.?\d")
+        self._negative_number_matcher = _NEGATIVE
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if len(args) > MOST_WORDS:
             raise UsageError(f"the command has {len(args)} words; the limit is {MOST_WORDS}. See {self.prog} --help.")
         if (longest := max(map(len, args), default=0)) > LONGEST_WORD:
             raise UsageError(f"a word has {longest} characters; the limit is {LONGEST_WORD}. See {self.prog} --help.")
-        end = args.index("--") if self.handed_on and "--" in args else len(args)
+        end = args.index("--") if self.gathering and "--" in args else len(args)
         arguments, rest = super().parse_known_args(args[:end], namespace)
-        if unknown := [word for word in rest if word.startswith("-") or not self.handed_on]:
-            remedy = ". Put a script's own flags last, after --" * bool(self.handed_on)
-            self.error(f"unrecognized arguments: {' '.join(unknown)}{remedy}")  # here, to name this command's help
-        if self.handed_on:
-            setattr(arguments, self.handed_on, [*getattr(arguments, self.handed_on), *rest, *args[end + 1 :]])
+        options = [word for word in rest if word.startswith("-") and not _NEGATIVE.match(word)]
+        if unknown := options if self.gathering else rest:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{self.after_unknown}")  # names this command's help
+        if self.gathering:
+            setattr(arguments, self.gathering, [*getattr(arguments, self.gathering), *rest, *args[end + 1 :]])
         return arguments, []
 
     def error(self, message: str) -> NoReturn:

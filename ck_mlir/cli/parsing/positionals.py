@@ -166,4 +166,5 @@ def add_program(
         description="\n".join([summary, "", "positional arguments:", *lines]),
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.gathering = "words"
     return parser

@@ -12,7 +12,6 @@ from ck_mlir.cli.problems import blas, inits
 from ck_mlir.cli.problems.blas import Gemm, Matrix
 from ck_mlir.cli.programs.job import Job, product
 from ck_mlir.cli.running import instances
-from ck_mlir.timing import MAX_REPEATS
 
 TYPES = {f"{name}_r": name for name in ("f16", "bf16", "f32", "f64", "f8", "bf8", "f8_fnuz", "bf8_fnuz", "f4")}
 TYPES |= {"i8_r": "int8", "i32_r": "int32", "h": "f16", "s": "f32", "d": "f64", "i8": "int8", "i": "int32"}
@@ -86,8 +85,8 @@ def common_flags(precision: str) -> list[Flag]:
         Flag(integer("batch_count", "GEMMs in the batch"), default=1, aliases=["batch"]),
         Flag(integer("any_stride", "keeps batch strides that are too small", most=1), default=0, words="?"),
         Flag(named("initialization", {x: x for x in _FILLS}, "the data"), default="hpl", aliases=["init"]),
-        Flag(integer("iters", "launches to time", most=MAX_REPEATS), "i", 10),
-        Flag(integer("cold_iters", "launches before those", most=MAX_REPEATS), "j", 2),
+        Flag(integer("iters", "launches to time"), "i", 10),
+        Flag(integer("cold_iters", "launches before those"), "j", 2),
         *(fixed(name, "", 0, "complex numbers do not run here") for name in ("alphai", "betai")),
         *(fixed(name, "", "", "files of tests are not read") for name in ("yaml", "data", "function_filter")),
         *moot(OWN_KERNELS, solution_index="", workspace=""),

@@ -14,11 +14,10 @@ from ck_mlir.cli.problems import inits
 from ck_mlir.cli.problems.problem import Builder, Types
 from ck_mlir.cli.running import instances, perf_lines
 from ck_mlir.cli.running.harness import TIME, VERIFY, init_field
-from ck_mlir.timing import MAX_REPEATS
 
 _LOG = integer("log", "1 prints the tensors", most=1)
 PLAIN_TYPES = ("f32", "f16", "bf16", "int8")
-LAUNCHES = (integer("warmup", "launches before timing"), integer("iters", "launches to time", 1, MAX_REPEATS))
+LAUNCHES = (integer("warmup", "launches before timing"), integer("iters", "launches to time", least=1))
 
 
 def dtype_codes(types: Sequence[Types | str] | Mapping[int, Types | str]) -> Field:

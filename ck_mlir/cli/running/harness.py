@@ -26,7 +26,7 @@ _SLOW_TO_EMULATE = 10**10  # flop
 _GPU_LAUNCHES, _CPU_LAUNCHES = (5, 50), (1, 5)  # to warm up and to time, where the command line gives none
 
 VERIFY = integer("verify", "1 compares the result with numpy; 0 does not", most=3)
-TIME = integer("time", "1 times the kernel; 0 does not; more is the number of launches to time", most=MAX_REPEATS)
+TIME = integer("time", "1 times the kernel; 0 does not; more is the number of launches to time")
 
 
 def init_field(modes: inits.Modes) -> Field:
@@ -84,7 +84,10 @@ class Harness:
             self.notes.append("Zeros would verify nothing, so init 0 takes the data of init 1.")
         warmup, repeats = _CPU_LAUNCHES if place.target.family == "cpu" else _GPU_LAUNCHES
         self._warmup = values.get("warmup", warmup)
-        self._repeats: int = values.get("iters") or (values["time"] if values["time"] > 1 else repeats)
+        asked = values.get("iters") or (values["time"] if values["time"] > 1 else repeats)
+        self._repeats: int = min(asked, MAX_REPEATS)
+        if asked > MAX_REPEATS and not self.why_untimed:
+            self.notes.append(f"A time is the mean of {MAX_REPEATS} launches at most, not of {asked}.")
 
     @property
     def why_untimed(self) -> str | None:

@@ -117,6 +117,12 @@ def test_rates_are_the_work_over_the_time(cli, monkeypatch):
     assert [float(word) for word in perf[1::2]] == pytest.approx([0.002, 2 * 40 * 48 * 64 / 2e6, 15104 / 2e3])
 
 
+def test_more_launches_than_a_graph_holds_are_cut_short_with_a_note(cli, monkeypatch):
+    monkeypatch.setattr(harness, "time_kernel", lambda *_, repeats, **__: repeats / 1000)
+    run = cli("example gemm_bilinear 0 1 10000 40 48 64 64 64 48 56 0.5 0.5 --device cpu")
+    assert run.words("Perf:")[1] == "1" and "mean of 1000 launches at most, not of 10000" in run.out
+
+
 def pytest_generate_tests(metafunc):
     if "binary" in metafunc.fixturenames:
         everyone = [binary for name in POSITIONAL for binary in EXAMPLES[name].binaries]

@@ -153,6 +153,14 @@ def test_a_sweep_covers_the_named_tiles_and_cks_splits(target):
     assert all(ck.Schedule.parse(str(x)) == x for x in found.schedules)
 
 
+def test_options_may_stand_between_the_arguments(cli, monkeypatch):
+    seen = []
+    monkeypatch.setattr(profile, "sweep", lambda name, values, *_: seen.append(values) or 0)
+    cli("profile gemm 1 1 1 2 0 1 40 48 64 -1 56 -1 1 10000 --instance 2")
+    cli("profile gemm 1 1 --json 1 2 0 1 40 48 64 --instance 2 -1 56 -1 1 10000")
+    assert seen[0] == seen[1] and (seen[1]["StrideB"], seen[1]["iters"]) == (56, 10000)
+
+
 def test_grouped_gemm_keeps_k_batch_before_the_launch_counts(cli):
     run = cli(f"profile grouped_gemm {CASES['grouped_gemm'][0]} {EMULATOR} {TILE}")
     assert run.lines("Best Perf:")[0].endswith("split_k=2, KBatch = 2")

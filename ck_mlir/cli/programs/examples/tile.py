@@ -10,7 +10,6 @@ from ck_mlir.cli.parsing.positionals import Field, Values, choice, integer, real
 from ck_mlir.cli.problems import fmha, fmha_flags, tile_rows
 from ck_mlir.cli.programs.examples.example import TileExample, named
 from ck_mlir.cli.running import example_lines, instances
-from ck_mlir.timing import MAX_REPEATS
 
 
 def _harness(prints_name: str) -> list[Assignment]:
@@ -18,7 +17,7 @@ def _harness(prints_name: str) -> list[Assignment]:
         (integer("v", "1 compares the result with numpy; 0 does not", most=2), "1"),
         (flag("kname", "1 puts the schedule in the line of results"), prints_name),
         (integer("warmup", "launches before timing"), "5"),
-        (integer("repeat", "launches to time", 1, MAX_REPEATS), "20"),
+        (integer("repeat", "launches to time", least=1), "20"),
     ]
 
 

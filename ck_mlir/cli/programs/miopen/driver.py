@@ -12,7 +12,6 @@ from ck_mlir.cli.problems.miopen import activations
 from ck_mlir.cli.problems.miopen.tensors import LAYOUTS, Descriptor
 from ck_mlir.cli.problems.problem import Types
 from ck_mlir.cli.programs.job import Job
-from ck_mlir.timing import MAX_REPEATS
 
 # What follows a driver's name. MIOpen logs some of these that its own driver does not take.
 FLOATS = {"": Types.all("f32"), "fp32": Types.all("f32"), "fp16": Types.all("f16"), "bfp16": Types.all("bf16")}
@@ -35,7 +34,7 @@ def running(iterations: int = 10, verify: int = 1) -> list[Flag]:
     return [
         Flag(integer("verify", "1 compares the result with numpy", most=1), "V", verify),
         Flag(integer("time", "1 times the kernels", most=1), "t", 0),
-        Flag(integer("iter", "launches to time", 1, MAX_REPEATS), "i", iterations),
+        Flag(integer("iter", "launches to time", least=1), "i", iterations),
         *moot("times here are the device's", wall="w", use_hip_graph=""),
         *moot("the emulator checks every access", gpubuffer_check="~"),
         *moot(OWN_SOLVERS, tuning_policy="&"),
