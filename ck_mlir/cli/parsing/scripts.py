@@ -1,15 +1,17 @@
-"""The lines of a log or a shell script. Continuations, plain variables and plain loops are read; nothing is run."""
+"""The lines of a log or a shell script. Plain variables, loops and conditions are read; nothing is run."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ck_mlir.cli.parsing import conditions
 from ck_mlir.cli.parsing.options import UsageError
 
 LONGEST_LINE = 2**16  # characters
-_MOST_UNROLLED, _DEEPEST = 2**22, 16  # characters that loops come to, and loops in one another
+_MOST_UNROLLED, _DEEPEST = 2**22, 16  # characters that loops come to, and blocks in one another
 _COMMENT = re.compile(r"(^|\s)#.*")  # as in the shell, so that MIOpenDriver's flag -# is none
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _COUNT = re.compile(r"(?=[ 0-9]{7} ) +([0-9]+) ")  # as `uniq -c` writes it
@@ -19,6 +21,8 @@ _CHANGE = re.compile(rf"(?:^|[\s;(])(?:for ({_NAME}) in\b|({_NAME})\+?=)")
 _VARIABLE = re.compile(rf"\$(?:\{{(\w+)\}}|({_NAME}|\d))")
 _OPENS, _CLOSES = re.compile(r"^(if|for|while|until|case) "), re.compile(r"(^|; ?)(fi|done|esac)\b")
 _LOOP = re.compile(rf"for ({_NAME}) in ([^;]*?) ?(?:; ?do)?")
+_BRANCH = re.compile(r"(?:el)?if (.*?) ?(?:; ?then)?|else")
+_OTHER_BRANCH = re.compile(r"(^|; ?)(elif|else)\b")
 _PLAIN_WORDS = re.compile(r"[\w.,:=+/ -]*")
 _JUMP = re.compile(r"\b(break|continue|exit)\b")
 
@@ -35,30 +39,50 @@ class Line:
 def read(text: str, given: Sequence[str] = ()) -> Iterator[Line]:
     """`given` has the script's arguments, and any NAME=value that overrides what the script sets."""
     script = _Script(list(_joined(text)), _Variables(given))
-    return script.read(0, len(script.lines), ())
+    return script.read(0, len(script.lines))
 
 
 class _Script:
     def __init__(self, lines: Sequence[Line], variables: _Variables) -> None:
-        self.lines, self._variables, self._ends, self._unrolled = lines, variables, _block_ends(lines), 0
+        self.lines, self._variables, self._blocks, self._unrolled = lines, variables, _blocks(lines), 0
 
-    def read(self, at: int, end: int, turns: tuple[int, ...]) -> Iterator[Line]:
+    def read(self, at: int, end: int, turns: tuple[int, ...] = (), depth: int = 0) -> Iterator[Line]:
         while at < end:
             line = self.lines[at]
+            marks = self._blocks.get(at) if depth < _DEEPEST and self._variables.is_sure_to_run else None
             self._count(line, turns)
             if len(line.text) > LONGEST_LINE:
                 yield line
-            elif at in self._ends and len(turns) < _DEEPEST and (loop := self._variables.loop(line.text)):
+            elif marks and (loop := self._variables.loop(line.text)):
                 for turn, value in enumerate(loop[1], 1):
                     self._count(line, (*turns, turn))
                     self._variables.assign(loop[0], value)
-                    yield from self.read(at + 1, self._ends[at], (*turns, turn))
-                at = self._ends[at]
-            elif not self._variables.learn(line.text) and line.text != "do":
+                    yield from self.read(at + 1, marks[-1], (*turns, turn), depth + 1)
+                at = marks[-1]
+            elif marks and (branch := self._branch_taken(marks)):
+                for other in self.lines[at : marks[-1]]:
+                    self._count(other, turns)
+                    self._variables.declare(other.text)
+                yield from self.read(*branch, turns, depth + 1)
+                at = marks[-1]
+            elif not self._variables.learn(line.text) and line.text not in ("do", "then"):
                 text, unknown = self._variables.expand(line.text)
                 self._count(expanded := replace(line, text=text, unknown=unknown, turns=turns), turns)
                 yield expanded
             at += 1
+
+    def _branch_taken(self, marks: Sequence[int]) -> tuple[int, int] | None:
+        """The start and the end of the lines that run, if the block is an `if` whose conditions are plain."""
+        heads = [found for at in marks[:-1] if (found := _BRANCH.fullmatch(self.lines[at].text))]
+        if len(heads) < len(marks) - 1:
+            return None
+        try:
+            for head, (start, end) in zip(heads, itertools.pairwise(marks), strict=True):
+                if head[1] is None or conditions.holds(self._variables.expand(head[1])[0]):
+                    return start + 1, end
+        except conditions.Undecided:
+            return None
+        return marks[-1], marks[-1]
 
     def _count(self, line: Line, turns: tuple[int, ...]) -> None:
         self._unrolled += len(line.text) * bool(turns)
@@ -66,15 +90,25 @@ class _Script:
             raise UsageError(f"by line {line.number} the loops come to over {_MOST_UNROLLED} characters. Shorten them.")
 
 
-def _block_ends(lines: Sequence[Line]) -> dict[int, int]:
-    """For each block that always runs to a plain `done`, the positions of its first and last lines."""
-    ends, starts, last_jump = {}, [], -1
+def _blocks(lines: Sequence[Line]) -> dict[int, list[int]]:
+    """By its start, the positions of a block's first line, any `elif` and `else`, and its plain `done` or `fi`.
+
+    A block that may be left early is not among them.
+    """
+    blocks: dict[int, list[int]] = {}
+    unclosed: list[list[int]] = []
+    last_jump = -1
     for at, line in enumerate(lines):
-        starts += [at] * bool(_OPENS.match(line.text))
+        if _OPENS.match(line.text):
+            unclosed.append([at])
+        elif unclosed and _OTHER_BRANCH.search(line.text):
+            unclosed[-1].append(at)
         last_jump = at if _JUMP.search(line.text) else last_jump
-        if starts and _CLOSES.search(line.text) and (start := starts.pop()) > last_jump and line.text == "done":
-            ends[start] = at
-    return ends
+        if unclosed and _CLOSES.search(line.text):
+            marks = unclosed.pop()
+            if marks[0] > last_jump and line.text in ("done", "fi"):
+                blocks[marks[0]] = [*marks, at]
+    return blocks
 
 
 def _joined(text: str) -> Iterator[Line]:
@@ -101,9 +135,19 @@ class _Variables:
         self._reasons: dict[str, str] = {}
         self._depth = 0
 
+    @property
+    def is_sure_to_run(self) -> bool:
+        """Whether the next line is outside every block that was left to a shell."""
+        return not self._depth
+
+    def declare(self, line: str) -> None:
+        """A variable that only one branch sets is empty in the others."""
+        if (found := _ASSIGNMENT.fullmatch(line)) and found[1] not in self._reasons:
+            self._values.setdefault(found[1], "")
+
     def loop(self, line: str) -> tuple[str, list[str]] | None:
-        """The variable and its values, if the line starts a loop over plain words that is sure to run."""
-        if self._depth or not (found := _LOOP.fullmatch(line)):
+        """The variable and its values, if the line starts a loop over plain words."""
+        if not (found := _LOOP.fullmatch(line)):
             return None
         if found[1] in self._given:
             return found[1], [self._given[found[1]]]

@@ -154,6 +154,33 @@ def test_other_loops_are_left_to_a_shell(swept, text):
     assert not seen and run.refused("only a shell can tell what $M is")
 
 
+BRANCHES = """\
+if [ -n $1 ] && [ "$1" = "small" -o "$1" == tiny ]; then
+    M=8
+elif [ ! -z $1 ]
+then
+    M=16
+    MORE="1 10"
+else
+    M=24
+    ckProfiler gemm 1 1 0 1 0 1 1 1 1 -1 -1 -1
+fi
+ckProfiler gemm 1 1 0 1 0 1 $M 32 64 -1 -1 -1 $MORE
+"""
+
+
+@pytest.mark.parametrize(("given", "rows"), [("tiny", [8]), ("large", [16]), ("''", [1, 24])])
+def test_plain_conditions_are_followed(swept, given, rows):
+    run, seen = swept(BRANCHES, given)
+    assert (run.status, [x["M"] for x in seen]) == (0, rows)
+
+
+@pytest.mark.parametrize("condition", ["[ -f $1 ]", "[ $OTHER = 1 ]", "[[ $1 = t* ]]", "grep -q $1 list"])
+def test_other_conditions_are_left_to_a_shell(swept, condition):
+    run, _ = swept(BRANCHES.replace("[ ! -z $1 ]", condition), "large")
+    assert run.status == 2 and "line 11: only a shell can tell what $M is" in run.err
+
+
 def test_each_turn_of_a_loop_dumps_into_its_own_folder(batch, monkeypatch):
     folders = []
     monkeypatch.setattr(profile, "sweep", lambda name, values, x, *_: folders.append(x.dump.name) or 0)
