@@ -7,7 +7,6 @@ from functools import cached_property
 
 from iree.compiler.dialects import arith
 
-from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.copy import Copy, OperandBuffer, RegisterCopy
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
@@ -112,8 +111,7 @@ class WgmmaCopy(Copy):
         within_lds = (buffer.start + self.slabs.unswizzled(corner)) // WIDEST
         # Sizes count 16 bytes: between slabs at bit 16, between eights of lines at bit 32. Bit 62 is the swizzle.
         low = builder.bind(base, Varies.NEVER, 0x3FFF) + within_lds + (self.slabs.slab_bytes // WIDEST << 16)
-        high = mlir.constant(1 << 62 | SWIZZLE_BYTES // WIDEST << 32, mlir.integer(64))
-        return arith.ori(arith.extui(high.type, builder.integer(low)), high)
+        return ptx.joined(builder.integer(low), 1 << 30 | SWIZZLE_BYTES // WIDEST)
 
 
 class TmaCopy(WgmmaCopy):

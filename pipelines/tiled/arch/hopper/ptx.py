@@ -42,6 +42,14 @@ def copied(word: Value) -> Value:
     return llvm.inline_asm(whole, [word], text, "=r,r", has_side_effects=True)
 
 
+def joined(low: Value, high: int) -> Value:
+    """A wgmma's descriptor from its two words, hidden from LLVM.
+
+    In a short loop LLVM would add a 64-bit constant instead, whose high word ptxas 13.0 then drops.
+    """
+    return llvm.inline_asm(mlir.integer(64), [low], f"mov.b64 $0, {{$1, {high}}};", "=l,r")
+
+
 def wait(barrier: Value, parity: Value) -> None:
     """Until the phase of that parity is over."""
     instruction(

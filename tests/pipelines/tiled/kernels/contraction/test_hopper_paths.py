@@ -1,5 +1,6 @@
 """Which of Hopper's paths a GEMM takes, as its code shows. test_hopper_properties.py runs them."""
 
+import re
 import shutil
 import subprocess
 
@@ -59,6 +60,15 @@ def test_8_bit_types_have_their_own_instruction_unless_the_exact_one_is_asked_fo
     assert all(line.count(f"<{instruction}>") == 2 for line in wgmmas)
     if instruction.startswith("e"):  # every fourth starts a new sum, which makes 128 products
         assert ["<zero>" in line for line in wgmmas] == [True, False, False, False] * (len(wgmmas) // 4)
+
+
+def test_a_loop_that_never_laps_its_ring_adds_nothing_to_a_descriptor():
+    """ptxas would drop the high word of the constant."""
+    op = ck.Gemm.like(shaped(376, 344), shaped(344, 1672))
+    ptx = ck.compile(op, "sm_90a", "block=128x64x64,copy=threads")._binary.assembly
+    descriptors = [x for pair in re.findall(r"wgmma.mma_async.*}, (%rd\d+), (%rd\d+)", ptx) for x in pair]
+    assert len(descriptors) == 8
+    assert all(f"mov.b64 {x}, {{" in ptx for x in descriptors)
 
 
 def test_the_maps_leave_an_op_all_its_buffers():

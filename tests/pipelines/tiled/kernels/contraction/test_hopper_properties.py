@@ -106,6 +106,14 @@ def test_run_time_sizes_and_many_tiles_for_each_workgroup(seed, device):
         assert_close(out, np.matmul(*wide(a, b)), k)
 
 
+@pytest.mark.parametrize("copy", ["tma", "threads"])
+@pytest.mark.parametrize("steps", [2, 3, 6])
+def test_fewer_steps_than_stages(steps, copy, device):
+    a, b = random(376, 64 * steps - 40), random(64 * steps - 40, 1672)
+    out = ck.gemm(a, b, device=device, schedule=f"block=128x64x64,stages=8,copy={copy}")
+    assert_close(out, np.matmul(*wide(a, b)), len(b))
+
+
 @pytest.mark.draws(8)
 def test_weights_that_are_widened_on_the_way(seed, device):
     draw = reseed(seed)
