@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
@@ -51,5 +52,6 @@ def backend(
         decompositions=decompositions.table(),
         keep_inference_input_mutations=True,
     )
-    with decompositions.before_autograd():
+    # torch's own search for common subexpressions takes two calls of `randn_like` for one.
+    with decompositions.before_autograd(), config.patch(cse=False):
         return compiler(module, inputs)

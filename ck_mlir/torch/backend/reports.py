@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch.fx import Node
@@ -55,16 +55,16 @@ class GraphReport:
         self._title = (
             f"{purpose} graph on {device}: {len(kernels) + len(direct)} calls to ck_mlir, {len(left)} left to torch"
         )
-        self._calls = collections.Counter(_call(region, kernel) for region, kernel in kernels.items())
+        self._calls = _counted(_call(region, kernel) for region, kernel in kernels.items())
         self._calls.update(f"ck.{x.args[1].split()[0]}, as it was called" for x in direct)
-        self._left = collections.Counter(f"{_name(x)}: {reasons.get(x, 'it is a constant')}" for x in left)
+        self._left = _counted(f"{_name(x)}: {reasons.get(x, 'it is a constant')}" for x in left)
         self._unexpected = dict.fromkeys(
             f"{_name(x)} stays with torch: {reasons.get(x)}"
             for x in left
             if (_EXPECTED.search(_name(x)) and reasons.get(x) != "a tensor is empty")
             or isinstance(x.target, torch._ops.HigherOrderOperator)
         )
-        self._apart = collections.Counter(apart[x] for x in apart if x not in left)
+        self._apart = _counted(apart[x] for x in apart if x not in left)
 
     def publish(self, is_printed: bool) -> None:
         _graphs.append(self)
@@ -85,6 +85,11 @@ class GraphReport:
             if lines or title is self._title
         )
         return "\n".join(line for lines in listed for line in lines)
+
+
+def _counted(lines: Iterable[str]) -> collections.Counter[str]:
+    """torch gives each layer's cache a symbol of its own, which would keep equal lines apart."""
+    return collections.Counter(re.sub(r"\bs\d+\b", "?", x) for x in lines)
 
 
 def _name(node: Node) -> str:

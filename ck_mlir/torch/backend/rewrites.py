@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ def weight_gradient(dy: Tensor, x: Tensor, w: Tensor, *geometry: Any) -> Tensor:
 def rewrite(graph: Graph) -> None:
     for change in (
         _fix_sizes,
+        functools.partial(_reuse, {}),
+        _multiply_outer,
         _split_gradients,
         _join_fewer,
         _keep_batch_axes,
@@ -52,6 +55,32 @@ def _fix_sizes(node: Node) -> None:
     """A symbolic size that has turned out to be a constant."""
     if isinstance(value := value_of(node), torch.SymInt | int) and isinstance(size := nodes.lengths([value])[0], int):
         _replace(node, size)
+
+
+def _leaves(node: Node) -> bool:
+    """Whether its memory is seen outside the graph, or written to."""
+    return any(x.op == "output" or x.is_impure() for x in readers(node))
+
+
+def _reuse(earlier: dict[Any, Node], node: Node) -> None:
+    """Each layer of a model may compute the same mask or positions."""
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not node.target._schema.is_mutable:
+        return
+    if node.is_impure():
+        earlier.clear()
+    elif getattr(node.target, "namespace", None) == "aten" and nodes.is_tensor(node) and not _leaves(node):
+        if node.target is aten._to_copy.default and value_of(node).itemsize > value_of(node.args[0]).itemsize:
+            return  # each reader widens for itself, which moves fewer bytes
+        key = node.target, repr((node.args, node.kwargs))  # which tells 0.0 from -0.0, and 1 from 1.0
+        if earlier.setdefault(key, node) is not node:
+            _replace(node, earlier[key])
+
+
+def _multiply_outer(node: Node) -> None:
+    """A product with no sum, as RoPE's angles are made, is element-wise."""
+    is_product = node.target in (aten.mm.default, aten.bmm.default)
+    if is_product and shape_of(node.args[0])[-1] == 1 and len(node.args) == 2:
+        node.target = aten.mul.Tensor
 
 
 def _split_gradients(node: Node) -> None:
@@ -127,8 +156,7 @@ def _before_repeating(node: Node) -> Node | None:
 def _drop_copy(node: Node) -> None:
     """No value changes inside the graph, so a copy matters only for its layout, or if it leaves."""
     if node.target is aten.clone.default and layout_of(node) == layout_of(node.args[0]):
-        leaves = any(x.op == "output" or x.is_impure() for x in readers(node))
-        if not leaves and not any(map(nodes.reads_memory, nodes.views(node))):
+        if not _leaves(node) and not any(map(nodes.reads_memory, nodes.views(node))):
             _replace(node, node.args[0])
 
 

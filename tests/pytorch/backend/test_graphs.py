@@ -173,6 +173,30 @@ def test_a_cache_is_updated_where_it_lies(interpreted):
     assert "index_copy_" in left_to_torch() and "copy_" not in left_to_torch()
 
 
+def test_equal_steps_are_computed_once_but_random_ones_each_time(interpreted):
+    def function(x):
+        return (x.cumsum(0) + torch.randn_like(x)) * 1.0, (x.cumsum(0) + torch.randn_like(x)) * 1.0
+
+    for requires_grad in (False, True):
+        first, second = compiled(function, interpreted)(normal(50, requires_grad=requires_grad))
+        assert (first - second).std() > 0.5
+        assert "1x cumsum" in ck.torch.report() and "2x randn_like" in ck.torch.report()
+
+
+def test_a_step_is_computed_again_after_an_update_or_with_another_zero(interpreted):
+    def function(x):
+        before = x.cumsum(0) + 1
+        x.index_copy_(0, torch.tensor([0]), x[1:2] + 5)
+        return before, x.cumsum(0) + 1, (1 / (x * 0.0)).sign() - (1 / (x * -0.0)).sign()
+
+    check(function, normal(6), device=interpreted, dtype=torch.float32)
+
+
+def test_a_product_with_no_sum_is_fused_as_element_wise(interpreted):
+    check(lambda a, b: (a @ b).cos(), normal(2, 5, 1), normal(2, 1, 7), device=interpreted, dtype=torch.float32)
+    assert "1x fuse(bmm, cos)" in ck.torch.report()
+
+
 def test_autocast(device):
     def block(x, w):
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype != torch.float64):
