@@ -2,8 +2,9 @@
 
     python benchmarks/models.py [--only WORD ...] [--seed N] [--json FILE]
 
-It needs transformers and torchvision. Each case has a process and empty caches. All compile at once, first with our
-back end, which so pays for torch's own warming up. Then each in turn is checked against torch eager in f32, and timed.
+It needs transformers and torchvision. Each case has a process and empty caches. All compile at once: first with no
+back end, so that neither pays for torch's own warming up, then with each. Then each case in turn is checked against
+torch in f32, timed, and compiled again from the cache.
 """
 
 import argparse
@@ -27,8 +28,9 @@ from rich.console import Console
 from rich.table import Table
 
 import ck_mlir.torch
+from ck_mlir import compiler
 
-BACKENDS, REPLAYS, ROUNDS = ("ck_mlir", "inductor"), 10, 9
+BACKENDS, REPEATS, ROUNDS = ("aot_eager", "ck_mlir", "inductor"), 5, 7
 _forking = multiprocessing.get_context("fork")
 
 
@@ -45,19 +47,22 @@ def peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-def replay_times(steps: Sequence[Step]) -> list[float]:
-    """Wall time in microseconds, with each step captured in a graph."""
-    graphs, times = [torch.cuda.CUDAGraph() for _ in steps], []
-    for graph, step in zip(graphs, steps, strict=True):
-        with torch.cuda.graph(graph):
-            step()
-    for graph in graphs * ROUNDS:
+def captured(step: Step) -> Step:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
+def wall_times(steps: Sequence[Step]) -> list[float]:
+    """In microseconds, of calls that follow each other without waiting."""
+    times = []
+    for step in list(steps) * ROUNDS:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(REPLAYS):
-            graph.replay()
+        for _ in range(REPEATS):
+            step()
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / REPLAYS * 1e6)
+        times.append((time.perf_counter() - start) / REPEATS * 1e6)
     return [statistics.median(times[i :: len(steps)]) for i in range(len(steps))]
 
 
@@ -79,16 +84,23 @@ def measure(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
         wide = copy.deepcopy(model).float()
         exact = make_step(case, wide, wide)()
         errors = [((x - exact).norm() / exact.norm()).item() for x in results]
-        assert errors[0] <= 1.5 * errors[1], (
-            f"{case.name}: our error is {errors[0]:.2g}, and Inductor's {errors[1]:.2g}"
-        )
+        assert errors[1] <= 1.5 * errors[0], f"{case.name}: our error is {errors[1]:.2g}, and torch's {errors[0]:.2g}"
+        del steps[0], seconds[0], wide
         figures = {
+            "case": case.name,
+            "report": ck_mlir.torch.report(),
             "compile seconds": seconds,
             "error": errors,
             "peak bytes": list(map(peak_bytes, steps)),
-            "microseconds": replay_times(steps) if case.is_captured else kernel_times(steps, ROUNDS),
+            "wall microseconds": wall_times(steps),
+            "microseconds": wall_times(list(map(captured, steps))) if case.is_captured else kernel_times(steps, ROUNDS),
         }
-    return {"case": case.name, "report": ck_mlir.torch.report(), **figures}
+    phase.wait()
+    torch.compiler.reset()
+    runs = compiler.runs
+    make_step(case, model, torch.compile(model, backend="ck_mlir", dynamic=False))()
+    assert compiler.runs == runs, f"{case.name}: a warm start ran the compiler"
+    return figures
 
 
 def run(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
@@ -112,24 +124,13 @@ def main() -> int:
     with _forking.Manager() as shared, ProcessPoolExecutor(len(cases), _forking) as workers:
         phase, turn = shared.Barrier(len(cases)), shared.Lock()
         rows = [job.result() for job in [workers.submit(run, case, phase, turn) for case in cases]]
-    table = Table(
-        "Case",
-        "us",
-        "Inductor's",
-        "Speed",
-        "Memory, ours over its",
-        "Compile, s",
-        "Its",
-        title=torch.cuda.get_device_name(),
-        box=None,
-    )
+    columns = "Case", "us", "Inductor's", "Speed", "Speed by wall time", "Memory ratio", "Compile, s", "Inductor's"
+    table = Table(*columns, title=torch.cuda.get_device_name(), box=None)
     for row in rows:
-        (ours, its), (own_bytes, its_bytes) = row["microseconds"], row["peak bytes"]
-        seconds = (f"{x:.0f}" for x in row["compile seconds"])
-        table.add_row(
-            row["case"], f"{ours:.0f}", f"{its:.0f}", f"{its / ours:.2f}", f"{own_bytes / its_bytes:.2f}", *seconds
-        )
-    Console(width=140).print(table)
+        times, walls, peaks = row["microseconds"], row["wall microseconds"], row["peak bytes"]
+        ratios = (f"{x:.2f}" for x in (times[1] / times[0], walls[1] / walls[0], peaks[0] / peaks[1]))
+        table.add_row(row["case"], *(f"{x:.0f}" for x in times), *ratios, *(f"{x:.1f}" for x in row["compile seconds"]))
+    Console(width=160).print(table)
     if arguments.json:
         arguments.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": rows}, indent=1))
     return 0

@@ -1,6 +1,6 @@
-"""Classifies a picture with a pretrained ResNet-50, with plain torch and through ck_mlir. It needs transformers and Pillow.
+"""Classifies a picture with a pretrained ResNet-50, with plain torch and through ck_mlir.
 
-It exits with status 1 if the two choose different classes.
+It needs transformers and Pillow. It exits with status 1 if the two choose different classes.
 """
 
 import argparse

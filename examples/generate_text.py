@@ -1,6 +1,6 @@
-"""Generates text with a pretrained model from Hugging Face, with plain torch and through ck_mlir. It needs transformers.
+"""Generates text with a pretrained model from Hugging Face, with plain torch and through ck_mlir.
 
-It exits with status 1 if the two texts differ, which rounding can cause in 16 bits.
+It needs transformers. It exits with status 1 if the two texts differ, which rounding can cause in 16 bits.
 """
 
 import argparse

@@ -80,7 +80,10 @@ class Interpreted:
         pairs = zip(self._op._signature.tensors, (x for x in (*inputs, *outputs) if torch.is_tensor(x)), strict=True)
         return all(isinstance(n, str) or n == m for p, x in pairs for n, m in zip(p.tensor.shape, x.shape, strict=True))
 
-    def __call__(self, inputs, outputs, device, wait):
+    def for_calls_like(self, *_):
+        return self
+
+    def __call__(self, inputs, outputs, wait):
         arrays = [as_tensor(x, "a tensor") if torch.is_tensor(x) else x for x in (*inputs, *outputs)]
         for out, bounds in zip(arrays[len(inputs) :], interpret(self._linalg, arrays), strict=True):
             assert not np.any(bounds.undefined)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch._inductor.decomposition  # if torch imported it while it traces for us, Inductor would keep our replacements
+import torch._inductor.decomposition  # imported while torch traces for us, it would keep our replacements
 from torch import Tensor
 from torch._decomp import get_decompositions
 

@@ -16,6 +16,7 @@ from ck_mlir.arguments import as_flag, refuse
 from ck_mlir.errors import OperandError
 from ck_mlir.torch.backend import decompositions
 from ck_mlir.torch.backend.lowering import lower
+from ck_mlir.torch.backend.rewrites import drop_aliases
 
 _DEFAULTS = {"device": "auto", "report": False}
 
@@ -48,10 +49,16 @@ def backend(
         inference_compiler=functools.partial(compile_graph, "inference"),
         fw_compiler=functools.partial(compile_graph, "forward"),
         bw_compiler=functools.partial(compile_graph, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         decompositions=decompositions.table(),
         keep_inference_input_mutations=True,
     )
     # torch's own search for common subexpressions takes two calls of `randn_like` for one.
     with decompositions.before_autograd(), config.patch(cse=False):
         return compiler(module, inputs)
+
+
+def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+    """Into the forward and backward graphs, with what is cheap computed again and not saved."""
+    drop_aliases(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **settings)

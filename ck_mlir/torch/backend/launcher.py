@@ -11,6 +11,7 @@ from torch import Tensor
 from ck_mlir.api.kernel import Kernel, compile_for
 from ck_mlir.dtypes import as_dtype
 from ck_mlir.launch import fingerprint
+from ck_mlir.launch.runner import Repeated
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
@@ -36,7 +37,7 @@ class Launcher:
         assert list(map(tuple, region.shapes(values))) == [x.shape for x in results], region.nodes
         self.op = self._describe(*region.operands(values, results))
         self._kernels: list[Kernel] = []
-        self._chosen = fingerprint.Memo[Kernel](_REMEMBERED_CALLS)
+        self._chosen = fingerprint.Memo[Repeated](_REMEMBERED_CALLS)
 
     def compile(self) -> Kernel:
         self._kernels = [compile_for(self.op, self._target, Schedule())]
@@ -53,8 +54,10 @@ class Launcher:
         inputs, outputs = self.region.operands(values, results)
         inputs, outputs = tuple(inputs), tuple(outputs)
         key = fingerprint.of_argument(inputs + outputs)
-        kernel = self._chosen.get(key) or self._chosen.remember(key, self._kernel_for(inputs, outputs))
-        kernel._run(inputs, outputs, self._device, wait=False)
+        if not (run := self._chosen.get(key)):
+            run = self._kernel_for(inputs, outputs)._run.for_calls_like(inputs, outputs, self._device)
+            self._chosen.remember(key, run)
+        run(inputs, outputs, False)
         return results
 
     def _kernel_for(self, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> Kernel:

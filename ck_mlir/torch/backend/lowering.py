@@ -21,6 +21,7 @@ from ck_mlir.torch import calls
 from ck_mlir.torch.backend import layouts, nodes, reports
 from ck_mlir.torch.backend.division import Division, is_lazy
 from ck_mlir.torch.backend.launcher import Launcher
+from ck_mlir.torch.backend.ordering import Step, in_order
 from ck_mlir.torch.backend.regions import Region
 from ck_mlir.torch.backend.rewrites import rewrite
 from ck_mlir.tuning.candidates import progress_bar
@@ -58,7 +59,7 @@ def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[lis
         for region, refusal in failures.items():  # its nodes get another chance, each on its own
             own = [x for x in region.nodes if not (is_lazy(x) or nodes.is_item(x))]
             (refused if len(own) == 1 else apart).update(dict.fromkeys(own, reports.first_sentence(refusal)))
-    lowered, left = _assemble(graph, launchers)
+    lowered, left = _assemble(graph, in_order(graph, regions, owns_inputs=purpose == "backward"), launchers)
     function = GraphModule(module, lowered).forward
     report = reports.GraphReport(purpose, opened.name, kernels, left, division.reasons, apart)
 
@@ -90,7 +91,7 @@ def _compile(launchers: Sequence[Launcher], failures: dict[Region, Any]) -> dict
     return {} if failures else {x.region: x.compile() for x in launchers}
 
 
-def _assemble(graph: Graph, launchers: Sequence[Launcher]) -> tuple[Graph, list[Node]]:
+def _assemble(graph: Graph, steps: Sequence[Step], launchers: Sequence[Launcher]) -> tuple[Graph, list[Node]]:
     """The new graph, and the nodes of the old one that torch still computes."""
     lowered, left = Graph(), []
     arguments = lowered.placeholder("arguments")
@@ -104,16 +105,13 @@ def _assemble(graph: Graph, launchers: Sequence[Launcher]) -> tuple[Graph, list[
             left.append(node)
         return values[node]
 
-    by_last = {max(y for y in x.region.nodes if not is_lazy(y)): x for x in launchers}
-    ours = {node for x in launchers for node in x.region.nodes}
-    for node in graph.nodes:
-        if launcher := by_last.get(node):
-            call = lowered.call_function(launcher, map_arg(tuple(launcher.region.arguments), value))
-            values |= {
-                x: lowered.call_function(operator.getitem, (call, i)) for i, x in enumerate(launcher.region.results)
-            }
-        elif node not in ours and not is_lazy(node):
-            value(node)
+    by_region = {x.region: x for x in launchers}
+    for step in steps:
+        if isinstance(step, Region):
+            call = lowered.call_function(by_region[step], map_arg(tuple(step.arguments), value))
+            values |= {x: lowered.call_function(operator.getitem, (call, i)) for i, x in enumerate(step.results)}
+        else:
+            value(step)
     return lowered, [
         x
         for x in left

@@ -46,6 +46,14 @@ def rewrite(graph: Graph) -> None:
         graph.eliminate_dead_code()
 
 
+def drop_aliases(joint: Graph) -> None:
+    """Autograd detaches each result that it needs again, and torch would save every one of those."""
+    for node in list(joint.nodes):
+        if node.target in (aten.detach.default, aten.alias.default) and all(x.op != "output" for x in node.users):
+            node.replace_all_uses_with(node.args[0])
+            joint.erase_node(node)
+
+
 def _replace(node: Node, new: Any) -> None:
     for user in list(node.users):
         user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda x: new if x is node else x)
@@ -155,9 +163,9 @@ def _before_repeating(node: Node) -> Node | None:
 
 def _drop_copy(node: Node) -> None:
     """No value changes inside the graph, so a copy matters only for its layout, or if it leaves."""
-    if node.target is aten.clone.default and layout_of(node) == layout_of(node.args[0]):
-        if not _leaves(node) and not any(map(nodes.reads_memory, nodes.views(node))):
-            _replace(node, node.args[0])
+    is_plain_copy = node.target is aten.clone.default and layout_of(node) == layout_of(node.args[0])
+    if is_plain_copy and not _leaves(node) and not any(map(nodes.reads_memory, nodes.views(node))):
+        _replace(node, node.args[0])
 
 
 def _update_in_place(node: Node) -> None:

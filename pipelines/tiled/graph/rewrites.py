@@ -54,6 +54,8 @@ def mended(node: Apply) -> Node:
     """The same op, in a form that avoids the known faults of LLVM and of the vendors' libraries."""
     if node.name == "arith.truncf" and str(node.type) == "f16":
         return replace(node, operands=tuple(map(_extended_by_bits, node.operands)))
+    if node.name == "math.powf" and node.operands[1] == Constant(node.type, 2.0):  # a hundred instructions otherwise
+        return apply("arith.mulf", node.operands[0], node.operands[0])
     return _in_f32(_with_a_run(node) if node.name == "math.atan2" else node)
 
 

@@ -84,9 +84,7 @@ def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpre
         return F.conv2d(F.max_pool2d(F.conv2d(x, w), 2), w), F.conv2d(x, w.flip(0)).flatten(1) + 1
 
     strides, run = [], torch_support.Interpreted.__call__
-    monkeypatch.setattr(
-        torch_support.Interpreted, "__call__", lambda *x, wait: (strides.append(x[2][0].stride()), run(*x, wait))
-    )
+    monkeypatch.setattr(torch_support.Interpreted, "__call__", lambda *x: (strides.append(x[2][0].stride()), run(*x)))
     tensors = normal(2, 4, 10, 10), normal(4, 4, 3, 3)
     check(network, *tensors, device=interpreted, dtype=torch.float32)
     assert [x[1] == 1 for x in strides[:3]] == [True, True, False]
@@ -195,6 +193,28 @@ def test_a_step_is_computed_again_after_an_update_or_with_another_zero(interpret
 def test_a_product_with_no_sum_is_fused_as_element_wise(interpreted):
     check(lambda a, b: (a @ b).cos(), normal(2, 5, 1), normal(2, 1, 7), device=interpreted, dtype=torch.float32)
     assert "1x fuse(bmm, cos)" in ck.torch.report()
+
+
+def test_a_kernel_that_frees_memory_runs_early(interpreted, monkeypatch):
+    def function(x):
+        y = x.cumsum(0)
+        return x.cumprod(0), y.exp(), x.sin()
+
+    check(function, x := normal(6, 6), device=interpreted, dtype=torch.float32)
+    monkeypatch.setattr(torch_support.Interpreted, "__call__", lambda *_: x.sinh())
+    (function := compiled(function, interpreted))(x)
+    with torch.profiler.profile() as profile:
+        function(x)
+    order = ["aten::cumsum", "aten::sinh", "aten::cumprod", "aten::sinh"]
+    assert [x.name for x in profile.events() if x.name in order] == order
+
+
+def test_what_is_cheap_is_computed_again_and_not_saved(interpreted):
+    x, saved = normal(50, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = compiled(lambda x: x * x.tanh(), interpreted)(x)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, x * x.tanh())))
+    assert len(saved) == 1
 
 
 def test_autocast(device):
