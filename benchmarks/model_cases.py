@@ -24,6 +24,11 @@ class ModelCase:
     step: Callable[[torch.nn.Module, Callable[..., Any]], Step]  # of the model, and of what to call in its place
     is_captured: bool = False
 
+    @property
+    def times_compiling(self) -> bool:
+        """One case of each kind is enough, since nothing else may run meanwhile."""
+        return "transformers' Llama" in self.name or "channels last" in self.name
+
 
 def _llama(layers: int) -> torch.nn.Module:
     return transformers.LlamaModel(transformers.LlamaConfig(vocab_size=256, num_hidden_layers=layers, **LLAMA_3_8B))

@@ -2,9 +2,9 @@
 
     python benchmarks/models.py [--only WORD ...] [--seed N] [--json FILE]
 
-It needs transformers and torchvision. Each case has a process and empty caches. All compile at once: first with no
-back end, so that neither pays for torch's own warming up, then with each. Then each case in turn is checked against
-torch in f32, timed, and compiled again from the cache.
+It needs transformers and torchvision. Each case has a process and empty caches. It is first traced with torch's plain
+kernels, so that neither back end pays for torch's own warming up. Then each case in turn is checked against torch in
+f32, and timed. At the end all are compiled again, which must not run our compiler.
 """
 
 import argparse
@@ -29,8 +29,10 @@ from rich.table import Table
 
 import ck_mlir.torch
 from ck_mlir import compiler
+from ck_mlir.api.kernel import compile_for
 
-BACKENDS, REPEATS, ROUNDS = ("aot_eager", "ck_mlir", "inductor"), 5, 7
+PLAIN, BACKENDS = "aot_eager", ("ck_mlir", "inductor")
+REPEATS, ROUNDS = 5, 7
 _forking = multiprocessing.get_context("fork")
 
 
@@ -71,34 +73,39 @@ def measure(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     with torch.device("cuda"):
         model = case.build().bfloat16()
-    steps, results, seconds = [], [], []
-    for backend in BACKENDS:
-        steps.append(make_step(case, model, torch.compile(model, backend=backend, dynamic=False)))
-        phase.wait()
+    steps, results = {}, {}
+
+    def first_call(backend: str) -> float:
+        step = make_step(case, model, torch.compile(model, backend=backend, dynamic=False))
         start = time.perf_counter()
-        results.append(steps[-1]().float())
+        results[backend], steps[backend] = step().float(), step
         torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
+        return time.perf_counter() - start
+
+    for backend in (PLAIN, *(() if case.times_compiling else BACKENDS)):
+        first_call(backend)
     phase.wait()
     with turn:
+        seconds = list(map(first_call, BACKENDS)) if case.times_compiling else []
         wide = copy.deepcopy(model).float()
         exact = make_step(case, wide, wide)()
-        errors = [((x - exact).norm() / exact.norm()).item() for x in results]
+        errors = [((x - exact).norm() / exact.norm()).item() for x in results.values()]
         assert errors[1] <= 1.5 * errors[0], f"{case.name}: our error is {errors[1]:.2g}, and torch's {errors[0]:.2g}"
-        del steps[0], seconds[0], wide
+        timed = [steps[x] for x in BACKENDS]
         figures = {
             "case": case.name,
             "report": ck_mlir.torch.report(),
             "compile seconds": seconds,
             "error": errors,
-            "peak bytes": list(map(peak_bytes, steps)),
-            "wall microseconds": wall_times(steps),
-            "microseconds": wall_times(list(map(captured, steps))) if case.is_captured else kernel_times(steps, ROUNDS),
+            "peak bytes": list(map(peak_bytes, timed)),
+            "wall microseconds": wall_times(timed),
+            "microseconds": wall_times(list(map(captured, timed))) if case.is_captured else kernel_times(timed, ROUNDS),
         }
     phase.wait()
     torch.compiler.reset()
+    compile_for.cache_clear()  # as in a new process
     runs = compiler.runs
-    make_step(case, model, torch.compile(model, backend="ck_mlir", dynamic=False))()
+    first_call("ck_mlir")
     assert compiler.runs == runs, f"{case.name}: a warm start ran the compiler"
     return figures
 

@@ -73,7 +73,7 @@ class Interpreted:
 
     schedule, target, note = ck.Schedule(), "cpu", ""
 
-    def __init__(self, op, *_):
+    def __init__(self, op, *_, **__):
         self._linalg, self._op, self._run = dialects.build(op), op, self
 
     def takes(self, inputs, outputs):

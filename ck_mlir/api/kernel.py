@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ from ck_mlir.signature import MAX_EXTENT, Signature
 from ck_mlir.targets import Target, as_target, target_of
 
 _REMEMBERED_KERNELS = 512
+
+Lowering = Callable[[str, Target, Schedule, Expected], Program]
 
 
 class Kernel:
@@ -201,18 +203,21 @@ _parsed = functools.lru_cache(_REMEMBERED_KERNELS)(Schedule.parse)  # an eager c
 
 
 @functools.lru_cache(_REMEMBERED_KERNELS)
-def compile_for(op: Op | str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES) -> Kernel:
+def compile_for(
+    op: Op | str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES, lower: Lowering | None = None
+) -> Kernel:
+    """`lower` stands in for `pipelines.lower`."""
     linalg, notes = pipelines.adopt(op, schedule.pipeline) if isinstance(op, str) else (dialects.build(op), ())
     described = None if isinstance(op, str) else op
     tuned = winners.winner(described, linalg, target) if schedule == _DEFAULT else None
     try:
-        program, binary = lower_and_compile(linalg, target, tuned.schedule if tuned else schedule, expected)
+        program, binary = lower_and_compile(linalg, target, tuned.schedule if tuned else schedule, expected, lower)
     except ScheduleError as error:
         if tuned is None:
             raise
         if tuned.is_certain:
             raise winners.FORMAT.refusal(tuned.path, f"has a winner that no longer fits ({error})") from None
-        tuned, (program, binary) = None, lower_and_compile(linalg, target, schedule, expected)
+        tuned, (program, binary) = None, lower_and_compile(linalg, target, schedule, expected, lower)
     program = program.with_notes(notes)
     kernel, asked = Kernel(described, linalg, program, binary), tuned.schedule if tuned else schedule
     if asked.pipeline is None and kernel.schedule.pipeline == "iree" and target.family != "cpu":
@@ -224,9 +229,9 @@ def compile_for(op: Op | str, target: Target, schedule: Schedule, expected: Expe
 
 
 def lower_and_compile(
-    linalg: str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES
+    linalg: str, target: Target, schedule: Schedule, expected: Expected = ANY_SIZES, lower: Lowering | None = None
 ) -> tuple[Program, compiler.Binary]:
-    program = pipelines.lower(linalg, target, schedule, expected)
+    program = (lower or pipelines.lower)(linalg, target, schedule, expected)
     binary = compiler.compile_module(program.module, program.flags)
     pipelines.check_applied(program, binary)
     return program, binary

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ck_mlir.api.kernel import Kernel, compile_for
+from ck_mlir.api.kernel import Kernel, Lowering, compile_for
 from ck_mlir.dtypes import as_dtype
 from ck_mlir.launch import fingerprint
 from ck_mlir.launch.runner import Repeated
@@ -36,12 +36,11 @@ class Launcher:
         values = [examples[x] for x in region.arguments]
         assert list(map(tuple, region.shapes(values))) == [x.shape for x in results], region.nodes
         self.op = self._describe(*region.operands(values, results))
-        self._kernels: list[Kernel] = []
+        self.kernels: list[Kernel] = []  # the first is for `op`
         self._chosen = fingerprint.Memo[Repeated](_REMEMBERED_CALLS)
 
-    def compile(self) -> Kernel:
-        self._kernels = [compile_for(self.op, self._target, Schedule())]
-        return self._kernels[0]
+    def compile(self, lower: Lowering) -> Kernel:
+        return compile_for(self.op, self._target, Schedule(), lower=lower)
 
     def __call__(self, *values: Any) -> list[Tensor]:
         layouts = self._fixed or [
@@ -62,8 +61,8 @@ class Launcher:
 
     def _kernel_for(self, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> Kernel:
         """torch's guards let a tensor's alignment change, and some sizes that an op cannot leave to run time."""
-        if not (kernel := next((x for x in self._kernels if x._run.takes(inputs, outputs)), None)):
-            self._kernels.append(kernel := compile_for(self._describe(inputs, outputs), self._target, Schedule()))
+        if not (kernel := next((x for x in self.kernels if x._run.takes(inputs, outputs)), None)):
+            self.kernels.append(kernel := compile_for(self._describe(inputs, outputs), self._target, Schedule()))
         return kernel
 
     def _describe(self, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> Op:

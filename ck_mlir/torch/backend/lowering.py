@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import operator
-import os
-import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ck_mlir.api.kernel import Kernel
 from ck_mlir.dlpack import device_of_torch
-from ck_mlir.errors import CompileError, DeviceError, OperandError, ScheduleError
+from ck_mlir.errors import DeviceError, OperandError
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import target_of
 from ck_mlir.torch import calls
 from ck_mlir.torch.backend import layouts, nodes, reports
+from ck_mlir.torch.backend.compiling import compile_all
 from ck_mlir.torch.backend.division import Division, is_lazy
 from ck_mlir.torch.backend.launcher import Launcher
 from ck_mlir.torch.backend.ordering import Step, in_order
 from ck_mlir.torch.backend.regions import Region
 from ck_mlir.torch.backend.rewrites import rewrite
-from ck_mlir.tuning.candidates import progress_bar
-
-_REFUSALS = (OperandError, ScheduleError, CompileError)
 
 
 def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[list[Any]], Any], reports.GraphReport]:
@@ -47,20 +41,21 @@ def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[lis
     while True:
         division = Division(graph, home, apart, refused)
         regions = sorted(division.regions, key=lambda x: x.nodes[-1])
-        examples, launchers, failures = layouts.choose(regions), [], {}
+        examples, launchers = layouts.choose(regions), []
+        failures: dict[Region, BaseException] = {}
         for region in regions:
             try:
                 launchers.append(Launcher(region, examples, home, opened.name, target_of(opened)))
             except OperandError as error:
                 failures[region] = error
-        kernels = {} if failures else _compile(launchers, failures)
-        if not failures:
+        if not (refusals := failures or {x.region: error for x, error in compile_all(launchers).items()}):
             break
-        for region, refusal in failures.items():  # its nodes get another chance, each on its own
+        for region, refusal in refusals.items():  # its nodes get another chance, each on its own
             own = [x for x in region.nodes if not (is_lazy(x) or nodes.is_item(x))]
             (refused if len(own) == 1 else apart).update(dict.fromkeys(own, reports.first_sentence(refusal)))
     lowered, left = _assemble(graph, in_order(graph, regions, owns_inputs=purpose == "backward"), launchers)
     function = GraphModule(module, lowered).forward
+    kernels = {x.region: x.kernels[0] for x in launchers}
     report = reports.GraphReport(purpose, opened.name, kernels, left, division.reasons, apart)
 
     def run(arguments: list[Any]) -> Any:
@@ -74,21 +69,6 @@ def _home(graph: Graph) -> torch.device:
     """A graph for a GPU may have a few small tensors on the CPU too."""
     devices = [x.device for node in graph.nodes for x in nodes.tensors_of(node)]
     return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
-
-
-def _compile(launchers: Sequence[Launcher], failures: dict[Region, Any]) -> dict[Region, Kernel]:
-    """Each distinct op once, on all cores. The regions of those that fail are added to `failures`."""
-    distinct = {x.op: x for x in launchers}
-    with progress_bar(sys.stderr.isatty()) as bar, ThreadPoolExecutor(os.cpu_count()) as pool:
-        jobs = {op: pool.submit(launcher.compile) for op, launcher in distinct.items()}
-        try:
-            for _ in bar.track(as_completed(jobs.values()), len(jobs), description="ck_mlir: compiling"):
-                pass
-        finally:
-            for job in jobs.values():
-                job.cancel()
-    failures |= {x.region: error for x in launchers if isinstance(error := jobs[x.op].exception(), _REFUSALS)}
-    return {} if failures else {x.region: x.compile() for x in launchers}
 
 
 def _assemble(graph: Graph, steps: Sequence[Step], launchers: Sequence[Launcher]) -> tuple[Graph, list[Node]]:

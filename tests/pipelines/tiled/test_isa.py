@@ -46,6 +46,13 @@ def test_the_epilogue_has_no_bank_conflict_in_f64(block, order):
     assert [x.lds_bank_conflicts for x in launches] == [0]
 
 
+def test_a_square_is_a_product_however_its_exponent_is_written():
+    a, b = matrix(32, 32, "R", f16), matrix(32, 32, "C", f16)
+    kernel = ck.compile(ck.Gemm.like(a, b, epilogue=lambda c: c**2.0), "gfx942")
+    assert "math.powf" in kernel.mlir and "math.powf" not in kernel._program.module
+    assert ck.verify(kernel, device="emulator:gfx942").passed
+
+
 @pytest.mark.parametrize("dtype", [f16, bf16])
 def test_attention_is_no_longer_than_tritons(dtype):
     """That has 370 instructions for 64 MFMAs."""

@@ -90,7 +90,7 @@ def test_a_grouped_gemm_is_planned_for_its_examples():
 
 def lowered_only(*arguments):
     stand_in = uncompiled(WIDE, "sm_90a", "block=64x64x64")._binary
-    return pipelines.lower(*arguments), replace(stand_in, assembly=None)
+    return pipelines.lower(*arguments[:4]), replace(stand_in, assembly=None)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the back end fuses, and that torch's meaning survives it."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -282,7 +284,7 @@ def test_what_stays_with_torch_is_reported_and_a_product_or_a_pooling_warned_of(
 
 
 def test_a_refused_kernel_is_split_and_then_left_to_torch(monkeypatch):
-    def refusing(op, *_):
+    def refusing(op, *_, **__):
         if isinstance(op, ck.Gemm):
             raise ck.CompileError("No room. Details.")
         return torch_support.Interpreted(op)
@@ -292,6 +294,28 @@ def test_a_refused_kernel_is_split_and_then_left_to_torch(monkeypatch):
     with pytest.warns(UserWarning, match="mm stays with torch: No room"):
         torch.testing.assert_close(compiled(lambda x: (x @ x).relu(), "cpu")(x), (x @ x).relu())
     assert "1x No room" in ck.torch.report()
+
+
+WITH_WORKERS = """
+import loky, torch
+from ck_mlir.torch.backend import compiling
+
+print("started")
+loky.cpu_count, compiling._LEAST_FOR_WORKERS, workers = (lambda: 2), 2, loky.get_reusable_executor
+loky.get_reusable_executor = lambda _: print(end="lowered ") or workers(1)
+sums = torch.compile(lambda x: (x.sum(0), x.sum(1)), backend="ck_mlir", options={"device": "emulator:gfx942"})
+sums(torch.ones(7, 33))
+"""
+
+
+def test_workers_do_not_run_the_script_again_and_leave_nothing_for_a_warm_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("CK_MLIR_CACHE_DIR", str(tmp_path / "cache"))
+    (script := tmp_path / "script.py").write_text(WITH_WORKERS)
+    assert subprocess.check_output([sys.executable, script], text=True).split() == ["started", "lowered", "lowered"]
+    monkeypatch.setattr("ck_mlir.pipelines.tiled.lower", None)
+    runs = compiler.runs
+    check(lambda x: (x.sum(0), x.sum(1)), normal(7, 33), device="emulator:gfx942", dtype=torch.float32)
+    assert compiler.runs == runs
 
 
 @pytest.mark.parametrize(
