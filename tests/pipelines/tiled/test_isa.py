@@ -50,7 +50,7 @@ def test_a_square_is_a_product_however_its_exponent_is_written():
     a, b = matrix(32, 32, "R", f16), matrix(32, 32, "C", f16)
     kernel = ck.compile(ck.Gemm.like(a, b, epilogue=lambda c: c**2.0), "gfx942")
     assert "math.powf" in kernel.mlir and "math.powf" not in kernel._program.module
-    assert ck.verify(kernel, device="emulator:gfx942").passed
+    assert_close(kernel(a, b, device="emulator:gfx942"), np.matmul(*wide(a, b)) ** 2, 32)
 
 
 @pytest.mark.parametrize("dtype", [f16, bf16])

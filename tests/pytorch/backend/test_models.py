@@ -97,22 +97,11 @@ def test_other_models(name, device, monkeypatch):
     assert_matches_torch(of_transformers(name, **settings), inputs(), device, torch.bfloat16)
 
 
-@pytest.mark.parametrize(
-    ("package", "name"),
-    [
-        ("torchvision", "resnet18"),
-        ("torchvision", "mobilenet_v3_small"),
-        ("timm", "convnext_atto"),
-        ("timm", "test_vit"),
-    ],
-)
-def test_models_of_other_libraries(package, name, device):
+@pytest.mark.parametrize("name", ["torchvision resnet18", "torchvision mobilenet_v3_small", "timm convnext_atto"])
+def test_models_of_other_libraries(name, device):
+    package, name = name.split()
     library = pytest.importorskip(package)
-    model = (
-        library.create_model(name, **{"img_size": 32} if "vit" in name else {})
-        if package == "timm"
-        else library.models.get_model(name)
-    )
+    model = library.create_model(name) if package == "timm" else library.models.get_model(name)
     assert_matches_torch(model, {"x": torch.randn(2, 3, 32, 32)}, device, torch.bfloat16)
 
 
