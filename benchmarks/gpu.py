@@ -1,6 +1,6 @@
 """Time ck_mlir and its peers in turn on the same random data, on an NVIDIA or AMD GPU that torch can use.
 
-    python benchmarks/gpu.py [--only GROUP ...] [--seed N] [--schedules N] [--json FILE] [--plot FILE]
+    python benchmarks/gpu.py [--only GROUP ...] [--seed N] [--schedules N] [--cold] [--json FILE] [--plot FILE]
 
 Times are kernel times from torch's profiler: the median over the calls of the sum of each call's kernels.
 Every result is checked against torch in f32 first.
@@ -25,7 +25,7 @@ from conv_cases import conv_cases
 from gemm_cases import gemm_cases
 from gpu_cases import cases
 from problem import Case, Problem
-from quantized_cases import quantized_cases
+from quantized_cases import decode_cases, quantized_cases
 from rich.console import Console
 from rich.table import Table
 from row_cases import row_cases
@@ -64,6 +64,12 @@ def kernel_times(calls: Sequence[Callable[[], Any]], rounds: int = CALLS) -> lis
     return [statistics.median(times[i :: len(calls)]) for i in range(len(calls))]
 
 
+def cold_times(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """Before each call something else fills L2, as a model's other layers would."""
+    filler = torch.ones(torch.cuda.get_device_properties().L2_cache_size, device="cuda")
+    return kernel_times([x for call in calls for x in (filler.sum, call)])[1::2]
+
+
 def check(kernel: Any, problem: Problem) -> None:
     outs, expected = (x if isinstance(x, tuple) else (x,) for x in (problem.out, problem.expected()))
     for out in outs:
@@ -100,11 +106,11 @@ def build(case: Case, folder: Path, schedules: int) -> dict[str, Path]:
     return saved
 
 
-def measure(case: Case, saved: dict[str, Path]) -> dict[str, Any]:
+def measure(case: Case, saved: dict[str, Path], cold: bool = False) -> dict[str, Any]:
     problem, kernels = case.problem(), {name: ck.load(folder) for name, folder in saved.items()}
     ours = {name: lambda kernel=kernel: kernel(*problem.arguments, out=problem.out) for name, kernel in kernels.items()}
     calls = {**ours, **problem.peers, **(problem.others or {})}
-    times = dict(zip(calls, kernel_times(list(calls.values())), strict=True))
+    times = dict(zip(calls, (cold_times if cold else kernel_times)(list(calls.values())), strict=True))
     peer = min(problem.peers, key=times.__getitem__)
     print(f"{case.group} {case.name}: {times[peer] / times['ck_mlir']:.3f}", file=sys.stderr)
     return {
@@ -112,6 +118,7 @@ def measure(case: Case, saved: dict[str, Path]) -> dict[str, Any]:
         "case": case.name,
         "schedule": str(kernels["ck_mlir"].schedule),
         "linalg": kernels["ck_mlir"].mlir,
+        "cold": cold,
         "microseconds": times,
         "tflops": problem.flop / times["ck_mlir"] / 1e6,
         "peer": peer,
@@ -140,7 +147,7 @@ def report(rows: Sequence[dict[str, Any]], groups: dict[str, list[float]]) -> No
 
 
 def all_cases(seed: int) -> list[Case]:
-    drawn = (gemm_cases, conv_cases, row_cases, attention_cases)
+    drawn = (gemm_cases, conv_cases, row_cases, attention_cases, decode_cases)
     return [*cases(), *(case for draw in drawn for case in draw(seed)), *quantized_cases()]
 
 
@@ -149,6 +156,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(x.group for x in all_cases(0))))
     parser.add_argument("--seed", type=int, default=0, help="for the sizes that are drawn")
     parser.add_argument("--schedules", type=int, default=0, help="how many other schedules to time too")
+    parser.add_argument("--cold", action="store_true", help="empty L2 before each call")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
@@ -159,7 +167,7 @@ def main() -> int:
             folders = (Path(scratch, str(i)) for i in range(len(chosen)))
             saved = list(workers.map(build, chosen, folders, [arguments.schedules] * len(chosen)))
         torch.backends.cudnn.benchmark = True
-        rows = list(map(measure, chosen, saved))
+        rows = [measure(case, kernels, arguments.cold) for case, kernels in zip(chosen, saved, strict=True)]
     groups = {row["group"]: [x["speed"] for x in rows if x["group"] == row["group"]] for row in rows}
     report(rows, groups)
     if arguments.json:

@@ -1,10 +1,12 @@
 """Quantised and gated GEMMs, groups and layers of experts, in the shapes of Llama 3, Mixtral, Qwen3 and DeepSeek-V3."""
 
+import random
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from gemm_sizes import HIDDEN, WIDE
 from problem import Case, Problem, eager_and_compiled, normal
 
 import ck_mlir as ck
@@ -56,6 +58,21 @@ def int4(m: int, n: int, k: int, layout: str) -> Problem:
         {"torch._weight_int4pack_mm": lambda: torch._weight_int4pack_mm(x, tiled, 128, with_zeros)},
         2 * m * n * k,
         {"bf16 torch.mm": lambda: x @ dense.T},
+    )
+
+
+def linear(m: int, n: int, k: int, is_int8: bool) -> Problem:
+    """int8 weights have a scale for each channel, and cuBLAS gets bf16 ones."""
+    x, w, out = normal(m, k, dtype=BF16), _weights(n, k), normal(m, n, dtype=BF16)
+    codes, scales = torch.randint(-128, 128, (n, k), device="cuda", dtype=torch.int8), _weights(n)
+    ours = ck.scaled(codes.T, scales) if is_int8 else w.T
+    return Problem(
+        ck.Gemm.like(x, ours, out=out),
+        (x, ours),
+        out,
+        lambda: x.float() @ (codes.T.float() * scales if is_int8 else w.T.float()),
+        {"bf16 torch.mm": lambda: x @ w.T},
+        2 * m * n * k,
     )
 
 
@@ -126,3 +143,17 @@ def quantized_cases() -> Iterator[Case]:
         for tokens in (16, 8192):
             yield Case("grouped_offsets", f"{name} {tokens}", grouped, (tokens, hidden, inner, experts, chosen))
             yield Case("moe", f"{name} {tokens}", moe, (tokens, hidden, inner, experts, chosen))
+
+
+def decode_cases(seed: int) -> Iterator[Case]:
+    """Linear layers of real models, for up to 16 tokens."""
+    draw = random.Random(seed)
+    for i in range(40):
+        features = draw.sample([draw.choice(HIDDEN), draw.choice(draw.choice((HIDDEN, WIDE)))], 2)
+        m, n, k = size = (1 if i % 8 < 4 else draw.randint(2, 16), *features)
+        if i < 24:
+            is_int8 = i >= 16
+            yield Case("decode_int8" if is_int8 else "decode", f"{m}x{n}x{k}", linear, (*size, is_int8))
+        else:
+            layout = ("K-major", "GPTQ")[i % 2]
+            yield Case("decode_int4", f"{m}x{n}x{k} {layout}", int4, (*size, layout))

@@ -12,7 +12,11 @@ from ck_mlir.errors import ScheduleError
 
 _LARGEST = 65536  # of any number in a schedule
 _LENGTHS = {"block": 3, "waves": 2, "mma": 3, "cluster": 2, "per_thread": 3}
-_CHOICES = {"pipeline": ("tiled", "iree"), "scheduler": ("intrawave", "interwave"), "copy": ("tma", "threads")}
+_CHOICES = {
+    "pipeline": ("tiled", "iree"),
+    "scheduler": ("intrawave", "interwave"),
+    "copy": ("tma", "threads", "none"),
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Schedule:
     stages: int | None = None  # how many steps' tiles LDS holds
     scheduler: str | None = None  # CDNA: "intrawave" or "interwave"
     cluster: tuple[int, int] | None = None  # Hopper: the workgroups along M and N that load their common tile once
-    copy: str | None = None  # Hopper: "tma" for every tensor that allows it, or "threads"
+    copy: str | None = None  # "none" for few rows. Hopper: also "tma" for every tensor that allows it, or "threads"
     split_k: int | None = None  # the number of workgroups that share each tile's K
     stream_k: StreamK | None = None
     per_thread: tuple[int, int, int] | None = None  # a direct convolution's rows, columns and channels for each thread

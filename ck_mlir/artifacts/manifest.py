@@ -25,7 +25,7 @@ from ck_mlir.pipelines.program import (
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.signature import Extent, Parameter, Role, Signature, SizePromise, TensorType, checked_promises
 from ck_mlir.symbolic import Index
-from ck_mlir.targets import Mma, as_target, resized
+from ck_mlir.targets import Mma, Target, as_target, resized
 
 Fields = Mapping[str, Any]
 
@@ -122,13 +122,14 @@ def restore(fields: Fields) -> Program:
     signature = Signature(tuple(map(_restore_parameter, fields["parameters"])), fields["grouped"])
     promises = [SizePromise(**{**x, "factors": tuple(x.get("factors", ()))}) for x in fields["promises"]]
     signature = replace(signature, promises=checked_promises(promises, signature.symbols))
+    target = resized(as_target(fields.get("product") or fields["target"]), fields["compute_units"])
     return Program(
         signature,
-        resized(as_target(fields.get("product") or fields["target"]), fields["compute_units"]),
+        target,
         Schedule.parse(fields["schedule"]),
         stages={},
         flags=(),
-        entries=tuple(_restore_entry(x, [*signature.symbols, GROUPS, TILES]) for x in fields["entries"]),
+        entries=tuple(_restore_entry(x, [*signature.symbols, GROUPS, TILES], target) for x in fields["entries"]),
         note=fields["note"],
         max_dynamic_bytes=fields["max_dynamic_bytes"],
     )
@@ -141,7 +142,13 @@ def _restore_parameter(fields: Fields) -> Parameter:
     return Parameter(name, TensorType(dtype, tuple(fields["shape"]), tuple(fields["strides"]), fields["offset"]), role)
 
 
-def _restore_entry(fields: Fields, sizes: Sequence[str]) -> Entry:
+def _restore_mma(fields: Fields, target: Target) -> Mma:
+    """The manifest leaves out its layout in the registers, which the target knows."""
+    saved = Mma(fields["m"], fields["n"], fields["k"], as_dtype(fields["a"]), as_dtype(fields["b"]), fields["cycles"])
+    return next((x for x in target.mmas if replace(saved, run=x.run, copies=x.copies) == x), saved)
+
+
+def _restore_entry(fields: Fields, sizes: Sequence[str], target: Target) -> Entry:
     number = functools.partial(expressions.read, names=sizes)
 
     def arguments(listed: Sequence[Fields]) -> tuple[Argument, ...]:
@@ -158,7 +165,7 @@ def _restore_entry(fields: Fields, sizes: Sequence[str]) -> Entry:
             number(launch["workgroups"]),
             launch["block"][0],
             launch["lds_bytes"],
-            mma and Mma(mma["m"], mma["n"], mma["k"], as_dtype(mma["a"]), as_dtype(mma["b"]), mma["cycles"]),
+            mma and _restore_mma(mma, target),
             workload and Workload(*(number(workload[name]) for name in Workload._fields)),
             launch["grid_width"],
         )

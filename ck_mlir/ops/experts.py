@@ -102,7 +102,10 @@ class Moe(Op):
         """The op that `ck.moe` runs. With `dynamic="m"` it serves any number of tokens."""
         (tokens, first), (_, second) = describe_factors(x, w1, ("x", "w1")), describe_factors(x, w2, ("x", "w2"))
         if isinstance(tokens, Quantized) or tokens.dtype not in (f16, bf16, f32):
-            raise OperandError("x must be float16, bfloat16 or float32. Of a layer of experts, quantise the weights.")
+            raise OperandError(
+                "x must be float16, bfloat16 or float32. Of a layer of experts, quantise the weights. For quantised "
+                "tokens, sort them by expert and call ck.grouped_gemm with offsets=."
+            )
         for name, weight in (("w1", first), ("w2", second)):
             if not weight.dtype.is_float or weight.dtype.bits > 32:
                 raise OperandError(

@@ -7,7 +7,7 @@ from quantized_support import E8M0, assert_product, quantized
 import ck_mlir as ck
 from ck_mlir.pipelines.tiled.sizes.samples import spread
 from gpu_tensors import EmulatedGpu, torch_gpu
-from support import OCP, bf16, f32, is_emulated, random, shaped, wide
+from support import OCP, bf16, f32, is_emulated, is_hopper, random, shaped, wide
 
 CHIPS = ("gfx950", "gfx942", "gfx1201", "gfx90a", "gfx1100", "gfx908")
 WEIGHTS = (
@@ -70,6 +70,15 @@ def test_groups_by_offsets(seed, some_chip):
     assert (out[ends[-1] :] == 7).all()
 
 
+def test_groups_whose_rows_are_in_fp8_blocks_too(device):
+    generator, ends = np.random.default_rng(0), np.int32([3, 3, 30, 37])
+    x, x_values = quantized(generator, OCP[0], (37, 320), 1, "R", (1, 128))
+    w, values = quantized(generator, OCP[0], (4, 320, 136), 1, "C", (128, 128))
+    out = ck.grouped_gemm(x, w, offsets=ends, out=np.full((37, 136), np.nan, f32), device=device)
+    for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        assert_product(out[start:end], x_values[start:end], values[expert], 2.0 ** (-9 if is_hopper(device) else -20))
+
+
 def layer(generator, tokens, hidden, inner, experts, chosen, form=WEIGHTS[0]):
     """The arguments, and the result as a function of the ids."""
     (w1, first), (w2, second) = (
@@ -102,7 +111,8 @@ def test_a_layer_of_experts(seed, some_chip):
 def test_verify_covers_them_on_the_cpu():
     x, w1, w2, weights, ids = layer(np.random.default_rng(0), 9, 16, 8, 3, 2)[0]
     ragged = ck.RaggedGemm.like(x, w1.swapaxes(1, 2), offsets=shaped(3, dtype=np.int32))
-    for op in (ck.Moe.like(x, w1, w2, weights, ids), ragged):
+    gated, quantize = ck.GatedGemm.like(x, w2[0], w2[1]), ck.Quantize.like(x, "fp4", block=(1, 8))
+    for op in (ck.Moe.like(x, w1, w2, weights, ids), ragged, gated, quantize):
         assert ck.verify(ck.compile(op, "cpu")).runs > 1
     right = ck.compile(ck.Moe.like(x, w1, w2, weights, ids), "cpu")
     swapped = ck.Moe.like(x, w1, w2, weights, ids, activation=lambda g, u: ck.silu(u) * g)

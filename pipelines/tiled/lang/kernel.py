@@ -95,6 +95,10 @@ class KernelBuilder(ABC):
         """Floats of 8 bits or fewer, as f32."""
         return small_floats.decode(run, dtype, dtype in self.target.fp8)
 
+    def and_or(self, word: Value, mask: int, bits: int) -> Value:
+        """`word & mask | bits` of an i32, in one instruction."""
+        return arith.ori(arith.andi(word, self.builder.integer(mask)), self.builder.integer(bits))
+
     def _exchange_word(self, word: Value, distance: int) -> Value:
         settings = self.builder.integer(distance), self.builder.integer(self.target.wave_size)
         return gpu.ShuffleOp(word, *settings, gpu.ShuffleMode.XOR).shuffleResult
@@ -106,6 +110,10 @@ class KernelBuilder(ABC):
     @abstractmethod
     def wave_barrier(self) -> None:
         """The lanes of this wave see each other's LDS accesses."""
+
+    @abstractmethod
+    def issue_loads(self) -> None:
+        """The loads before this point start here, however late they are used."""
 
     @abstractmethod
     def exp2(self, value: Value) -> Value:

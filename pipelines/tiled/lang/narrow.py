@@ -52,11 +52,11 @@ class Nibble(Bytewise):
         dwords, places = found
         dwords = arith.xori(dwords, _each_byte(0x88, dwords)) if self.is_flipped else dwords
         halves = [vectors.items(x) for x in (dwords, arith.shrui(dwords, mlir.constant(4, dwords.type)))]
-        size, integer = result.element_type.width // 8, kernel.builder.integer
-        mask, above = (integer(x * (0x01010101 if size == 1 else 0x00010001)) for x in (15, self.above))
+        size = result.element_type.width // 8
+        mask, above = (x * (0x01010101 if size == 1 else 0x00010001) for x in (15, self.above))
         sources = [(halves[bit // 4 % 2][bit // 32], bit // 8 % 4) for bit in places for _ in range(size)]
         gathered = (_gathered(kernel, sources[i : i + 4]) for i in range(0, len(sources), 4))
-        return vectors.bitcast(vectors.pack([arith.ori(arith.andi(x, mask), above) for x in gathered]), result)
+        return vectors.bitcast(vectors.pack([kernel.and_or(x, mask, above) for x in gathered]), result)
 
     def in_dwords(self, words: Value, points: _Points) -> tuple[Value, list[int]] | None:
         """The run's distinct words one after another, and where each nibble's bits begin, if that is constant."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from iree.compiler.dialects import amdgpu, llvm, rocdl
 
+from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.arch.amd.memory import BufferMemory
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -38,6 +39,9 @@ class AmdKernelBuilder(KernelBuilder):
 
     def wave_barrier(self) -> None:
         rocdl.wave_barrier()
+
+    def issue_loads(self) -> None:
+        rocdl.sched_barrier(mlir.attribute("#rocdl.sched_group_mask<none>"))
 
     def exp2(self, value: Value) -> Value:
         return rocdl.exp2(value.type, value)

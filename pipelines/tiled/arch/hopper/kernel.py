@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, gpu, llvm, nvvm
 from ck_mlir import mlir
 from ck_mlir.dtypes import DType, bf8_ocp, bf16, f16, f32, fp8_ocp
 from ck_mlir.mlir import Type, Value
-from ck_mlir.pipelines.tiled.arch.hopper import libdevice
+from ck_mlir.pipelines.tiled.arch.hopper import libdevice, ptx
 from ck_mlir.pipelines.tiled.arch.hopper.memory import PredicatedMemory
 from ck_mlir.pipelines.tiled.lang import vectors
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -28,12 +28,23 @@ class HopperKernelBuilder(KernelBuilder):
     def wave_barrier(self) -> None:
         nvvm.bar_warp_sync(self.builder.integer(-1))
 
+    def issue_loads(self) -> None:
+        """ptxas moves loads down to spare registers, but not past a branch. It cannot know that the grid is flat."""
+        ptx.instruction(
+            "{ .reg .b32 z; .reg .pred p; mov.b32 z, %ctaid.z; setp.ne.u32 p, z, 0; "
+            "again: @p fence.acq_rel.cta; @p bra again; }"
+        )
+
     def exp2(self, value: Value) -> Value:
         return nvvm.ex2(value, ftz=True)
 
     def pick_bytes(self, low: Value, high: Value, places: Sequence[int]) -> Value:
         selector = self.builder.integer(sum(place << 4 * i for i, place in enumerate(places)))
         return llvm.call_intrinsic(low.type, "llvm.nvvm.prmt", [low, high, selector], [], [])
+
+    def and_or(self, word: Value, mask: int, bits: int) -> Value:
+        """With two constants ptxas would take two instructions."""
+        return llvm.inline_asm(word.type, [word], f"lop3.b32 $0, $1, {mask:#x}, {bits:#x}, 0xEA;", "=r,r")
 
     def apply(self, name: str, result: Type, operands: Sequence[Value], attributes: Mapping[str, Any]) -> Value:
         if name == "arith.extf" and _are_bf16_pairs(operands[0], result):

@@ -9,7 +9,7 @@ from ck_mlir import capabilities
 from ck_mlir.dtypes import bf16, f16
 from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule, StreamK
-from ck_mlir.pipelines.tiled.graph.gemm import GemmView
+from ck_mlir.pipelines.tiled.graph.gemm import GemmView, M
 from ck_mlir.pipelines.tiled.kernels.contraction.amd_loop import AmdLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import AmdCost, Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.factors import instructions
@@ -17,6 +17,9 @@ from ck_mlir.pipelines.tiled.kernels.contraction.hopper_cost import HopperCost
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loop import HopperLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
+from ck_mlir.pipelines.tiled.kernels.contraction.skinny.cost import SkinnyCost
+from ck_mlir.pipelines.tiled.kernels.contraction.skinny.loop import SkinnyLoop
+from ck_mlir.pipelines.tiled.kernels.contraction.skinny.model import MOST_ROWS, skinny_tiles
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
@@ -42,6 +45,8 @@ def clusters_at_once(loop: MainLoop, target: Target) -> int:
 
 
 def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
+    if schedule.copy == "none":
+        return SkinnyLoop(tiling, target, schedule, instructions(tiling.problem, target))
     for name in ("cluster", "copy") if target.is_amd else ():
         if (value := getattr(schedule, name)) is not None:
             raise ScheduleError(f"{name}={value!r} is for Hopper. Leave it out on {target}.")
@@ -53,15 +58,20 @@ def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
 def cost_of(problem: GemmView, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> Cost:
     if isinstance(loop, HopperLoop):
         return HopperCost(problem, loop, target, typical)
+    if isinstance(loop, SkinnyLoop):
+        return SkinnyCost(problem, loop, target, typical)
     assert isinstance(loop, AmdLoop)
     return AmdCost(problem, loop, target, typical)
 
 
-def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[Schedule]:
+def candidates(given: Schedule, target: Target, problem: GemmView, typical: Mapping[str, int]) -> Iterator[Schedule]:
     """The named tiles, with the fields that are given."""
     mmas = instructions(problem, target)
     if given.block:
         yield given
+        return
+    if given.copy == "none":
+        yield from skinny_tiles(given, mmas, _rows(problem, typical))
         return
     if given.mma and given.mma[2] != mmas[0].k and mmas[0].sums_shortly:
         mmas = capabilities.matrix_instructions(target, bf16, bf16)
@@ -74,6 +84,16 @@ def candidates(given: Schedule, target: Target, problem: GemmView) -> Iterator[S
         waves, stages = given.waves or named.waves, given.stages or named.stages
         cluster, copy = given.cluster or named.cluster, given.copy or named.copy
         yield replace(given, block=block, waves=waves, mma=given.mma or mma, stages=stages, cluster=cluster, copy=copy)
+    # It has been timed on no other chips, and its waves and stages mean something else.
+    is_open = not (target.is_amd or given.copy or given.waves or given.mma)
+    if is_open and (rows := _rows(problem, typical)) <= MOST_ROWS:
+        yield from skinny_tiles(given, mmas, rows)
+
+
+def _rows(problem: GemmView, typical: Mapping[str, int]) -> int:
+    """Those that one matrix of B is for. Experts' are uneven, so most have fewer than twice their mean."""
+    rows = problem.extents[M].evaluate(typical)
+    return min(rows, -(-2 * rows // problem.routing.experts)) if problem.routing else rows
 
 
 def partitions(loop: MainLoop, cost: Cost, target: Target, grouped: bool, block_is_given: bool) -> Iterator[Schedule]:
@@ -90,5 +110,5 @@ def partitions(loop: MainLoop, cost: Cost, target: Target, grouped: bool, block_
         for pieces in sorted(filling | {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64}):
             if 1 <= pieces <= most:
                 yield replace(schedule, split_k=pieces)
-        if cost.tiles > units and not grouped:
+        if cost.tiles > units and not grouped and schedule.copy != "none":
             yield replace(schedule, stream_k=StreamK(slots))

@@ -46,6 +46,10 @@ class Cost(ABC):
     def demand(self, schedule: Schedule) -> Any:
         """In the terms of this chip's model."""
 
+    def missing_bytes(self, target: Target) -> float:
+        """A warm L2 keeps all of a problem that is half its size, and little of one that is nearly as large."""
+        return self.memory_bytes * min(max(3 * self.memory_bytes / target.l2_bytes - 1.5, 0), 1)
+
     def share(self, schedule: Schedule) -> Share:
         units, average = self._units, self.tiles * self.steps / self._units
         if schedule.stream_k:
@@ -88,9 +92,10 @@ class AmdCost(Cost):
 def _distinct_bytes(problem: GemmView, batch: int, m: int, n: int, k: int) -> int:
     """A convolution's operand has more elements than its tensor, as windows overlap."""
     assert problem.operands
+    of_b = len(problem.products) * (batch / problem.routing.experts if problem.routing else 1)  # in tensors
     read = sum(
-        min(batch * rows * k, load.offset.high + 1) * load.type.width
-        for operand, rows in zip(problem.operands, (m, n), strict=True)
+        min(batch * rows * k, round((load.offset.high + 1) * tensors)) * load.type.width
+        for operand, rows, tensors in zip(problem.operands, (m, n), (1, of_b), strict=True)
         for load in loads(operand)
     )
     return (read + sum(batch * m * n * store.value.type.width for store in problem.stores)) // 8

@@ -35,8 +35,7 @@ class HopperCost(Cost):
         self._terms = dict.fromkeys(_OF_LOADS, 0.0)
         for name in loop.producers.copies:
             self._count_loads(loop, name)
-        # A warm L2 keeps all of a problem that is half its size, and little of one that is nearly as large.
-        missing = self.memory_bytes * min(max(3 * self.memory_bytes / target.l2_bytes - 1.5, 0), 1)
+        missing = self.missing_bytes(target)
         self._terms |= {
             "mma_cycles": wgmmas * mma.cycles * (_SLOWER_IN_SHORT_SUMS if shape.short_sum else 1),
             "depth": shape.block[K] / mma.k + _FOR_SCALES * _waits_for_scales(problem, shape),

@@ -12,10 +12,10 @@ from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.gemm import BATCH, GemmView, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction import choice, row_totals
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Epilogue
+from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Drain
 from ck_mlir.pipelines.tiled.kernels.contraction.partial_sums import PARTIAL_SUMS, Slot, finish_tiles
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work, choose_partition
 from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedPartition, RoutedTiling
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
@@ -83,9 +83,9 @@ class Launches:
             row_totals.finish_rows(launcher, f"{symbol}_rows", self.problem, self.run)
 
     def _finish(
-        self, kernel: KernelBuilder, work: Work, shuffle: CShuffle, multiply: Callable[[], Sequence[Tile]]
+        self, kernel: KernelBuilder, work: Work, shuffle: Drain, multiply: Callable[[], Sequence[Tile]]
     ) -> None:
-        most = shuffle.patch.per_lane(kernel.target.wave_size)
+        most = shuffle.per_lane
 
         def whole(multiply: Callable[[], Sequence[Tile]]) -> None:
             shuffle.drain(work.origin, multiply, Epilogue(kernel, self.tiling, self.run, most))

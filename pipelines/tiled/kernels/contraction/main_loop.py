@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from ck_mlir.pipelines.schedule import Schedule
+from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import Sink
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
-from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
+from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import PatchShape
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
+from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.symbolic import Index
 from ck_mlir.targets import Mma, Target
 
+
+class Drain(Protocol):
+    """Takes accumulators to a sink, as CShuffle does."""
+
+    per_lane: int  # the most sums that it can give a lane at a time
+
+    def drain(self, origin: Point, multiply: Callable[[], Sequence[Tile]], sink: Sink) -> None: ...
+
+
 # The last argument gives the accumulators. It may run the K loop itself, so that the epilogue's loads can start first.
-Finish = Callable[[Work, CShuffle, Callable[[], Sequence[Tile]]], None]
+Finish = Callable[[Work, Drain, Callable[[], Sequence[Tile]]], None]
 
 
 class MainLoop(ABC):

@@ -17,6 +17,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction.launches import Launches, tilin
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedTiling
+from ck_mlir.pipelines.tiled.kernels.contraction.skinny.model import skinny_model
 from ck_mlir.pipelines.tiled.kernels.contraction.stages import match_stages
 from ck_mlir.pipelines.tiled.kernels.contraction.tile_list import list_tiles
 from ck_mlir.pipelines.tiled.kernels.launcher import Launcher
@@ -53,13 +54,16 @@ class ContractionPlan(Plan):
         is_doubtful: bool,
         staged: Mapping[str, Workspace],
     ) -> None:
-        self._problems, self._request, self._model = problems, request, model_of(request.target)
+        self._problems, self._request = problems, request
+        self._model = skinny_model() if schedule.copy == "none" else model_of(request.target)
         self.schedule, self._staged = replace(schedule, pipeline="tiled"), staged
         self.demands = [cost.demand(schedule) for cost in costs]
         self.cost = is_doubtful, float(sum(map(self._model.cycles, self.demands)))
 
     @property
-    def bound(self) -> Bound:
+    def bound(self) -> Bound | None:
+        if self.schedule.copy == "none" and self._request.target.is_amd:
+            return None  # Hopper's figures rank its schedules there, but cannot be set against the chip's own
         return self._model.bound(max(self.demands, key=self._model.cycles))
 
     @property
@@ -136,4 +140,4 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
             yield ContractionPlan(problems, request, schedule, costs, is_doubtful, staged)
 
-    return rank(choice.candidates(given, target, busy[0]), plans_for)
+    return rank(choice.candidates(given, target, busy[0], request.sizes), plans_for)

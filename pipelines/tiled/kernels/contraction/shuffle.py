@@ -94,6 +94,7 @@ class CShuffle:
         """
         self._kernel, self.patch, self._spare_registers = kernel, patch, spare_registers
         self._thread, self._lanes = kernel.fresh_thread(), kernel.target.wave_size
+        self.per_lane = patch.per_lane(self._lanes)
         self._lds, self._start = lds, start + self._thread // self._lanes * patch.bytes
         self._written, patches = layout.split(patch.extents)
         self._corners = [patches.at(self._thread, number).shifted(corner) for number in range(patches.register_count)]
