@@ -131,7 +131,7 @@ class _Variables:
         pairs = [re.fullmatch(rf"({_NAME})=(.*)", word) for word in given]
         positional = [word for word, pair in zip(given, pairs, strict=True) if not pair]
         self._given = {pair[1]: pair[2] for pair in pairs if pair} | {str(i): x for i, x in enumerate(positional, 1)}
-        self._values: dict[str, str] = {}
+        self._values = dict.fromkeys("123456789", "") if positional else {}  # as in a shell, the last may be left out
         self._reasons: dict[str, str] = {}
         self._depth = 0
 

@@ -175,6 +175,10 @@ def test_plain_conditions_are_followed(swept, given, rows):
     assert (run.status, [x["M"] for x in seen]) == (0, rows)
 
 
+def test_arguments_after_those_given_are_empty(swept):
+    assert [x["M"] for x in swept(BRANCHES.replace("$1", "$2"), "tiny")[1]] == [1, 24]
+
+
 @pytest.mark.parametrize("condition", ["[ -f $1 ]", "[ $OTHER = 1 ]", "[[ $1 = t* ]]", "grep -q $1 list"])
 def test_other_conditions_are_left_to_a_shell(swept, condition):
     run, _ = swept(BRANCHES.replace("[ ! -z $1 ]", condition), "large")
