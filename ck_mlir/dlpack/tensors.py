@@ -21,15 +21,8 @@ from ck_mlir.signature import span
 def view_of(tensor: Any) -> TensorView:
     """Describe a numpy array, or anything with `__dlpack__`, without copying it."""
     if isinstance(tensor, np.ndarray):
-        view = _view_of_numpy(tensor)
-    else:
-        view = library.view(tensor) if (library := owner_of(type(tensor))) else view_of_capsule(export(tensor))
-    if view.address % view.dtype.size and 0 not in view.shape:
-        raise OperandError(
-            f"a {view.dtype} tensor at {view.address:#x} is not aligned to its {view.dtype.size}-byte "
-            "elements. Pass a copy."
-        )
-    return view
+        return _view_of_numpy(tensor)
+    return library.view(tensor) if (library := owner_of(type(tensor))) else view_of_capsule(export(tensor))
 
 
 def empty_like(example: Any, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Any:

@@ -29,6 +29,7 @@ from ck_mlir.torch import forms
 from ck_mlir.torch.registration import define
 
 _REMEMBERED_LAYOUTS = 256
+_CAN_TRACE = torch.__version__ >= "2.11"  # this compares versions. With an older one, each call ends the graph.
 
 _Result = tuple[Sequence[Any], Sequence[int], Any]  # a result's shape, its axes from the slowest, and its type
 
@@ -53,6 +54,8 @@ _numbers = itertools.count()
 
 
 def record(whole: graphs.Whole, arguments: Sequence[Any], options: Mapping[str, Any], formula: Any) -> Any:
+    if not _CAN_TRACE:
+        return torch.compiler.disable(whole.function)(*arguments, **options)
     tensors: list[Any] = []
     if whole.name == "grouped_gemm":
         arguments = [list(x) if isinstance(x, tuple) else x for x in arguments]

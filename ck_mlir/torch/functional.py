@@ -37,7 +37,7 @@ def conv2d(
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, with padding in numbers. Channels-last tensors are the fastest."""
     _check_tensors(input, weight, bias)
-    if not isinstance(groups, Integral | torch.SymInt) or groups < 1:
+    if not isinstance(groups, (Integral, torch.SymInt)) or groups < 1:  # torch 2.6 cannot trace a union
         refuse(groups, "groups", "an integer of at least 1")
     if input.dim() == 3:
         return conv2d(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(0)
@@ -150,7 +150,7 @@ def _check_tensors(input: Any, weight: Any, bias: Any) -> None:
 
 
 def _pair(value: Any, name: str, least: int) -> list[int]:
-    pair = list(value) if isinstance(value, list | tuple) else [value, value]
+    pair = list(value) if isinstance(value, (list, tuple)) else [value, value]
     if len(pair) != 2 or not all(isinstance(x, int) and x >= least for x in pair):
         raise OperandError(f"{name}={value!r} must be one or two integers, of at least {least}.")
     return pair

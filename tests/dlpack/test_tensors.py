@@ -1,5 +1,6 @@
 import gc
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -128,12 +129,19 @@ def test_gpu_tensor_is_named_and_kept_from_numpy(code, name):
         (Edited(np.ones(2), lambda tensor: setattr(tensor, "device_type", 8)), "device type 8"),
         (np.ones(2, np.dtype(np.float32).newbyteorder()), "byte order"),
         (np.ones(3, "f4,i1")["f0"], "not whole f32 elements"),
-        (np.ones(9, np.uint8)[1:].view(np.float32), "not aligned"),
     ],
 )
 def test_refusals(tensor, complaint):
     with pytest.raises(OperandError, match=complaint):
         view_of(tensor)
+
+
+def test_only_on_a_gpu_must_a_tensor_start_at_a_multiple_of_its_element():
+    x = np.ones(65, np.uint8)[1:].view(np.float32).reshape(4, 4)
+    x[...] = np.arange(16).reshape(4, 4)
+    assert np.array_equal(ck.gemm(Foreign(x), x, out=np.empty_like(x), device="cpu"), x @ x)
+    with pytest.raises(OperandError, match="not a multiple of its element size"):
+        ck.Gemm.like(replace(view_of(x), device="hip:0"), x)
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)

@@ -211,9 +211,9 @@ _READERS: dict[Any, Callable[[Node], ProductForm]] = {
     **dict.fromkeys((aten.mm.default, aten.bmm.default, aten.matmul.default, aten._int_mm.default), _matmul),
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), _addmm),
     aten._scaled_mm.default: _scaled_mm,
-    aten._scaled_mm_v2.default: _scaled_mm,
-    aten._grouped_mm.default: _grouped_mm,
     aten.convolution.default: _convolution,
     input_gradient: _input_gradient,
     weight_gradient: _weight_gradient,
 }
+_NEWER = {"_scaled_mm_v2": _scaled_mm, "_grouped_mm": _grouped_mm}  # than the oldest torch that we take
+_READERS |= {getattr(aten, name).default: reader for name, reader in _NEWER.items() if hasattr(aten, name)}

@@ -272,6 +272,13 @@ def test_a_tensor_need_not_start_where_the_first_one_did(device):
         torch_support.assert_as_exact_as_torch(function(x), x.softmax(-1), x.double().softmax(-1))
 
 
+@pytest.mark.parametrize("where", ["cpu", "emulator:gfx942"])
+def test_weights_that_are_mapped_from_a_file_may_start_at_any_byte(where):
+    w = torch.frombuffer(bytearray(4 * 64 + 2), dtype=torch.float32, offset=2).view(8, 8).copy_(normal(8, 8))
+    assert w.data_ptr() % 4
+    torch.testing.assert_close(compiled(torch.mm, where)(x := normal(5, 8), w), x @ w.clone())
+
+
 def test_what_stays_with_torch_is_reported_and_a_product_or_a_pooling_warned_of(interpreted, capsys):
     function = torch.compile(
         lambda x: F.adaptive_avg_pool2d(x.cumsum(0), 3) + 1, backend="ck_mlir", options={"report": True}
