@@ -2,6 +2,8 @@
 
 import functools
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,8 @@ from ck_mlir import compiler
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+import tokenizers  # noqa: E402
 
 import torch_support  # noqa: E402
 from torch_support import compiled, left_to_torch, moved  # noqa: E402
@@ -145,3 +149,25 @@ def test_training_gives_torchs_losses(name, is_mixed, tolerance, device):
     found = losses(ours, compiled(ours, device, fullgraph=False), moved(inputs, torch.float32, device), is_mixed)
     assert found == pytest.approx(expected, rel=tolerance) and expected[-1] < 0.9 * expected[0]
     torch.testing.assert_close(moved(ours.state_dict(), torch.float64), wide.state_dict(), rtol=0, atol=tolerance)
+
+
+def run_example(name, *arguments):
+    return runpy.run_path(str(Path(__file__).parents[3] / "examples" / name))["main"](list(map(str, arguments)))
+
+
+def test_the_example_that_generates(tmp_path, monkeypatch, capsys):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}))
+    for part in (llama(), transformers.PreTrainedTokenizerFast(tokenizer_object=words)):
+        part.save_pretrained(tmp_path)
+    torch_support.interpreting(monkeypatch)
+    assert run_example("generate_text.py", "w5", "--model", tmp_path, "--tokens", 1, "--device", "cpu") == 0
+    assert re.search(r"gated_gemm.*ck_mlir: 'w5 w\d+'", capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_example_that_classifies(tmp_path, monkeypatch, capsys):
+    for part in (resnet(), transformers.ConvNextImageProcessor(size={"shortest_edge": 16})):
+        part.save_pretrained(tmp_path)
+    pytest.importorskip("PIL.Image").effect_noise((20, 20), 60).save(picture := tmp_path / "picture.png")
+    torch_support.interpreting(monkeypatch)
+    assert run_example("classify_image.py", picture, "--model", tmp_path, "--device", "cpu") == 0
+    assert re.search(r"0 left to torch.*ck_mlir +LABEL_\d", capsys.readouterr().out, re.DOTALL)
