@@ -1,6 +1,7 @@
 """Judges several programs with one run of the compiler, most of whose time on a small one is a fixed cost.
 
-Each is lowered as it always is. Only their modules are put together, and each kernel calls its own function.
+Each is lowered as it always is. Only the modules of the `iree` pipeline are put together, and each kernel calls its own
+function. Those of `tiled` all give their executable the same name.
 """
 
 import contextlib
@@ -52,7 +53,7 @@ def _judge_together(programs, device, pipeline):
             if len(programs) > 1:
                 lowered[linalg] = pipelines.lower(linalg, target, schedules[seed])
     binaries = {}
-    for flags in {x.flags for x in lowered.values()}:
+    for flags in {x.flags for x in lowered.values() if x.schedule.pipeline == "iree"}:
         modules = [x.module for x in lowered.values() if x.flags == flags]
         dumps = compiler._DUMPS[:2] if device == "cpu" else compiler._DUMPS  # no check reads the CPU's listing
         with contextlib.suppress(ck.CompileError), mock.patch.object(compiler, "_DUMPS", dumps):
