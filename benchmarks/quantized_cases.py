@@ -1,7 +1,8 @@
 """Quantised and gated GEMMs, groups and layers of experts, in the shapes of Llama 3, Mixtral, Qwen3 and DeepSeek-V3."""
 
+import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,19 +62,27 @@ def int4(m: int, n: int, k: int, layout: str) -> Problem:
     )
 
 
-def linear(m: int, n: int, k: int, is_int8: bool) -> Problem:
-    """int8 weights have a scale for each channel, and cuBLAS gets bf16 ones."""
-    x, w, out = normal(m, k, dtype=BF16), _weights(n, k), normal(m, n, dtype=BF16)
+def _int8(n: int, k: int) -> tuple[Any, torch.Tensor]:
+    """With a scale for each channel. Gives B, and the [N, K] values."""
     codes, scales = torch.randint(-128, 128, (n, k), device="cuda", dtype=torch.int8), _weights(n)
-    ours = ck.scaled(codes.T, scales) if is_int8 else w.T
-    return Problem(
-        ck.Gemm.like(x, ours, out=out),
-        (x, ours),
-        out,
-        lambda: x.float() @ (codes.T.float() * scales if is_int8 else w.T.float()),
-        {"bf16 torch.mm": lambda: x @ w.T},
-        2 * m * n * k,
-    )
+    return ck.scaled(codes.T, scales), codes.float() * scales[:, None]
+
+
+def _mxfp4(n: int, k: int) -> tuple[Any, torch.Tensor]:
+    codes = torch.randint(16, (n, k), device="cuda", dtype=torch.uint8)
+    exponents = torch.randint(120, 124, (n, k // 32), device="cuda", dtype=torch.uint8)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda")
+    data = ck.packed((codes[:, ::2] | codes[:, 1::2] << 4).T, "fp4", 0)
+    values = torch.cat([sizes, -sizes])[codes.int()] * _spread(2 ** (exponents.float() - 127), 1, 32)
+    return ck.scaled(data, exponents.view(torch.float8_e8m0fnu).T, (32, 1)), values
+
+
+def linear(m: int, n: int, k: int, quantized: Callable[[int, int], tuple[Any, torch.Tensor]] | None) -> Problem:
+    """cuBLAS gets bf16 weights in any case."""
+    x, w, out = normal(m, k, dtype=BF16), _weights(n, k), normal(m, n, dtype=BF16)
+    b, values = quantized(n, k) if quantized else (w.T, w)
+    peers = {"bf16 torch.mm": lambda: x @ w.T}
+    return Problem(ck.Gemm.like(x, b, out=out), (x, b), out, lambda: x.float() @ values.T.float(), peers, 2 * m * n * k)
 
 
 def gated(m: int, n: int, k: int) -> Problem:
@@ -148,12 +157,13 @@ def quantized_cases() -> Iterator[Case]:
 def decode_cases(seed: int) -> Iterator[Case]:
     """Linear layers of real models, for up to 16 tokens."""
     draw = random.Random(seed)
-    for i in range(40):
-        features = draw.sample([draw.choice(HIDDEN), draw.choice(draw.choice((HIDDEN, WIDE)))], 2)
-        m, n, k = size = (1 if i % 8 < 4 else draw.randint(2, 16), *features)
-        if i < 24:
-            is_int8 = i >= 16
-            yield Case("decode_int8" if is_int8 else "decode", f"{m}x{n}x{k}", linear, (*size, is_int8))
-        else:
-            layout = ("K-major", "GPTQ")[i % 2]
-            yield Case("decode_int4", f"{m}x{n}x{k} {layout}", int4, (*size, layout))
+    kinds = [
+        *[("decode", linear, None)] * 2,
+        ("decode_int8", linear, _int8),
+        ("decode_mxfp4", linear, _mxfp4),
+        *(("decode_int4", int4, layout) for layout in ("K-major", "GPTQ")),
+    ]
+    for (group, make, kind), is_one_token in itertools.product(kinds, (True, False) * 4):
+        n, k = draw.sample([draw.choice(HIDDEN), draw.choice(draw.choice((HIDDEN, WIDE)))], 2)
+        m = 1 if is_one_token else draw.randint(2, 16)
+        yield Case(group, f"{m}x{n}x{k}" + f" {kind}" * (make is int4), make, (m, n, k, kind))

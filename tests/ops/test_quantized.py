@@ -148,6 +148,16 @@ def test_every_small_float_is_widened_exactly(device):
     np.testing.assert_array_equal(results, [x.astype(f32) for x in tensors])
 
 
+@pytest.mark.parametrize("schedule", ["block=64x64x64", "block=16x32x64,copy=none"])
+def test_every_fp4_code_is_widened_exactly_with_every_scale_that_keeps_it_finite(schedule, device):
+    codes, exponents = np.arange(32 * 253).reshape(32, 253) % 16, np.arange(253, dtype=np.uint8)[None]
+    w = ck.packed(np.asfortranarray(words_of(np.tile(codes, (2, 1)), 0)), "fp4", 0)
+    scales = np.vstack([exponents, exponents[:, ::-1]]).view(E8M0)
+    options = {"device": device, "schedule": None if device == "cpu" else schedule}
+    result = ck.gemm(np.eye(64, dtype=bf16), ck.scaled(w, scales, (32, 1)), out_dtype=f32, **options)
+    np.testing.assert_array_equal(result, np.tile(NIBBLES["fp4"][codes], (2, 1)) * scales.astype(float).repeat(32, 0))
+
+
 def test_batches_an_epilogue_and_a_run_time_m(device):
     random = np.random.default_rng(2)
     b, b_values = quantized(random, i8, (2, 160, 40), 1, "R", (None, 1))

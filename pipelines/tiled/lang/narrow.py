@@ -37,6 +37,20 @@ class Halved(Bytewise):
 
 
 @dataclass(frozen=True, eq=False)
+class TinyFp4(Bytewise):
+    """An fp4 number times 2^-126, as a bf16: its fields in their new places. The operand has its code in 16 bits."""
+
+    def emit(self, kernel: KernelBuilder, operands: Sequence[Value], points: _Points) -> Value:
+        is_paired = len(points) % 2 == 0
+        codes = (
+            vectors.bitcast(operands[0], vectors.of(len(points) // 2, mlir.integer(32))) if is_paired else operands[0]
+        )
+        twice = arith.muli(codes, mlir.constant(1 << 12 | 1 << 6, codes.type))  # once for the sign, once for the rest
+        fields = mlir.constant(0x81C081C0 - 2**32 if is_paired else 0x81C0 - 2**16, codes.type)
+        return vectors.bitcast(arith.andi(twice, fields), vectors.of(len(points), self.type))
+
+
+@dataclass(frozen=True, eq=False)
 class Nibble(Bytewise):
     """Four bits of a loaded word, in 8 or 16. Its operands are the `Load`, and the `Position` of the lowest bit."""
 

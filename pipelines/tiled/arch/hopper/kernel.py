@@ -17,6 +17,7 @@ from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
 from ck_mlir.pipelines.tiled.lang.memory import Region
 
 _FP8_PAIRS = {fp8_ocp: "e4m3x2", bf8_ocp: "e5m2x2"}  # as `cvt` names them
+_ON_PAIRS = {"arith.subf": llvm.fsub, "arith.mulf": llvm.fmul}
 
 
 class HopperKernelBuilder(KernelBuilder):
@@ -54,8 +55,8 @@ class HopperKernelBuilder(KernelBuilder):
             return floats if floats.type == result else llvm.fptrunc(result, floats)
         if name in ("arith.extf", "arith.truncf"):  # IREE would spell out bf16's rounding, for which we have `cvt`
             return mlir.create("llvm.fpext" if name == "arith.extf" else "llvm.fptrunc", result, *operands)
-        if name == "arith.subf" and result.element_type == mlir.element(bf16):  # and it would take pairs apart
-            return llvm.fsub(*operands)
+        if name in _ON_PAIRS and result.element_type == mlir.element(bf16):  # and it would take pairs apart
+            return _ON_PAIRS[name](*operands)
         if name not in libdevice.FUNCTIONS:
             return super().apply(name, result, operands, attributes)
         if result.element_type.width >= 32:

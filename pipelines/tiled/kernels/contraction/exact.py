@@ -11,7 +11,7 @@ from ck_mlir.dtypes import DType, bf16, e8m0, f16, f32, fp4, fp8_fnuz, fp8_ocp, 
 from ck_mlir.pipelines.tiled.arch.amd.fp4 import ScaledFp4
 from ck_mlir.pipelines.tiled.graph.expressions import apply, is_op, unextended
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Load, Node, Position, replaced, walk
-from ck_mlir.pipelines.tiled.lang.narrow import Halved, Nibble
+from ck_mlir.pipelines.tiled.lang.narrow import Halved, Nibble, TinyFp4
 from ck_mlir.targets import Target
 
 _FROM_INTEGERS = ("arith.sitofp", "arith.uitofp")
@@ -71,6 +71,8 @@ def converted(node: Node, dtype: DType, target: Target) -> Node:
         return by_bits
     if dtype is bf16 and target.widens_fp4 and (widened := ScaledFp4.of(node)):
         return widened
+    if dtype is bf16 and not target.is_amd and (in_pairs := _fp4_by_bits(node)):
+        return in_pairs
     wide = node if own is f32 else apply("extf", node, to=mlir.element(f32))
     if dtype is bf16 and target.is_amd and not target.rounds_to_bf16:
         upper = apply("shrui", apply("bitcast", wide, to=mlir.integer(32)), 16)
@@ -113,6 +115,16 @@ def _as_i8(node: Node) -> Node:
     (x,) = node.operands
     extension = "extui" if is_op(node, "arith.uitofp") else "extsi"
     return x if x.type == byte else apply("trunci" if x.type.width > 8 else extension, x, to=byte)
+
+
+def _fp4_by_bits(node: Node) -> Node | None:
+    """An fp4 number, with or without an E8M0 scale, by products of pairs of bf16. Those keep subnormals."""
+    code, *scales = node.operands if is_op(node, "arith.mulf") else (node,)
+    code, result = unextended(code), mlir.element(bf16)
+    if not (isinstance(code, Nibble) and own_type(code) is fp4 and all(own_type(x) is e8m0 for x in scales)):
+        return None
+    value = apply("mulf", TinyFp4(result, operands=(replace(code, type=mlir.integer(16)),)), 2.0**126)
+    return apply("mulf", value, apply("truncf", *scales, to=result)) if scales else value
 
 
 def _whole_by_bits(node: Node, dtype: DType) -> Node | None:
