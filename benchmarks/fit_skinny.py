@@ -1,7 +1,7 @@
 """Fit the cost model of the main loop for few rows to the timings that gpu.py took of other schedules.
 
-    python benchmarks/gpu.py --only decode decode_int8 decode_int4 --seed 100 --schedules 12 --json warm.json
-    python benchmarks/gpu.py --only decode decode_int8 decode_int4 --seed 100 --schedules 12 --json cold.json --cold
+    python benchmarks/gpu.py --only few_rows few_rows_int4 --seed 100 --schedules 12 --json warm.json
+    python benchmarks/gpu.py --only few_rows few_rows_int4 --seed 100 --schedules 12 --json cold.json --cold
     python benchmarks/fit_skinny.py warm.json cold.json
 
 It needs no GPU, and prints the `[model]` table of pipelines/schedules/skinny.toml. Report on another seed.

@@ -25,7 +25,7 @@ from conv_cases import conv_cases
 from gemm_cases import gemm_cases
 from gpu_cases import cases
 from problem import Case, Problem
-from quantized_cases import decode_cases, quantized_cases
+from quantized_cases import few_rows_cases, quantized_cases
 from rich.console import Console
 from rich.table import Table
 from row_cases import row_cases
@@ -147,7 +147,7 @@ def report(rows: Sequence[dict[str, Any]], groups: dict[str, list[float]]) -> No
 
 
 def all_cases(seed: int) -> list[Case]:
-    drawn = (gemm_cases, conv_cases, row_cases, attention_cases, decode_cases)
+    drawn = (gemm_cases, conv_cases, row_cases, attention_cases, few_rows_cases)
     return [*cases(), *(case for draw in drawn for case in draw(seed)), *quantized_cases()]
 
 

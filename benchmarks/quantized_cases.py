@@ -154,14 +154,14 @@ def quantized_cases() -> Iterator[Case]:
             yield Case("moe", f"{name} {tokens}", moe, (tokens, hidden, inner, experts, chosen))
 
 
-def decode_cases(seed: int) -> Iterator[Case]:
+def few_rows_cases(seed: int) -> Iterator[Case]:
     """Linear layers of real models, for up to 16 tokens."""
     draw = random.Random(seed)
     kinds = [
-        *[("decode", linear, None)] * 2,
-        ("decode_int8", linear, _int8),
-        ("decode_mxfp4", linear, _mxfp4),
-        *(("decode_int4", int4, layout) for layout in ("K-major", "GPTQ")),
+        *[("few_rows", linear, None)] * 2,
+        ("few_rows_int8", linear, _int8),
+        ("few_rows_mxfp4", linear, _mxfp4),
+        *(("few_rows_int4", int4, layout) for layout in ("K-major", "GPTQ")),
     ]
     for (group, make, kind), is_one_token in itertools.product(kinds, (True, False) * 4):
         n, k = draw.sample([draw.choice(HIDDEN), draw.choice(draw.choice((HIDDEN, WIDE)))], 2)
