@@ -24,11 +24,6 @@ class ModelCase:
     step: Callable[[torch.nn.Module, Callable[..., Any]], Step]  # of the model, and of what to call in its place
     is_captured: bool = False
 
-    @property
-    def times_compiling(self) -> bool:
-        """One case of each kind is enough, since nothing else may run meanwhile."""
-        return "transformers' Llama" in self.name or "channels last" in self.name
-
 
 def _llama(layers: int) -> torch.nn.Module:
     return transformers.LlamaModel(transformers.LlamaConfig(vocab_size=256, num_hidden_layers=layers, **LLAMA_3_8B))
@@ -102,11 +97,10 @@ def model_cases(seed: int) -> list[ModelCase]:
 
     def add_llamas(phase: str, layers: int, step: Any, sizes: list[tuple[int, int]]) -> None:
         add(phase, "transformers' Llama-3-8B", bind(_llama, layers), step, *sizes[0])
-        for size in sizes[1:]:
-            add(phase, "plain Llama-3-8B", bind(plain_llama.Layers, layers), bind(_plain, phase), *size)
+        add(phase, "plain Llama-3-8B", bind(plain_llama.Layers, layers), bind(_plain, phase), *sizes[1])
 
-    add_llamas("prefill", 2, _prefill, [(draw(2, 8), draw(300, 1100)), (1, 1024 * draw(2, 8)), (1, draw(500, 4000))])
-    add_llamas("decode", 4, _decode, [(batch, 256 * draw(4, 16)) for batch in (draw(1, 8), 1, draw(4, 16))])
+    add_llamas("prefill", 2, _prefill, [(draw(2, 8), draw(300, 1100)), (1, draw(2000, 8192))])
+    add_llamas("decode", 4, _decode, [(batch, 256 * draw(4, 16)) for batch in (draw(2, 16), 1)])
     add_llamas("train", 1, _train, [(draw(2, 4), 128 * draw(8, 16)) for _ in range(2)])
     add("train", "transformers' GPT-2 XL", bind(_gpt2, 1), _train, draw(6, 12), 1024)
     for name, order in {"NCHW": torch.contiguous_format, "channels last": torch.channels_last}.items():

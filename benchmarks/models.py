@@ -2,9 +2,10 @@
 
     python benchmarks/models.py [--only WORD ...] [--seed N] [--json FILE]
 
-It needs transformers and torchvision. Each case has a process and empty caches. It is first traced with torch's plain
-kernels, so that neither back end pays for torch's own warming up. Then each case in turn is checked against torch in
-f32, and timed. At the end all are compiled again, which must not run our compiler.
+It needs transformers and torchvision. Each case has a process and empty caches. All compile at once: first with
+torch's plain kernels, so that neither back end pays for torch's own warming up, and then with each back end.
+Then each case in turn is checked against torch in f32, and timed. At the end all are compiled again, which must not
+run our compiler.
 """
 
 import argparse
@@ -77,16 +78,15 @@ def measure(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
 
     def first_call(backend: str) -> float:
         step = make_step(case, model, torch.compile(model, backend=backend, dynamic=False))
+        phase.wait()
         start = time.perf_counter()
         results[backend], steps[backend] = step().float(), step
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    for backend in (PLAIN, *(() if case.times_compiling else BACKENDS)):
-        first_call(backend)
+    _, *seconds = map(first_call, (PLAIN, *BACKENDS))
     phase.wait()
     with turn:
-        seconds = list(map(first_call, BACKENDS)) if case.times_compiling else []
         wide = copy.deepcopy(model).float()
         exact = make_step(case, wide, wide)()
         errors = [((x - exact).norm() / exact.norm()).item() for x in results.values()]
