@@ -145,12 +145,13 @@ def _repeated(a: Traced, axis: int, times: Length, at: int) -> Traced:
 
 
 @implements(np.arange)
-def _arange(like: Traced, stop: Any, *more: Any, dtype: Any = np.int64) -> Traced:
+def _arange(like: Traced, stop: Any, *more: Any, dtype: Any = None) -> Traced:
     """`np.arange(..., like=x)` is traced, and so is whatever is computed from it."""
     if more:
-        return like.tape.lift(np.arange(stop, *more, dtype=dtype)).astype(dtype)
+        values = like.tape.lift(np.arange(stop, *more, dtype=dtype))
+        return values if dtype is None else values.astype(dtype)
     check_lengths(shape := (as_length(stop),))
-    return like.tape.positions(shape, 0).astype(dtype)
+    return like.tape.positions(shape, 0).astype(np.int64 if dtype is None else dtype)
 
 
 @implements(np.size)

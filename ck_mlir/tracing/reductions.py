@@ -38,11 +38,12 @@ def _reduce(combiner: str, x: Traced, axis: Any, keepdims: Any, nominal: DType) 
 def _accumulate(combiner: str, a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Traced:
     if dtype is not None:
         nominal = as_dtype(dtype)
+    elif a.nominal.is_float:
+        nominal = a.nominal
     else:
-        nominal = (
-            a.nominal if a.nominal.is_float else u64 if a.nominal.is_unsigned and a.nominal is not boolean else i64
-        )
-    return _reduce(combiner, a, axis, keepdims, nominal)
+        nominal = u64 if a.nominal.is_unsigned and a.nominal is not boolean else i64
+    terms = a.tape.convert(a, boolean) if nominal is boolean else a  # or 0.5 would be cut to 0, and -1 would cancel 1
+    return _reduce(combiner, terms, axis, keepdims, nominal)
 
 
 def _extreme(combiner: str, a: Traced, axis: Any = None, *, keepdims: Any = False, initial: Any = None) -> Traced:

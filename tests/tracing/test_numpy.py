@@ -43,6 +43,18 @@ def test_truth_values():
     check(function, np.array([[False], [True]]), np.array([False, True]))
 
 
+def test_a_sum_or_a_product_in_bool_takes_each_term_for_true_or_false():
+    x = np.array([[0.5, 0.25], [1, -1], [0, 2], [0, 0]], f32)
+    check(lambda x: (x.sum(1, dtype=bool), x.prod(1, dtype=bool)), x)
+
+
+def test_arange_with_fractions_is_refused_and_not_cut_to_integers():
+    x = random(4, dtype=f32)
+    check(lambda x: x * np.arange(0.0, 8.0, 2.0, like=x).astype(f32), x)
+    with pytest.raises(ck.OperandError, match="not one of its arguments"):
+        ck.fuse(lambda x: x * np.arange(0, 1, 0.25, like=x)).like(x)
+
+
 @pytest.mark.parametrize("source_type", [*INTEGERS, np.bool_, f16, bf16, f32, f64, OCP[0]])
 def test_casts(source_type):
     targets = *INTEGERS, np.bool_, f16, bf16, f32, f64, OCP[0]
