@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import arith, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.body import Body, multiply, prologue
-from ck_mlir.dialects.positions import Place, Size, clamped, is_below, looked_up, number, stored
+from ck_mlir.dialects.positions import Place, clamped, is_below, looked_up, number, stored
 from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import f32
 from ck_mlir.mlir import Value
@@ -42,7 +42,7 @@ def ragged_gemm(op: RaggedGemm, body: Body) -> list[Value]:
             last = arith.subi(number(rows), number(1))
             return tensor.extract(source, [arith.minsi(arith.addi(start(expert), row), last), column])
 
-        gathered = _generated([experts, *tensors.sizes(source)], source, element)
+        gathered = tensors.generated([experts, *tensors.sizes(source)], mlir.dtype_of(source.type), element)
         return Indexed(gathered, ("e", "m", "" if shape[1] == 1 else "n"))
 
     loops, shape, a = ("e", "m", "n"), (experts, rows, columns), in_groups(body.a)
@@ -70,7 +70,7 @@ def moe(op: Moe, arguments: Sequence[Value]) -> list[Value]:
             expert = clamped(looked_up(ids, token, slot), number(experts - 1))
             return tensor.extract(weight, [expert, arith.addi(row, number(first)), k])
 
-        b = _generated([tokens, chosen, count, weight.type.shape[2]], weight, element)
+        b = tensors.generated([tokens, chosen, count, weight.type.shape[2]], mlir.dtype_of(weight.type), element)
         return Indexed(multiply(a, Indexed(b, "tsnk"), [tokens, chosen, count], list("tsn"), f32), "tsn")
 
     def activated(gate: Value, up: Value, _: Value) -> Value:
@@ -95,10 +95,3 @@ def moe(op: Moe, arguments: Sequence[Value]) -> list[Value]:
     return [
         tensors.generic([Indexed(sums, "tn")], Indexed(out, list("tn")), lambda y, _: scalar.convert(y, op._out.dtype))
     ]
-
-
-def _generated(shape: Sequence[Size], like: Value, element: Callable[..., Value]) -> Value:
-    """A tensor with the element type of `like`, from a function of the position."""
-    loops = [f"i{axis}" for axis in range(len(shape))]
-    empty = Indexed(tensors.empty(shape, mlir.dtype_of(like.type)), loops)
-    return tensors.generic([], empty, lambda _: element(*(linalg.IndexOp(i).result for i in range(len(shape)))))

@@ -89,7 +89,9 @@ class _Builder:
         if isinstance(length, int):
             return length
         total, *others = (self._sizes[name] for name in length.names)
-        for factor in others + [mlir.constant(length.factor, mlir.index_type()) for _ in range(length.factor > 1)]:
+        if length.factor > 1:
+            others.append(mlir.constant(length.factor, mlir.index_type()))
+        for factor in others:
             total = arith.muli(total, factor)
         return total
 
@@ -189,7 +191,8 @@ class _Builder:
             for (axis, stride, dilation), tap in zip(step.detail, place[len(axes) :], strict=True):
                 axes[axis] = (*_times(axes[axis], stride), *_times(tap, dilation))
             place = tuple(axes)
-        return [(x, _broadcast(place, self._steps[x].shape)) for x in step.operands[step.operation == "gather" :]]
+        operands = step.operands[1:] if step.operation == "gather" else step.operands  # a gather reads its first whole
+        return [(x, _broadcast(place, self._steps[x].shape)) for x in operands]
 
     def _compute(self, element: Element, operands: list[Value], gathered: Any, loops: list[str]) -> Value:
         position, place = element

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import arith, tensor
 
 from ck_mlir import mlir
 from ck_mlir.dialects import scalar, tensors
 from ck_mlir.dialects.positions import number
-from ck_mlir.dialects.tensors import Indexed
 from ck_mlir.dtypes import DType, f32, fp4
 from ck_mlir.mlir import Value
 from ck_mlir.ops.operands import element_type
@@ -20,8 +19,7 @@ def dequantized(operand: Quantized, values: Sequence[Value]) -> Value:
     dtypes, stored = list(map(element_type, operand.inputs)), tensors.sizes(values[0])
     shape = list(operand.spreads[0].unpacked(stored, dtypes[0]))
 
-    def body(_: Value) -> Value:
-        at = [linalg.IndexOp(axis).result for axis in range(len(shape))]
+    def element(*at: Value) -> Value:
         value, *others = (_value_at(*x, at) for x in zip(values, operand.spreads, dtypes, strict=True))
         if operand.zero:
             value = arith.subf(value, mlir.constant(operand.zero, value.type))
@@ -35,8 +33,7 @@ def dequantized(operand: Quantized, values: Sequence[Value]) -> Value:
             "arith.mulf", value.type, value, others[0], fastmath=mlir.attribute("#arith.fastmath<reassoc>")
         )
 
-    loops = [f"i{axis}" for axis in range(len(shape))]
-    return tensors.generic([], Indexed(tensors.empty(shape, f32), loops), body)
+    return tensors.generated(shape, f32, element)
 
 
 def _value_at(source: Value, spread: Spread, dtype: DType, at: Sequence[Value]) -> Value:

@@ -42,6 +42,11 @@ class Sequences:
     def _head(self) -> Subscript:
         return {self.batch[-1]: self.op._group, "g": 1} if self.op._group > 1 else self.batch[-1]
 
+    @property
+    def _leading(self) -> list[Subscript]:
+        """What indexes a query's sequence and head."""
+        return [*self.batch[:-1], self._head] if self.batch else []
+
     def blank(self, loops: Sequence[str], dtype: DType = f32) -> Indexed:
         return Indexed(tensors.empty([self.sizes[loop] for loop in loops], dtype), loops)
 
@@ -62,8 +67,7 @@ class Sequences:
 
     def per_head(self, value: Value) -> Indexed:
         """Of [heads] or [sequences, heads]."""
-        subscripts = [*self.batch[:-1], self._head] if self.batch else []
-        return Indexed(value, subscripts[len(subscripts) - value.type.rank :])
+        return Indexed(value, self._leading[len(self._leading) - value.type.rank :])
 
     def counts(self, at: At) -> tuple[Value, Value]:
         """The sequence's queries and keys."""
@@ -89,10 +93,6 @@ class Dense(Sequences):
         self.sizes |= zip([*self.batch, "n"], tensors.sizes(arguments["k"]), strict=False)
         self.sizes["m"] = tensors.sizes(arguments["q"])[-2]
 
-    @property
-    def _leading(self) -> list[Subscript]:
-        return [*self.batch[:-1], self._head] if self.batch else []
-
     def per_query(self, value: Value, feature: str = "") -> Indexed:
         return Indexed(value, [*self._leading, "m", *feature])
 
@@ -110,8 +110,7 @@ class Dense(Sequences):
         if "g" not in loops:
             return self.compute(inputs, Indexed(out, loops), body).value
         split, axis = self.compute(inputs, self.blank(loops, mlir.dtype_of(out.type)), body).value, len(self.batch) - 1
-        groups = [[i, i + 1] if i == axis else [i] for i in range(len(loops)) if i != axis + 1]
-        return tensor.collapse_shape(out.type, split, groups)
+        return tensor.collapse_shape(out.type, split, tensors.pair_at(axis, len(loops)))
 
 
 class Packed(Sequences):

@@ -88,17 +88,19 @@ def split_axis(value: Value, axis: int, outer: int) -> Value:
     shape = sizes(value)
     shape[axis : axis + 1] = outer, shape[axis] // outer
     static, dynamic = mixed(shape)
-    return tensor.expand_shape(type_of(shape, value.type.element_type), value, _pair(axis, len(shape)), dynamic, static)
+    result = type_of(shape, value.type.element_type)
+    return tensor.expand_shape(result, value, pair_at(axis, len(shape)), dynamic, static)
 
 
 def merge_axes(value: Value, axis: int) -> Value:
     """Merge `axis` with the next. Both have fixed sizes."""
-    shape, groups = list(value.type.shape), _pair(axis, value.type.rank)
+    shape, groups = list(value.type.shape), pair_at(axis, value.type.rank)
     shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
     return tensor.collapse_shape(ir.RankedTensorType.get(shape, value.type.element_type), value, groups)
 
 
-def _pair(axis: int, rank: int) -> list[list[int]]:
+def pair_at(axis: int, rank: int) -> list[list[int]]:
+    """The groups of a reshape in which `axis` goes with the next, and every other axis alone."""
     return [[i, i + 1] if i == axis else [i] for i in range(rank) if i != axis + 1]
 
 
@@ -167,15 +169,20 @@ def loop_indices(loops: Iterable[str]) -> dict[str, Value]:
     return {loop: linalg.IndexOp(axis).result for axis, loop in enumerate(loops)}
 
 
+def generated(shape: Sequence[int | Value], dtype: DType, element: Callable[..., Value]) -> Value:
+    """A tensor whose elements are a function of their position on each axis."""
+    loops = [f"i{axis}" for axis in range(len(shape))]
+    return generic([], Indexed(empty(shape, dtype), loops), lambda _: element(*loop_indices(loops).values()))
+
+
 def gather(source: Value, shape: Mapping[str, int], positions: Sequence[Affine]) -> Indexed:
     """A tensor with the named axes of `shape`, whose elements are `source[positions]`."""
 
-    def body(_: Value) -> Value:
-        loops = loop_indices(shape)
+    def element(*at: Value) -> Value:
+        loops = dict(zip(shape, at, strict=True))
         return tensor.extract(source, [position.emit(loops) for position in positions])
 
-    init = empty(list(shape.values()), mlir.dtype_of(source.type))
-    return Indexed(generic([], Indexed(init, list(shape)), body), list(shape))
+    return Indexed(generated(list(shape.values()), mlir.dtype_of(source.type), element), list(shape))
 
 
 def scatter(source: Value, loops: Sequence[str], destination: Value, positions: Sequence[Affine]) -> Value:
