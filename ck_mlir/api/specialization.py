@@ -28,7 +28,7 @@ from ck_mlir.targets import Target, target_of
 
 Scheduled = Schedule | str | None
 
-_NEARLY = 1.04  # times the least cost
+_NEARLY = 1.04  # a schedule that costs up to so many times the least is as good as the best
 _REMEMBERED_OPS = 4096
 
 _seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()

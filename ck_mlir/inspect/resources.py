@@ -40,15 +40,13 @@ def workgroup_limits(kernel: Resources, target: Target, register_cap: int | None
     """How many of one kernel's workgroups a compute unit has room for, by each thing that can run out."""
     assert kernel.threads
     waves, lds = -(-kernel.threads // target.wave_size), kernel.lds_bytes or 0
-    if not target.is_amd:
-        per_simd = {"wave slots": 16} | ({"registers": 512 // _rounded_up(register_cap, 8)} if register_cap else {})
+    vgprs, agprs, simd = kernel.vgprs or 0, kernel.agprs or 0, target.simd
+    if target.split_registers:
+        per_simd = {"wave slots": 10, "registers": 256 // _rounded_up(max(vgprs, agprs), 4)}
     else:
-        vgprs, agprs = kernel.vgprs or 0, kernel.agprs or 0
-        if target.split_registers:
-            per_simd = {"wave slots": 10, "registers": 256 // _rounded_up(max(vgprs, agprs), 4)}
-        else:
-            simd = target.simd
-            per_simd = {"wave slots": simd.wave_slots, "registers": simd.registers // _rounded_up(vgprs, simd.granule)}
+        per_simd, registers = {"wave slots": simd.wave_slots}, vgprs if target.is_amd else register_cap
+        if registers is not None:
+            per_simd["registers"] = simd.registers // _rounded_up(registers, simd.granule)
     return {**{name: count * SIMDS // waves for name, count in per_simd.items()}, "LDS": target.workgroups_by_lds(lds)}
 
 

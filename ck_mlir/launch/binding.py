@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ck_mlir.arguments import is_real
 from ck_mlir.dtypes import DType, f32, i32
 from ck_mlir.errors import OperandError
-from ck_mlir.ops.operands import check_distinct_elements, is_scalar
+from ck_mlir.ops.operands import check_distinct_elements
 from ck_mlir.signature import Extent, Parameter, Role, Signature, TensorType
 from ck_mlir.tracing import as_whole
 
@@ -59,7 +60,7 @@ def _check_promises(signature: Signature, sizes: Mapping[str, int]) -> None:
 def scalar_bits(parameter: Parameter, value: Any) -> int:
     if type(value) is float and parameter.type is f32 and abs(value) < 1e38:  # the usual case, without numpy's delay
         return int.from_bytes(struct.pack("<f", value), "little", signed=True)
-    if not is_scalar(value) or isinstance(value, np.complexfloating | np.flexible):
+    if not is_real(value):
         raise OperandError(f"{parameter.name} must be a real number, not a {type(value).__name__}.")
     dtype: DType = parameter.dtype
     if dtype.is_float and isinstance(value, int) and abs(value) > sys.float_info.max:

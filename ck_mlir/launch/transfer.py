@@ -65,7 +65,8 @@ class Transfer:
         is_alone: bool,
         is_read: bool,
     ) -> Buffer:
-        if not tensor.flags.writeable if isinstance(tensor, np.ndarray) else tensor.read_only:
+        is_writable = tensor.flags.writeable if isinstance(tensor, np.ndarray) else not tensor.read_only
+        if not is_writable:
             raise OperandError(f"{parameter.name} is read-only. Pass a tensor that can be written.")
         if not isinstance(tensor, np.ndarray) or (
             is_alone and self._writes_in_place and self._is_usable_in_place(tensor, layout)
@@ -181,13 +182,8 @@ def _image(array: np.ndarray, layout: TensorType) -> np.ndarray:
 
 
 def _same_view(x: Tensor, y: Tensor) -> bool:
-    first, second = _addresses(x), _addresses(y)
-    return (first.ctypes.data, first.shape, first.strides, first.dtype) == (
-        second.ctypes.data,
-        second.shape,
-        second.strides,
-        second.dtype,
-    )
+    first, second = ((z.ctypes.data, z.shape, z.strides, z.dtype) for z in map(_addresses, (x, y)))
+    return first == second
 
 
 def _overlap(x: Tensor, y: Tensor) -> bool:

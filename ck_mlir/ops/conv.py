@@ -101,15 +101,11 @@ class _Convolution(Product):
     def _generalizations(self) -> Iterator[tuple[Self, int]]:
         tensors = [p.tensor for p in self._signature.tensors]
         # An operand may be repacked with more channels, and must then still be within the limit for run-time sizes.
-        if (
-            all(0 < x.span_at({}) * x.dtype.size <= 2**30 for x in tensors)
-            and type(self._a) is type(self._b) is Operand
-        ):
+        has_room = all(0 < x.span_at({}) * x.dtype.size <= 2**30 for x in tensors)
+        if has_room and type(self._a) is type(self._b) is Operand:
             for letters, patience in _PATIENCE.items():
-                yield (
-                    self._left_to_run_time("".join(x for x in letters if x.upper() in self._geometry.layout)),
-                    patience,
-                )
+                own = "".join(x for x in letters if x.upper() in self._geometry.layout)
+                yield self._left_to_run_time(own), patience
 
 
 @dataclass(frozen=True, repr=False)
@@ -237,9 +233,8 @@ class ConvBackwardWeight(_Convolution):
         geometry = describe_geometry(layout, x.shape, weight_shape, stride, padding, dilation, groups)
         _check_gradient(dy, geometry)
         shape, order = list(map(int, weight_shape)), _channels_like(x, layout, geometry.weight_layout)
-        return cls(
-            *common_fields(x, dy, (), None, shape, out, out_dtype, accumulate, order), geometry
-        )._left_to_run_time(dynamic)
+        op = cls(*common_fields(x, dy, (), None, shape, out, out_dtype, accumulate, order), geometry)
+        return op._left_to_run_time(dynamic)
 
     @property
     def _summed_axes(self) -> list[int]:

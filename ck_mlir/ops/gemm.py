@@ -28,6 +28,7 @@ from ck_mlir.ops.quantized import Quantized, describe_factors
 from ck_mlir.signature import Parameter, Role, Signature, TensorType
 from ck_mlir.tracing import Function, trace
 
+# How many eager calls that differ only in these sizes get kernels of their own.
 _PATIENCE = {"m": 2, "n": 2, "k": 2, "b": 2, "bmnk": 64}
 
 
@@ -76,7 +77,9 @@ class Contraction(Product):
         return {label: size for label, size in axes if label}
 
     def _generalizations(self) -> Iterator[tuple[Self, int]]:
-        for letters, patience in _PATIENCE.items() if type(self) not in (Contraction, GroupedGemm) else ():
+        if type(self) in (Contraction, GroupedGemm):  # one has the user's own labels, and the other no fixed size
+            return
+        for letters, patience in _PATIENCE.items():
             if (general := self._left_to_run_time(letters)) != self:
                 yield general, patience
 

@@ -13,7 +13,7 @@ from ck_mlir.dtypes import i32
 from ck_mlir.errors import OperandError
 from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.formula import Formula
-from ck_mlir.ops.rows import check_choice, check_floats, check_indices, check_tensor, finish, results
+from ck_mlir.ops.rows import check_choice, check_floats, check_indices, check_tensor, finish
 from ck_mlir.tracing import Traced, as_axes, first_position, flat_positions, promotion
 
 _EXTREMES = {"max": np.max, "min": np.min, "amax": np.max}
@@ -44,7 +44,7 @@ def reduce(
         terms = np.where(np.isnan(terms), {"max": -np.inf, "min": np.inf, "amax": 0}[kind], terms)
     total = _KINDS[kind](terms, axis=axes, keepdims=True)
     y = finish(total if keepdims else total.squeeze(axes), total.nominal, epilogue, extras)
-    return results(y, *[first_position(terms, total, axes, keepdims) for _ in range(return_indices)])
+    return (y, first_position(terms, total, axes, keepdims)) if return_indices else y
 
 
 def reduce_backward(

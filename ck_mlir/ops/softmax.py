@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ck_mlir.epilogue import primitive
 from ck_mlir.ops.base import Epilogue
 from ck_mlir.ops.formula import Formula
 from ck_mlir.ops.rows import check_floats, finish
-from ck_mlir.tracing import as_axes
+from ck_mlir.tracing import as_axes, primitive
 
 
 def softmax(x: Any, *extras: Any, axes: Any = -1, epilogue: Epilogue = None) -> Any:

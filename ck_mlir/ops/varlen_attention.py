@@ -141,7 +141,8 @@ def check_offsets(tensors: Mapping[str, Tensor], name: str, into: str) -> None:
     if not isinstance(starts, np.ndarray):
         return
     least = np.concatenate([[0], starts[:-1]])[: len(starts)]
-    for i in np.flatnonzero((starts < least) | (starts > np.minimum(np.arange(len(starts)), 1) * tokens))[:1]:
+    most = np.where(np.arange(len(starts)) == 0, 0, tokens)
+    for i in np.flatnonzero((starts < least) | (starts > most))[:1]:
         raise OperandError(
             f"{name}[{i}] is {starts[i]}; the offsets must start at 0, never fall, and stay within the {tokens} "
             f"tokens of {into}."

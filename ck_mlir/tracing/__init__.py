@@ -7,7 +7,7 @@ from ck_mlir.tracing.products import matmul
 from ck_mlir.tracing.reductions import first_position, flat_positions
 from ck_mlir.tracing.slices import fixed_length, gather, windows
 from ck_mlir.tracing.steps import PRIMITIVES, Function, Step
-from ck_mlir.tracing.tape import Tape, as_i32, as_whole
+from ck_mlir.tracing.tape import Tape, as_whole
 from ck_mlir.tracing.traced import ATTRIBUTES, Traced
 from ck_mlir.tracing.tracer import apply_elementwise, guarded, trace
 
@@ -22,7 +22,6 @@ __all__ = [
     "apply_elementwise",
     "as_axes",
     "as_axis",
-    "as_i32",
     "as_whole",
     "first_position",
     "fixed_length",

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ck_mlir.arguments import is_real
 from ck_mlir.dtypes import DType, as_dtype, boolean, f32, f64, i32, i64
 from ck_mlir.errors import OperandError
 from ck_mlir.tracing import promotion
@@ -151,7 +152,7 @@ class Tape:
         """Its type, and whether that is weak."""
         if isinstance(value, Traced):
             return value.nominal, value.is_weak
-        if not isinstance(value, int | float | np.generic) or isinstance(value, np.complexfloating | np.flexible):
+        if not is_real(value):
             kind, count = ("an element-wise", "one value") if self.accumulator else ("a fused", "tensors")
             raise OperandError(
                 f"{kind} function cannot use or return a {type(value).__name__}. "
@@ -243,7 +244,3 @@ def as_whole(value: Any, dtype: DType, what: str) -> int:
         kind = f"{'an unsigned' if dtype.is_unsigned else 'an' if dtype.bits == 8 else 'a'} {dtype.bits}-bit integer"
         raise OperandError(f"{what} {value!r} is not {kind}. Write it as a float to compute in f32.")
     return int(value)
-
-
-def as_i32(value: Any, what: str) -> int:
-    return as_whole(value, i32, what)

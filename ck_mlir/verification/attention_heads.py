@@ -78,9 +78,8 @@ class Head:
         error = abs(scale) * error + (2 + ("k_scale" in self.named)) * unit * np.abs(values)
         if cap := op._softcap:
             bounded = np.tanh(values / cap)
-            error = np.minimum(error + 2 * unit * np.abs(values), 2 * cap) + FUNCTION_ROUNDINGS * unit * cap * abs(
-                bounded
-            )
+            of_tanh = FUNCTION_ROUNDINGS * unit * cap * abs(bounded)
+            error = np.minimum(error + 2 * unit * np.abs(values), 2 * cap) + of_tanh
             values, slope, slope_error = cap * bounded, 1 - bounded**2, 2 * error / cap + 2 * unit
         ahead = np.arange(len(self.k)) - np.arange(self.count)[rows, None] - op._from_end * (len(self.k) - self.count)
         is_seen = (ahead <= _or(op._horizon, np.inf)) & (-ahead <= _or(op._lookback, np.inf))
