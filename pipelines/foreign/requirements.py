@@ -63,13 +63,12 @@ class Requirements:
 
     def _control(self, op: Operation) -> None:
         """A loop's tensors keep their shapes, and both branches give the same ones."""
-        blocks = [block for region in op.regions for block in region.blocks]
+        blocks = queries.blocks_of(op)
         initial = [x for x in op.operands if queries.is_tensor(x)]
         for block in blocks:
             self._like(block.arguments, initial)
             self._visit(block)
-        ends = [block.operations[len(block.operations) - 1] for block in blocks]
-        yielded = [[x for x in end.operands if queries.is_tensor(x)] for end in ends]
+        yielded = [[x for x in queries.terminator(block).operands if queries.is_tensor(x)] for block in blocks]
         for tensors in yielded:
             for pair in zip(tensors, initial or yielded[0], strict=False):
                 self.same(*pair)
