@@ -41,6 +41,13 @@ def demands(target: Target, schedule: ck.Schedule, drawn: Sequence[Size]) -> Any
     return type(found[0])(*np.array(found, float).T)
 
 
+def with_fixed_maps(demand: Any) -> Any:
+    """The timed kernels build their tensor maps, which one with fixed sizes is spared."""
+    return (
+        demand._replace(builds_maps=0, has_fixed_maps=demand.builds_maps) if hasattr(demand, "builds_maps") else demand
+    )
+
+
 class Timings:
     """A row for each schedule and a column for each size. What was not timed takes forever."""
 
@@ -76,7 +83,7 @@ class Timings:
 
     def best_tiles(self, model: Any) -> Iterator[tuple[float, ck.Schedule]]:
         """Each is the one that lowers the loss most, given those before it."""
-        tiles, cycles = [dataclasses.replace(x, split_k=None) for x in self.schedules], self.cycles(model)
+        tiles, cycles = [dataclasses.replace(x, split_k=None, add_up=None) for x in self.schedules], self.cycles(model)
         chosen: list[ck.Schedule] = []
 
         def loss_with(tile: ck.Schedule) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # Hidden, feed-forward and fused projection widths of BERT, GPT-2, ViT, Llama, Mistral, Qwen and DeepSeek.
@@ -40,10 +41,18 @@ def ragged(draw: random.Random) -> Size:
     return Size(*(between(draw, 128, 10000, multiple) for _ in "mnk"), draw.choice(("RR", "RC", "CR", "CC")))
 
 
-def sizes(seed: int, count: int) -> list[Size]:
+def lopsided(draw: random.Random) -> Size:
+    """Decoding, a small product, a 1x1 convolution with few channels, or the gradient of one."""
+    few, many = [between(draw, 16, 768, 8) for _ in "12"], between(draw, 4096, 400_000, 8)
+    decoding = between(draw, 1, 64), draw.choice(HIDDEN), draw.choice(HIDDEN + WIDE[:9])
+    small = between(draw, 64, 1024), *(between(draw, 128, 5000, draw.choice((8, 64))) for _ in "nk")
+    return Size(*draw.choice((decoding, small, small, (many, *few), (*few, many // 32 * 8))), "RC")
+
+
+def sizes(seed: int, count: int, kinds: Sequence[Callable[[random.Random], Size]] = (layer, ragged)) -> list[Size]:
     draw, found = random.Random(seed), []
     while len(found) < count:
-        size = (layer, ragged)[len(found) % 2](draw)
+        size = kinds[len(found) % len(kinds)](draw)
         if 2 * size.m * size.n * size.k <= MOST_FLOP:
             found.append(size)
     return found

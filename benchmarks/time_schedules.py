@@ -21,8 +21,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from fit_model import OP, demands
-from gemm_sizes import Size, sizes
+from fit_model import OP, demands, with_fixed_maps
+from gemm_sizes import Size, layer, lopsided, ragged, sizes
 from gpu import kernel_times
 from problem import normal
 
@@ -33,8 +33,8 @@ from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target, target_of
 
-SPLITS, MOST_SPLIT_KERNELS = (2, 3, 4, 6, 8), 24
-FAVOURITES, OTHERS, CALLS = 26, 4, 3
+SPLITS, MOST_SPLIT_KERNELS = (2, 3, 4, 5, 6, 7, 8, 16, 32, 64), 110
+FAVOURITES, OTHERS, CALLS = 30, 8, 3
 FIT_SEED = 1001  # gpu.py reports on small seeds
 
 
@@ -55,11 +55,35 @@ def hopper_tiles() -> Iterator[str]:
         yield from turned(64, n, groups=1, depth=128)
     for n in (48, 32, 16):
         yield from turned(64, n, groups=1, depth=128, paired=False)
+        yield from turned(128, n, depth=128, paired=False)
+    for n in (192, 160, 144):
+        yield from turned(64, n, groups=1, paired=False)
+    for block in ("64x64x128", "64x128x128", "128x64x64", "128x128x64"):
+        yield from (f"block={block},cluster={cluster}" for cluster in ("2x2", "1x4"))
+    yield from ("block=64x256x64,waves=1x2", "block=256x64x64,waves=2x1", "block=256x32x64,waves=2x1")
+    yield from ("block=256x128x64,waves=2x1", "block=256x160x64,waves=2x1", "block=128x128x128,waves=2x1")
     for n in (192, 160, 144):
         yield from (f"block=256x{n}x64,waves=2x1,cluster=1x2", f"block={n}x256x64,waves=1x2,cluster=2x1")
     yield from ("block=96x256x64,waves=1x2", "block=192x192x64,waves=1x2,cluster=2x1", "block=208x64x64,waves=1x1")
-    for block in ("16x64x128", "32x64x128", "64x32x64", "64x64x128", "64x128x64", "128x128x64"):
+    for block in (
+        "16x64x128",
+        "32x64x128",
+        "64x32x64",
+        "64x64x128",
+        "64x128x64",
+        "128x128x64",
+        "128x16x64",
+        "16x128x128",
+    ):
         yield f"block={block},copy=threads"
+
+
+def splits(tile: ck.Schedule, target: str) -> Iterator[ck.Schedule]:
+    assert tile.block
+    for pieces in SPLITS:
+        yield replace(tile, split_k=pieces, add_up="launch" if target == "sm_90a" else None)
+        if pieces <= as_target(target).cluster_size and tile.block[0] * tile.block[1] <= 128 * 256:
+            yield replace(tile, split_k=pieces, add_up="cluster")
 
 
 def aligned(size: Size) -> Size:
@@ -71,7 +95,9 @@ def present_target() -> str:
 
 
 def costs(target: str, drawn: Sequence[Size], schedule: ck.Schedule) -> np.ndarray:
-    return model_of(as_target(target)).cycles(demands(as_target(target), schedule, drawn))
+    """As with fixed sizes, which most kernels have."""
+    demand = demands(as_target(target), schedule, drawn)
+    return model_of(as_target(target)).cycles(with_fixed_maps(demand))
 
 
 def build(target: str, folder: Path, schedule: ck.Schedule) -> None:
@@ -86,9 +112,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
     parser.add_argument("--seed", type=int, default=FIT_SEED)
-    parser.add_argument("--sizes", type=int, default=200)
+    parser.add_argument("--sizes", type=int, default=400)
     arguments = parser.parse_args()
-    drawn = list(map(aligned, sizes(arguments.seed, arguments.sizes)))
+    drawn = list(map(aligned, sizes(arguments.seed, arguments.sizes, (layer, lopsided, ragged, lopsided))))
     # The workers are forked, so this process must not have touched the GPU yet.
     workers = ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork"))
     with tempfile.TemporaryDirectory() as folder, arguments.file.open("w", buffering=1) as file:
@@ -96,7 +122,7 @@ def main() -> None:
             target = workers.submit(present_target).result()
             named = model_of(as_target(target)).schedules
             named = tuple(map(ck.Schedule.parse, dict.fromkeys(hopper_tiles()))) if target == "sm_90a" else named
-            split = [replace(x, split_k=n) for x in named if x.cluster in (None, (1, 1)) for n in SPLITS]
+            split = [y for x in named if x.cluster in (None, (1, 1)) for y in splits(x, target)]
             cycles = dict(
                 zip([*named, *split], workers.map(partial(costs, target, drawn), [*named, *split]), strict=True)
             )

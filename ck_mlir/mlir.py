@@ -51,6 +51,14 @@ def effect(name: str, *operands: Value, **attributes: Any) -> Operation:
     return ir.Operation.create(name, [], operands, attributes)
 
 
+def enclosing(name: str) -> Operation:
+    """The nearest op of that name around the place where ops are now inserted."""
+    found = ir.InsertionPoint.current.block.owner.operation
+    while found.name != name:
+        found = found.parent
+    return found
+
+
 def attribute(text: str) -> Any:
     """An attribute for which the bindings have no builder."""
     return ir.Attribute.parse(text)

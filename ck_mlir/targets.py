@@ -83,6 +83,7 @@ class Target:
     l2_caches: int = 1  # consecutive workgroups go to them in turn
     l2_bytes: int = 0  # of them all
     cluster_size: int = 1  # the most workgroups that can run together and write to each other's LDS
+    clusters: tuple[int, ...] = (1,)  # how many of each size from 1 on the whole chip holds, as an H100's driver says
     lds_banks: int = 32
     loads_into_lds: bool = False  # 16 bytes per lane, and it has transposing reads
     split_registers: bool = False  # accumulators have a register file of their own
@@ -113,6 +114,10 @@ class Target:
     def stands_for(self, device: _Device) -> bool:
         """Whether times on this device count for it. A chip's name stands for all its products."""
         return device.target == self.name and (not self.product or device.compute_units == self.compute_units)
+
+    def clusters_of(self, size: int) -> int:
+        """How many fit at once, at a workgroup for each compute unit."""
+        return max(self.compute_units * self.clusters[size - 1] // self.clusters[0], 1)
 
     def workgroups_by_lds(self, lds_bytes: int) -> int:
         """How many workgroups that each ask for this much a compute unit has room for."""
@@ -224,6 +229,7 @@ TARGETS = {
             _WGMMA + _MMA_SYNC,
             l2_bytes=50 * _MIB,
             cluster_size=8,
+            clusters=(132, 66, 39, 30, 22, 17, 15, 15),
             simd=Simd(512, 255, 8, 16),
             lds_granule=128,
             lds_reserved=1024,

@@ -27,7 +27,6 @@ COMBINERS: dict[str, Callable[[int], float]] = {
     "arith.xori": lambda bits: 0,
 }
 SUMS = ("arith.addf", "arith.addi")
-PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}  # what makes the terms of each sum in a GEMM
 
 
 def identity(combiner: str, value_type: Type) -> float:

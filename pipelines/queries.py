@@ -32,25 +32,14 @@ def body_of(op: Operation) -> Any:
     return op.regions[0].blocks[0]
 
 
-def blocks_of(op: Operation) -> list[Any]:
-    return [block for region in op.regions for block in region.blocks]
-
-
-def terminator(block: Any) -> Operation:
-    return block.operations[len(block.operations) - 1]
-
-
 def yielded(op: Operation) -> list[Value]:
-    return list(terminator(body_of(op)).operands)
-
-
-def attributes_of(op: Operation) -> dict[str, Any]:
-    return {name: op.attributes[name] for name in op.attributes}
+    operations = body_of(op).operations
+    return list(operations[len(operations) - 1].operands)
 
 
 def nested(op: Operation) -> Iterator[Operation]:
     """All the ops inside `op`, in order."""
-    for inner in [inner for block in blocks_of(op) for inner in block.operations]:
+    for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
         yield inner
         yield from nested(inner)
 
@@ -61,7 +50,7 @@ def named(op: Operation, *names: str) -> list[Operation]:
 
 def on_host(op: Operation) -> Iterator[Operation]:
     """The ops of a function that are in no kernel: those of its body, and of its loops and branches over tensors."""
-    for inner in [inner for block in blocks_of(op) for inner in block.operations]:
+    for inner in [inner for region in op.regions for block in region.blocks for inner in block.operations]:
         yield inner
         if is_host_control(inner):
             yield from on_host(inner)

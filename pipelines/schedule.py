@@ -16,6 +16,7 @@ _CHOICES = {
     "pipeline": ("tiled", "iree"),
     "scheduler": ("intrawave", "interwave"),
     "copy": ("tma", "threads", "none"),
+    "add_up": ("cluster", "launch"),
 }
 
 
@@ -53,6 +54,7 @@ class Schedule:
     cluster: tuple[int, int] | None = None  # Hopper: the workgroups along M and N that load their common tile once
     copy: str | None = None  # "none" for few rows. Hopper: also "tma" for every tensor that allows it, or "threads"
     split_k: int | None = None  # the number of workgroups that share each tile's K
+    add_up: str | None = None  # Hopper: whether they add up their sums as a "cluster", or a second "launch" does
     stream_k: StreamK | None = None
     per_thread: tuple[int, int, int] | None = None  # a direct convolution's rows, columns and channels for each thread
 

@@ -4,7 +4,6 @@ import os
 import pytest
 
 import support
-from ck_mlir import compiler
 from ck_mlir.runtime import open_device
 from real_hip import machine
 
@@ -64,14 +63,6 @@ def some_chip(request, seed):
 @pytest.fixture
 def target(device):
     return open_device(device).target
-
-
-@pytest.fixture
-def compiles(monkeypatch):
-    """What the compiler is asked for during the test, whether or not the cache on disk has it."""
-    modules, compile_module = [], compiler.compile_module
-    monkeypatch.setattr(compiler, "compile_module", lambda *x: modules.append(x) or compile_module(*x))
-    return modules
 
 
 @pytest.fixture(autouse=True)

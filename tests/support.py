@@ -30,10 +30,6 @@ def random(*shape, dtype=f16):
     return np.asarray(_random.standard_normal(shape)).astype(dtype)
 
 
-def pick(draw, options):
-    return options[draw.integers(len(options))]
-
-
 def shaped(*shape, dtype=f16):
     """A tensor to describe an op by. Its memory is never touched."""
     return np.empty(shape, dtype)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from ck_mlir.cli import main
-from support import ROOT
 
+ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -70,7 +70,7 @@ def test_command_lines_are_accepted(line, in_scratch_folder):
 
 
 def test_resnet_block_agrees_with_torch(capsys):
-    """The other examples in Python are run by tests/pytorch."""
+    """The other example, which trains a network, is run by pytorch/test_operators.py."""
     pytest.importorskip("torch")
     runpy.run_path(str(ROOT / "examples" / "resnet_bottleneck.py"))["main"]()
     assert "agrees with torch" in capsys.readouterr().out

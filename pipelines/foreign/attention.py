@@ -14,7 +14,6 @@ from ck_mlir.mlir import Operation, Type, Value
 from ck_mlir.pipelines import queries
 from ck_mlir.pipelines.iree import build
 from ck_mlir.pipelines.iree.scalar import Scalar, Size
-from ck_mlir.pipelines.iree.small_floats import resize
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -38,14 +37,14 @@ def spelled_out(op: Operation) -> Value | None:
     square = [*rows, *(loop for loop in v.loops if loop not in out.loops)]
 
     def score(product: Scalar, *mask: Scalar) -> Scalar:
-        scaled = product * resize(Scalar(scale), wide)
+        scaled = product * _as_float(Scalar(scale), wide)
         if mask and not mask[0].is_float:
             return mask[0].cast("arith.trunci", mlir.integer(1)).select(scaled, -math.inf)
-        return scaled + resize(mask[0], wide) if mask else scaled
+        return scaled + _as_float(mask[0], wide) if mask else scaled
 
     def share(total: Scalar, divisor: Scalar) -> Scalar:
         # The largest weight is 1, so the maximum changes only a row that is all masked, from 0 / 0 to 0.
-        return resize(total / divisor.apply("arith.maximumf", 1), out.tensor.type.element_type)
+        return _as_float(total / divisor.apply("arith.maximumf", 1), out.tensor.type.element_type)
 
     scores = tensors.mapped([tensors.product(q, k, square), *masks], square, wide, score)
     largest = tensors.reduced([scores], rows, _LOWEST, lambda x, top: top.apply("arith.maximumf", x))
@@ -55,6 +54,10 @@ def spelled_out(op: Operation) -> Value | None:
     sums = tensors.product(rounded, v, out.loops)
     result = tensors.mapped([sums, total], out.loops, out.tensor.type.element_type, share).tensor
     return result if result.type == out.tensor.type else mlir.create("tensor.cast", out.tensor.type, result)
+
+
+def _as_float(x: Scalar, wanted: Type) -> Scalar:
+    return x.cast("arith.extf" if wanted.width > x.type.width else "arith.truncf", wanted)
 
 
 class _Tensors(NamedTuple):
@@ -75,7 +78,9 @@ class _Tensors(NamedTuple):
         return _generic(inputs, _Indexed(first, loops), body)
 
     def product(self, a: _Indexed, b: _Indexed, loops: Sequence[int]) -> _Indexed:
-        return self.reduced([a, b], loops, 0, lambda x, y, total: total + resize(x, total.type) * resize(y, total.type))
+        return self.reduced(
+            [a, b], loops, 0, lambda x, y, total: total + _as_float(x, total.type) * _as_float(y, total.type)
+        )
 
 
 def _generic(inputs: Sequence[_Indexed], start: _Indexed, body: Callable[..., Scalar]) -> _Indexed:

@@ -40,8 +40,12 @@ def _softmax(op: Operation) -> Value | None:
     """In f32 at least, and rounded once."""
     if not queries.is_tensor(op.input):
         return None
-    given, rank = op.input.type.element_type, op.input.type.rank
-    axis, shape = op.dimension.value, build.shape_of(op.input)
+    given, axis, shape, rank = (
+        op.input.type.element_type,
+        op.dimension.value,
+        build.shape_of(op.input),
+        op.input.type.rank,
+    )
     element = given if given.width >= f32.bits else mlir.element(f32)
     whole, row = (build.projection(rank, [i for i in range(rank) if i != skipped]) for skipped in (None, axis))
 

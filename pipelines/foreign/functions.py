@@ -93,7 +93,7 @@ def _inline_calls(function: Operation, symbols: Mapping[str, Operation]) -> None
 
 def _inline_global(load: Operation, symbols: Mapping[str, Operation]) -> None:
     name = load.attributes["global"].value
-    attributes = queries.attributes_of(symbols[name])
+    attributes = {key: symbols[name].attributes[key] for key in symbols[name].attributes}
     value = attributes.get("initial_value")
     if "is_mutable" in attributes or not isinstance(value, ir.DenseElementsAttr | ir.FloatAttr | ir.IntegerAttr):
         raise CompileError(f"the function reads the global @{name}, and a kernel has no state. Make it an argument.")

@@ -71,7 +71,7 @@ class _Successor:
 
     def returns(self, results: Sequence[Value]) -> None:
         """End it with these results, and erase the ops that they do not need."""
-        queries.terminator(self.block).erase()
+        self.block.operations[len(self.block.operations) - 1].erase()
         func.ReturnOp(results, ip=ir.InsertionPoint(self.block))
         build.erase_unused(self.block)
         declarations.update_type(self.function)

@@ -63,12 +63,13 @@ class Requirements:
 
     def _control(self, op: Operation) -> None:
         """A loop's tensors keep their shapes, and both branches give the same ones."""
-        blocks = queries.blocks_of(op)
+        blocks = [block for region in op.regions for block in region.blocks]
         initial = [x for x in op.operands if queries.is_tensor(x)]
         for block in blocks:
             self._like(block.arguments, initial)
             self._visit(block)
-        yielded = [[x for x in queries.terminator(block).operands if queries.is_tensor(x)] for block in blocks]
+        ends = [block.operations[len(block.operations) - 1] for block in blocks]
+        yielded = [[x for x in end.operands if queries.is_tensor(x)] for end in ends]
         for tensors in yielded:
             for pair in zip(tensors, initial or yielded[0], strict=False):
                 self.same(*pair)

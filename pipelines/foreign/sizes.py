@@ -78,7 +78,8 @@ def _retype(function: Operation, argument: Value, shape: Sequence[Extent]) -> No
 
 
 def _return_as(function: Operation, types: Sequence[mlir.Type]) -> None:
-    end = queries.terminator(queries.body_of(function))
+    block = queries.body_of(function)
+    end = block.operations[len(block.operations) - 1]
     for number, (result, wanted) in enumerate(zip(list(end.operands), types, strict=False)):
         if queries.is_tensor(result) and result.type != wanted and _could_be(result.type, wanted):
             end.operands[number] = tensor.cast(wanted, result, ip=ir.InsertionPoint(end))

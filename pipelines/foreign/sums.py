@@ -9,10 +9,10 @@ from iree.compiler import ir
 from ck_mlir import mlir
 from ck_mlir.mlir import Operation, Type, Value
 from ck_mlir.pipelines import queries
-from ck_mlir.pipelines.combiners import PRODUCTS
 from ck_mlir.pipelines.iree import build, fusion, reductions
 from ck_mlir.pipelines.iree.scalar import Scalar
 
+_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _EXTENSIONS = ("arith.extf", "arith.extsi")
 _CONVERSIONS = ("arith.truncf", "arith.sitofp", "arith.uitofp")
 _MOVES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice", "tensor.cast")
@@ -60,10 +60,10 @@ def _is_reduction(op: Operation) -> bool:
 
 def _factors(op: Operation) -> list[_Factor] | None:
     """The two tensors whose elements it multiplies and sums, if that is all that it does."""
-    total, running = queries.producer(queries.yielded(op)[0], *PRODUCTS), queries.body_of(op).arguments[len(op.inputs)]
+    total, running = queries.producer(queries.yielded(op)[0], *_PRODUCTS), queries.body_of(op).arguments[len(op.inputs)]
     if not total or len(op.results) != 1 or running not in list(total.operands) or running.type == mlir.index_type():
         return None
-    product = queries.producer(total.operands[total.operands[0] == running], PRODUCTS[total.operation.name])
+    product = queries.producer(total.operands[total.operands[0] == running], _PRODUCTS[total.operation.name])
     factors = [x for value in (product.operands if product else ()) if (x := _factor(op, value))]
     tensors = [number for number, x in enumerate(op.inputs) if queries.is_tensor(x)]
     factors.sort(key=lambda x: x.number)
@@ -172,7 +172,8 @@ def _repeated(op: Operation, source: Value) -> Value:
     copy.operands[0] = source
     copy.results[0].set_type(ir.RankedTensorType.get(op.results[0].type.shape, element))
     if zero:
-        queries.terminator(queries.body_of(copy)).operands[0] = zero
+        operations = queries.body_of(copy).operations
+        operations[len(operations) - 1].operands[0] = zero
     return copy.results[0]
 
 

@@ -62,7 +62,7 @@ class ElementReader:
         elif name == "tensor.dim" and (axis := queries.constant_of(op.index)) is not None:
             results = [scalar.index(build.shape_of(op.source)[int(axis)]).value]
         else:
-            attributes, types = queries.attributes_of(op), [x.type for x in op.results]
+            attributes, types = {x: op.attributes[x] for x in op.attributes}, [x.type for x in op.results]
             made = ir.Operation.create(name, types, operands, attributes, regions=len(op.regions))
             for old_region, new_region in zip(op.regions, made.regions, strict=True):
                 for old in old_region.blocks:

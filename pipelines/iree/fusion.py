@@ -91,7 +91,7 @@ def _needs(op: Operation) -> set[Value]:
     """The tensors and the run-time numbers that a kernel must be given to compute `op`."""
     inner = list(queries.nested(op))
     own = {x for user in inner for x in user.results}
-    own |= {x for user in (op, *inner) for block in queries.blocks_of(user) for x in block.arguments}
+    own |= {x for user in (op, *inner) for region in user.regions for block in region.blocks for x in block.arguments}
     numbers = {x for user in (op, *inner) for x in user.operands if x not in own and not queries.is_tensor(x)}
     tensors = {x for x, _ in _reads(op, _Site(op, (), False))}
     return tensors | {x for x in numbers if not queries.producer(x, "arith.constant")}

@@ -27,8 +27,9 @@ Formula = tuple[Sequence[Size], Callable[[Position], Scalar]]  # a shape, and th
 
 def generalize(module: ir.Module) -> None:
     function = mlir.only_function(module)
-    for op in queries.named(function, "tensor.extract"):
-        _keep_inside(op)
+    for op in list(queries.nested(function)):
+        if op.operation.name == "tensor.extract":
+            _keep_inside(op)
     for op in list(queries.on_host(function)):
         if op.operation.name == "tensor.concat":
             _shorten(op)
@@ -77,7 +78,7 @@ def _tabulate(like: Value, shape: Sequence[Size], at: Callable[[Position], Scala
 
 def _elementwise(op: Operation, number: int) -> Value:
     def body(*elements: Scalar) -> Scalar:
-        types, attributes = [x.type.element_type for x in op.results], queries.attributes_of(op)
+        types, attributes = [x.type.element_type for x in op.results], {x: op.attributes[x] for x in op.attributes}
         made = ir.Operation.create(op.operation.name, types, [x.value for x in elements[:-1]], attributes)
         return Scalar(made.results[number])
 

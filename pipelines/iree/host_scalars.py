@@ -27,8 +27,8 @@ def carry_in_tensors(module: ir.Module) -> None:
         return not queries.is_tensor(value) and str(value.type) not in _HOST_TYPES
 
     for op in filter(queries.is_host_control, list(queries.on_host(mlir.only_function(module)))):
-        blocks = queries.blocks_of(op)
-        for giver in (op, *map(queries.terminator, blocks)):
+        blocks = [block for region in op.regions for block in region.blocks]
+        for giver in (op, *(block.operations[len(block.operations) - 1] for block in blocks)):
             for number, value in enumerate(giver.operands):
                 if needs_wrapping(value):
                     with ir.InsertionPoint(giver):

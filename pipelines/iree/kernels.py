@@ -96,7 +96,7 @@ def _isolate(kernel: Operation, destinations: Sequence[Value]) -> list[Value]:
     """Turn what the kernel uses of its caller into arguments, and return the operands to pass for them."""
     block, operations = kernel.entry_block, list(queries.nested(kernel))
     own = {result for op in operations for result in op.results}
-    own |= {x for op in operations for inner in queries.blocks_of(op) for x in inner.arguments}
+    own |= {x for op in operations for region in op.regions for inner in region.blocks for x in inner.arguments}
     used = list(dict.fromkeys(x for op in operations for x in op.operands if x not in own))
     fresh = [x for x in destinations if queries.producer(x, "tensor.empty")]
     tensors = [x for x in used if queries.is_tensor(x) and x not in fresh]
@@ -119,9 +119,12 @@ def _isolate(kernel: Operation, destinations: Sequence[Value]) -> list[Value]:
         for number, operand in enumerate(op.operands):
             op.operands[number] = inside.get(operand, operand)
         if name := {"tensor.extract": "memref.load", "tensor.dim": "memref.dim"}.get(op.operation.name):
-            stored = op.result.type if name == "memref.dim" else build.in_memory(op.result.type)
             with ir.InsertionPoint(op):
-                loaded = Scalar(mlir.create(name, stored, *op.operands))
+                loaded = Scalar(
+                    mlir.create(
+                        name, op.result.type if name == "memref.dim" else build.in_memory(op.result.type), *op.operands
+                    )
+                )
                 build.replace(op, [_resized(loaded, op.result.type).value])
     return operands
 

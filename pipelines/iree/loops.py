@@ -69,8 +69,8 @@ def outline(module: ir.Module, target: Target) -> None:
 def _pin_what_control_carries(function: Operation) -> None:
     """IREE frees the result of a loop or a branch even if that tensor lives on, unless a barrier hides it."""
     for op in filter(queries.is_host_control, list(queries.on_host(function))):
-        blocks = queries.blocks_of(op)
-        for giver in (op, *map(queries.terminator, blocks)):
+        blocks = [block for region in op.regions for block in region.blocks]
+        for giver in (op, *(block.operations[len(block.operations) - 1] for block in blocks)):
             for number, value in enumerate(giver.operands):
                 if queries.is_tensor(value):
                     with ir.InsertionPoint(giver):
@@ -85,7 +85,7 @@ def _pin_what_control_carries(function: Operation) -> None:
 def _retype_for_memory(function: Operation) -> None:
     """Only kernels look at elements now, and each converts them. IREE itself gives an i1 a byte."""
     for op in queries.on_host(function):
-        arguments = [x for block in queries.blocks_of(op) for x in block.arguments]
+        arguments = [x for region in op.regions for block in region.blocks for x in block.arguments]
         for value in filter(queries.is_tensor, (*op.results, *arguments)):
             element = value.type.element_type
             if element not in (mlir.integer(1), build.in_memory(element)):

@@ -34,11 +34,12 @@ def expand(module: ir.Module, target: Target) -> None:
 
 def guard_folds(module: ir.Module) -> None:
     """Any pass of MLIR's folds the `atan2` of two constant zeros to NaN. A run of 1 gives the angle that C does."""
-    for op in queries.named(module.operation, "math.atan2"):
-        rise, run = map(Scalar, op.operands)
-        with ir.InsertionPoint(op):
-            unit = run.constant(1).apply("math.copysign", run)
-            op.operands[1] = (rise.equals(0) & run.equals(0)).select(unit, run).value
+    for op in list(queries.nested(module.operation)):
+        if op.operation.name == "math.atan2":
+            rise, run = map(Scalar, op.operands)
+            with ir.InsertionPoint(op):
+                unit = run.constant(1).apply("math.copysign", run)
+                op.operands[1] = (rise.equals(0) & run.equals(0)).select(unit, run).value
 
 
 def needs_plain_loops(op: Operation, target: Target) -> bool:
@@ -75,7 +76,8 @@ def _replacement(op: Operation, target: Target) -> Results | None:
 
 
 def _copy(op: Operation, operands: Sequence[Scalar], types: Sequence[Type]) -> Results:
-    made = ir.Operation.create(op.operation.name, list(types), [x.value for x in operands], queries.attributes_of(op))
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    made = ir.Operation.create(op.operation.name, list(types), [x.value for x in operands], attributes)
     return list(map(Scalar, made.results))
 
 
@@ -89,8 +91,10 @@ def _spelled_out(op: Operation, operands: Sequence[Scalar], target: Target) -> R
         return [abs(x).compare("OGE", _least_normal(op)) & (abs(x) < math.inf)]
     if name in ("arith.maximumf", "arith.minimumf") and target.family != "cpu":
         return [_extreme(name, *operands)]
-    if name in ("arith.maxnumf", "arith.minnumf") and target.family == "cpu":
-        y = operands[1]  # LLVM might call fmaxf, which is not linked
+    if (
+        name in ("arith.maxnumf", "arith.minnumf") and target.family == "cpu"
+    ):  # LLVM may call fmaxf, which is not linked
+        y = operands[1]
         return [((x > y if name == "arith.maxnumf" else x < y) | y.compare("UNO", y)).select(x, y)]
     if name == "math.clampf":
         capped = (x > operands[2]).select(operands[2], x)

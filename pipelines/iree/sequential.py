@@ -12,7 +12,7 @@ from ck_mlir.pipelines.iree.scalar import Scalar
 
 
 def serialize(function: Operation) -> None:
-    for op in reversed(queries.named(function, "scf.forall")):
+    for op in reversed([op for op in queries.nested(function) if op.operation.name == "scf.forall"]):
         with ir.InsertionPoint(op):
             build.replace(op, [x.value for x in _as_loops(op)])
 
@@ -31,7 +31,7 @@ def _as_loops(op: Operation) -> list[Scalar]:
             ir.InsertionPoint.current.insert(inner.detach_from_parent())
         for insert, target in inserts:
             source, _, *window = insert.operands
-            attributes = queries.attributes_of(insert)
+            attributes = {name: insert.attributes[name] for name in insert.attributes}
             shared[target] = mlir.create(
                 "tensor.insert_slice", target.type, source, shared[target], *window, **attributes
             )

@@ -33,6 +33,7 @@ from ck_mlir.targets import Target
 _FAMILIES = (attention, direct, repacking, contraction, permute, rows)
 # The most classes of size, and the ratio of costs that is worth a further one: for aligned sizes, then for the rest.
 _CLASS_LIMITS = (8, 1.08), (2, 2.0)
+_HOPPER_CLASS_LIMITS = (12, 1.05), (2, 2.0)  # its model is close enough to timings for finer classes to pay
 
 
 class Variant(NamedTuple):
@@ -76,9 +77,10 @@ class Source:
             only = SizeClass(self.choices(self.request(given, typical))[0].schedule, typical, ())
             classes = [[only] for _ in kinds]
         else:
+            most = _HOPPER_CLASS_LIMITS if self._target.family == "hopper" else _CLASS_LIMITS
             classes = [
                 classify(self._planner(given, multiples), samples, *limits)
-                for multiples, limits in zip(kinds, _CLASS_LIMITS, strict=False)
+                for multiples, limits in zip(kinds, most, strict=False)
             ]
         variants = [
             self._variant("_aligned" * bool(multiples) + f"_class{number}" * bool(own.regions), multiples, own)

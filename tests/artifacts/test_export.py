@@ -13,7 +13,7 @@ import ck_mlir as ck
 from ck_mlir import compiler, emulator
 from ck_mlir.artifacts import export
 from ck_mlir.code_object import read_code_object
-from support import ROOT, assert_is_product, random
+from support import ROOT, random
 
 EMULATOR = "emulator:gfx942"
 SAMPLE = ROOT / "tests" / "formats" / "kernel-1"
@@ -21,6 +21,14 @@ SAMPLE = ROOT / "tests" / "formats" / "kernel-1"
 
 def scaled(c, alpha):
     return alpha * c
+
+
+def assert_close(result, expected):
+    np.testing.assert_allclose(result.astype(np.float64), expected, rtol=2e-3, atol=2e-3)
+
+
+def product(a, b):
+    return a.astype(np.float64) @ b.astype(np.float64)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +95,7 @@ def test_split_k_launches_from_the_manifest_alone(split_k, tmp_path, m, variant)
     sizes = {"m": m, "a_stride0": 256, "a_offset": 0, "out_stride0": 64, "out_offset": 0}
     entry = launch_from_manifest(tmp_path, {"a": a, "b": b, "d0": np.float32(0.25), "out": out}, sizes)
     assert (entry["function"], len(entry["launches"])) == (variant, 2)
-    assert_is_product(out, a, b, alpha=0.25)
+    assert_close(out, 0.25 * product(a, b))
 
 
 def test_f64_scalar_is_two_words(tmp_path):
@@ -111,7 +119,7 @@ def test_groups_launch_from_the_manifest_alone(grouped, tmp_path):
     ragged = dict.fromkeys(manifest["sizes"], 1)
     launch_from_manifest(tmp_path, values, {**ragged, "_groups": len(groups), "_tiles": tiles})
     for a, b, out in groups:
-        assert_is_product(out, a, b)
+        assert_close(out, product(a, b))
 
 
 def test_iree_run_module_runs_a_cpu_export(on_cpu, tmp_path):
@@ -123,7 +131,7 @@ def test_iree_run_module_runs_a_cpu_export(on_cpu, tmp_path):
     command = [tool, "--module=kernel.vmfb", "--device=local-task", "--function=gemm"]
     command += [*(f"--input={x}" for x in inputs), "--output=", "--output=", "--output=@out.bin"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    assert_is_product(np.fromfile(tmp_path / "out.bin", np.float32).reshape(5, 3), a, b, alpha=0.25)
+    assert_close(np.fromfile(tmp_path / "out.bin", np.float32).reshape(5, 3), 0.25 * product(a, b))
 
 
 def test_loaded_kernel_keeps_its_run_time_sizes(split_k, tmp_path, monkeypatch):
@@ -131,7 +139,7 @@ def test_loaded_kernel_keeps_its_run_time_sizes(split_k, tmp_path, monkeypatch):
     assert loaded._program.entries == split_k._program.entries
     for m in 64, 3:
         a, b = random(m, 256), random(64, 256).T
-        assert_is_product(loaded(a, b, 2.0, device=EMULATOR), a, b, alpha=2)
+        assert_close(loaded(a, b, 2.0, device=EMULATOR), 2 * product(a, b))
     with pytest.raises(ck.Error, match="no stages"):
         loaded.dump(tmp_path)
 
@@ -139,7 +147,7 @@ def test_loaded_kernel_keeps_its_run_time_sizes(split_k, tmp_path, monkeypatch):
 def test_loaded_kernel_takes_groups(grouped, tmp_path, monkeypatch):
     a, b = [random(40, 9), random(2, 64)], [random(9, 17), random(64, 33)]
     for result, *operands in zip(reloaded(grouped, tmp_path, monkeypatch)(a, b, device=EMULATOR), a, b, strict=True):
-        assert_is_product(result, *operands)
+        assert_close(result, product(*operands))
 
 
 X, W, DY = random(1, 7, 7, 8), random(8, 3, 3, 8), random(1, 3, 3, 8)
@@ -177,7 +185,7 @@ def test_kernel_for_a_richer_processor_is_refused(on_cpu, tmp_path, monkeypatch)
 
 def test_first_version_of_the_format_still_runs():
     a, b = random(32, 128), random(32, 128).T
-    assert_is_product(ck.load(SAMPLE)(a, b, 0.5, device=EMULATOR), a, b, alpha=0.5)
+    assert_close(ck.load(SAMPLE)(a, b, 0.5, device=EMULATOR), 0.5 * product(a, b))
 
 
 @pytest.mark.parametrize(
@@ -233,8 +241,8 @@ def test_a_size_named_like_a_keyword_stays_a_size(tmp_path):
     a, b, out = random(70, 9), random(9, 33), np.full((70, 33), np.nan, np.float32)
     sizes = {"True_": 70, "lambda_": 9, "min__": 33, "min_": 33}
     launch_from_manifest(tmp_path, {"arg0": a, "arg1": b, "arg2": out}, sizes)
-    assert_is_product(out, a, b)
-    assert_is_product(ck.load(tmp_path)(a, b, device=EMULATOR), a, b)
+    assert_close(out, product(a, b))
+    assert_close(ck.load(tmp_path)(a, b, device=EMULATOR), product(a, b))
 
 
 def test_oversized_manifest_is_refused(tmp_path):

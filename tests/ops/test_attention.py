@@ -3,9 +3,10 @@
 import re
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
-from attention_support import assert_near, dense
+from attention_support import dense
 
 import ck_mlir as ck
 from ck_mlir import dialects
@@ -27,8 +28,12 @@ def reference(q, k, v, bias=0, scale=None, causal=False):
 
 
 def check(device, q, k, v, *, out=None, schedule=None, **options):
+    """The weights and the result are each rounded once. The rest covers f32 scores, and gfx90a's flushing."""
     result = ck.attention(q, k, v, **options, out=out, device=device, schedule=schedule)
-    assert_near(result, *reference(q, k, v, **options), q.dtype)
+    expected, magnitude = reference(q, k, v, **options)
+    assert result.shape == expected.shape
+    limit = float(ml_dtypes.finfo(q.dtype).eps) / 2 * (magnitude + np.abs(expected)) + 1e-3
+    np.testing.assert_array_less(np.abs(result.astype(np.float64) - expected), limit)
     return result
 
 

@@ -5,6 +5,7 @@ import pytest
 from attention_support import dense, paged, varlen
 
 import ck_mlir as ck
+from ck_mlir import compiler
 from ck_mlir.pipelines.tiled.lang import memory
 from support import OCP, bf16, f16, f32, is_emulated, random, shaped, target_of
 
@@ -48,14 +49,15 @@ def test_a_value_that_no_window_reaches_may_hold_nan(device):
     problem.check(device)
 
 
-def test_decoding_compiles_few_kernels(compiles):
+def test_decoding_compiles_few_kernels():
     q, cache = random(1, 4, 1, 32), random(1, 2, 1000, 32)
     pages, table = cache.reshape(125, 8, 2, 32), np.arange(125, dtype=np.int32)[None]
+    before = compiler.runs
     for length in (*range(1, 6), 17, 64, 65, 200, 513, 1000):
         ck.attention(q, *[cache[:, :, :length].copy()] * 2, device=ON)
         live = table[:, : -(-length // 8)]
         ck.paged_attention(q.swapaxes(1, 2), pages, pages, live, np.array([length], np.int32), device=ON)
-    assert len(compiles) <= 7
+    assert compiler.runs - before <= 7
 
 
 def test_decoding_reads_the_live_cache_once():

@@ -9,7 +9,7 @@ from formula_support import any_chip, assert_all_match, assert_matches, run
 from numpy_functions import ON_FLOATS, ON_INTEGERS, SHAPES, by_numpy, edge_integers
 
 import ck_mlir as ck
-from ck_mlir import dtypes
+from ck_mlir import compiler, dtypes
 from ck_mlir.launch import fingerprint
 from ck_mlir.ops import formula
 from support import OCP, bf16, embedded, f16, f32, f64, i8, random, shaped, target_of, wide
@@ -138,6 +138,13 @@ def test_a_gemm_epilogue_has_the_same_element_wise_functions(device):
     kernel = ck.compile(ck.Gemm.like(a, b, words, epilogue=epilogue, out_dtype=f32), target_of(device))
     assert_matches(kernel(a, b, words, device=device), epilogue(np.matmul(*wide(a, b)), words))
     ck.verify(kernel, device=device)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    modules, compile_module = [], compiler.compile_module
+    monkeypatch.setattr(compiler, "compile_module", lambda *x: modules.append(x) or compile_module(*x))
+    return modules
 
 
 def test_a_loop_over_200_row_counts_compiles_a_few_kernels(device, compiles):

@@ -6,7 +6,7 @@ from formula_support import INTERPRETER, any_chip, run
 from numpy_functions import by_numpy
 
 import ck_mlir as ck
-from support import embedded, f32, pick
+from support import embedded, f32
 
 
 def program(seed):
@@ -20,6 +20,10 @@ def program(seed):
         return values[-1], pick(random, values) + 1
 
     return function
+
+
+def pick(random, choices):
+    return choices[random.integers(len(choices))]
 
 
 def some_axis(random, x):

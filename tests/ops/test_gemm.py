@@ -265,12 +265,14 @@ def test_one_compile_serves_every_size(each_chip):
         assert_close(e, 0.5 * np.matmul(*wide(a, b)) + 2.0 * d, k)
 
 
-def test_an_eager_loop_over_m_compiles_a_handful_of_kernels(device, compiles):
+def test_an_eager_loop_over_m_compiles_a_handful_of_kernels(device, monkeypatch):
+    modules, compile_module = [], compiler.compile_module
+    monkeypatch.setattr(compiler, "compile_module", lambda *x: modules.append(x) or compile_module(*x))
     b = random(24, 16).T
     for m in range(1, 201):
         a = random(m, 16)
         assert_close(ck.gemm(a, b, epilogue=lambda c: c + 0.125, device=device), np.matmul(*wide(a, b)) + 0.125, 16)
-    assert 1 <= len(compiles) <= 5
+    assert 1 <= len(modules) <= 5
 
 
 def test_a_repeated_call_compiles_and_builds_nothing(device, monkeypatch):

@@ -16,7 +16,6 @@ from support import (
     f32,
     f64,
     i8,
-    pick,
     random,
     reseed,
     target_of,
@@ -35,6 +34,10 @@ CDNA_TILES = [
     "64x128x32,scheduler=interwave",
 ]
 HOPPER_TILES = ["64x64x64", "128x128x64", "128x256x64", "256x64x64", "64x128x128,waves=1x2", "128x192x64,stages=2"]
+
+
+def pick(draw, options):
+    return options[draw.integers(len(options))]
 
 
 def draw_size(draw):

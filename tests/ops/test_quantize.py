@@ -34,8 +34,7 @@ def assert_quantized(x, data, scales, dtype, block, tolerance=1e-6):
     divisors = spread(scales, block, x.shape)
     quotients = np.divide(x, divisors, out=np.zeros_like(x), where=divisors != 0)
     nearest = np.abs(quotients[..., None] - levels).min(-1)
-    is_nearest = np.abs(values.astype(float) - quotients) <= nearest + 2 * tolerance * np.abs(quotients)
-    assert (is_nearest | np.isnan(quotients)).all()
+    assert not (np.abs(values.astype(float) - quotients) > nearest + 2 * tolerance * np.abs(quotients)).any()
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def _some(w, steps, most):
 
 
 def gemm(w):
+    """Each form gives a first tensor, and the steps to draw from after it."""
     batch = [w.some_size(3)] * w.chance(0.25)
     x = w.argument([*batch, _length(w), _length(w)], w.pick(_FACTORS))
     w.sizes = _LENGTHS
@@ -177,5 +178,4 @@ def attention(w):
     return result, _some(w, {structured.elementwise: 1}, 1)
 
 
-# Each form gives a first tensor, and the steps to draw from after it.
 FORMS = {gemm: 5, rows: 5, convolution: 5, quantized: 2, attention: 3}

@@ -12,8 +12,12 @@ from ck_mlir.runtime import open_device
 from ck_mlir.targets import as_target
 from programs import data
 
-# How the errors start that give no reason.
-_NOT_OURS = ("iree-compile", "the MLIR is invalid", "IREE ignored", "the compiler did not")
+_NOT_OURS = (
+    "iree-compile",
+    "the MLIR is invalid",
+    "IREE ignored",
+    "the compiler did not",
+)  # how the errors start that give no reason
 
 
 @dataclass
@@ -34,9 +38,9 @@ def judge(program, device, schedule=None, seed=0):
     return _judge(program.text, device, schedule, drawn, sum(x.role == "input" for x in program.arguments))
 
 
-def judge_text(text, device, *inputs, pipeline=None):
+def judge_text(text, device, *inputs, pipeline=None, out=()):
     """For a program that was written by hand, on the given arguments."""
-    return _judge(text, device, ck.Schedule(pipeline=pipeline), [[(x, None) for x in inputs]], len(inputs))
+    return _judge(text, device, ck.Schedule(pipeline=pipeline), [[(x, None) for x in (*inputs, *out)]], len(inputs))
 
 
 def _judge(text, device, schedule, drawn, inputs):

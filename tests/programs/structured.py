@@ -172,8 +172,10 @@ def reduction(w, x):
         return [scalars.emit(w, combiner, w.sample([term, total], 2))]
 
     def ordered(e, total):
-        subtract = "arith.subf" if is_float(element) else "arith.subi"
-        return [scalars.emit(w, subtract, [scalars.convert(w, e, element), total])]
+        doubled = scalars.emit(
+            w, f"arith.sub{'f' if is_float(element) else 'i'}", [scalars.convert(w, e, element), total]
+        )
+        return [doubled]
 
     def argmax(e, best, where):
         e, at = scalars.convert(w, e, element), (w.define(f"linalg.index {over[0]} : index"), "index")

@@ -35,7 +35,7 @@ def unextended(node: Node) -> Node:
 
 
 def operands_of(node: Node, name: str) -> tuple[Node, ...]:
-    """Empty unless it is that op."""
+    """None unless it is that op."""
     return node.operands if is_op(node, name) else ()
 
 

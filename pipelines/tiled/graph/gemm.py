@@ -62,6 +62,8 @@ class GemmView:
     notes: tuple[str, ...] = ()  # for the user, on what is slow about its operands
     twin: GemmView | None = None  # a second product of the same A, whose sums the stores use too; it has none itself
     routing: Routing | None = None
+    # If groups are merged so that B is zero off its diagonal: each one's N and K. Those zeros must not be multiplied.
+    diagonal: tuple[int, int] | None = None
 
     @property
     def products(self) -> list[GemmView]:

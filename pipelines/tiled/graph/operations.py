@@ -8,8 +8,9 @@ from typing import Any
 from iree.compiler import ir
 
 from ck_mlir.mlir import Operation, Value
-from ck_mlir.pipelines.combiners import PRODUCTS
 from ck_mlir.pipelines.queries import body_of
+
+_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
 
 def producer(value: Value) -> Operation | None:
@@ -36,7 +37,7 @@ def destination(generic: Operation, result: Value) -> int:
 def factors_of(combiner: Operation, term: Value, inputs: Sequence[Value]) -> list[Value]:
     """Two different inputs, if a generic's body is `total + extend(a) * extend(b)`. Otherwise none."""
     product = producer(term)
-    if product is None or product.name != PRODUCTS.get(combiner.name):
+    if product is None or product.name != _PRODUCTS.get(combiner.name):
         return []
     factors = []
     for factor in product.operands:

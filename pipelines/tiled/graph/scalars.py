@@ -14,11 +14,9 @@ from ck_mlir import mlir, symbolic
 from ck_mlir.dtypes import e8m0, fp4
 from ck_mlir.errors import OperandError
 from ck_mlir.mlir import Operation, Type
-from ck_mlir.pipelines.queries import attributes_of
 from ck_mlir.pipelines.tiled.graph.expressions import as_choice, choose
 from ck_mlir.pipelines.tiled.graph.function import Unsupported
 from ck_mlir.pipelines.tiled.graph.nodes import Apply, Constant, Node, Position, Test
-from ck_mlir.pipelines.tiled.graph.operations import is_arithmetic
 from ck_mlir.pipelines.tiled.graph.rewrites import REFUSED, REWRITES, mended
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, index, within
@@ -150,7 +148,7 @@ def compute(op: Operation, operands: Sequence[Element]) -> Element:
         mapping, positions = op.attributes["map"].value, list(map(as_index, operands))
         result = affine(mapping.results[0], positions[: mapping.n_dims], positions[mapping.n_dims :])
         return result if is_simple(result) else as_node(result)
-    if not is_arithmetic(op) or len(op.results) != 1:
+    if op.name.partition(".")[0] not in ("arith", "math") or len(op.results) != 1:
         raise Unsupported(f"{op.name} is not an op of the arith or math dialect with one result")
     if op.name == "arith.constant":
         return _constant(op)
@@ -244,7 +242,8 @@ def _on_nodes(op: Operation, operands: list[Node]) -> Node:
         return choose(mask, *operands[1:])
     if op.name in _INTEGER_DIVISIONS and not isinstance(operands[1], Constant):
         operands = [operands[0], _never_zero(operands[1])]
-    return mended(Apply(result, op.name, attributes_of(op), operands=tuple(operands)))
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    return mended(Apply(result, op.name, attributes, operands=tuple(operands)))
 
 
 def _never_zero(divisor: Node) -> Node:

@@ -1,1 +1,1 @@
-"""The kernel families. None imports another, but `repacking` and `staging` stand above the rest."""
+"""The kernel families. None imports another."""

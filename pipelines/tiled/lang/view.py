@@ -112,7 +112,8 @@ def access_of(load: Load, axis: str, limit: int) -> Reach:
     return Reach(elements * shared, elements)
 
 
-def contiguous_axis(offset: Index, mask: Mask, axes: Sequence[str]) -> str:
+@functools.lru_cache(256)  # every tile that is ranked asks again
+def contiguous_axis(offset: Index, mask: Mask, axes: tuple[str, ...]) -> str:
     """The axis along which lanes should advance: the one with the widest runs, then the shortest stride."""
 
     def merit(axis: str) -> tuple[int, float]:

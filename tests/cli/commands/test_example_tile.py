@@ -19,14 +19,14 @@ def described(line, target="gfx942"):
 
 
 def results(line, device):
-    """Every tensor after a run, by name."""
+    """The values of the flags, and every tensor after a run, by name."""
     opened = open_device(device)
     example, values, problem = described(line, opened.target)
     runner = harness.Harness(problem, harness.Place(as_target(opened.target), opened), values, example.modes)
     arguments, out = runner.arrays
     runner.compile(example.partitions(values)[0])(*arguments, out=out, device=device)
     arrays = [x for x in arguments if isinstance(x, np.ndarray)] + list(out)
-    return {tensor.name: x for tensor, x in zip(problem.tensors, arrays, strict=True)}
+    return values, {tensor.name: x for tensor, x in zip(problem.tensors, arrays, strict=True)}
 
 
 def in_memory(x):
@@ -49,7 +49,7 @@ def assert_close(result, expected):
 
 def test_a_batch_has_cks_layouts_bias_and_window_from_the_bottom_right(device):
     flags = "-b=2 -h=4 -h_k=2 -d=16, -d_v=32 -s=55 -s_k=40 -iperm=0 -vlayout=c -bias=e:1 -mask=b:4,9 -lse=t -init=tf"
-    x = results(f"tile_example_fmha_fwd {flags}", device)
+    _, x = results(f"tile_example_fmha_fwd {flags}", device)
     q, k, v, bias, o = (in_memory(x[name]) for name in ("q", "k", "v", "bias", "o"))
     assert (q.shape, v.shape, bias.shape[1:], o.shape) == ((2, 55, 4, 16), (2, 32, 2, 40), (55, 4, 40), (2, 4, 55, 32))
     for b, h in np.ndindex(2, 4):
@@ -60,7 +60,7 @@ def test_a_batch_has_cks_layouts_bias_and_window_from_the_bottom_right(device):
 
 def test_a_group_has_room_after_its_keys_and_a_window_from_the_top_left(device):
     flags = "-mode=1 -h=3 -d=32 -s=9,30 -s_k=20,11 -s_kpad=32,24 -bias=a -mask=xt:8 -lse=1 -scale_s=0.5 -num_splits=2"
-    x = results(f"fmha_fwd {flags} -init=tf", device)
+    _, x = results(f"fmha_fwd {flags} -init=tf", device)
     q, o = in_memory(x["q"]), in_memory(x["o"])
     k, v = (in_memory(x[name]).reshape(3, 56, 32) for name in "kv")
     for rows, keys in ((slice(0, 9), slice(0, 20)), (slice(9, 39), slice(32, 43))):
@@ -71,7 +71,7 @@ def test_a_group_has_room_after_its_keys_and_a_window_from_the_top_left(device):
 
 
 def test_the_backward_pass_starts_from_the_forward_one_and_unmasked_alibi_counts_from_the_end(device):
-    x = results("fmha_bwd -b=1 -h=1 -d=32 -s=24 -s_k=40 -bias=a -init=2", device)
+    _, x = results("fmha_bwd -b=1 -h=1 -d=32 -s=24 -s_k=40 -bias=a -init=2", device)
     q, k, v, do = (x[name][0, 0].astype(np.float64) for name in ("q", "k", "v", "do"))
     p, lse = weights(q, k, 32**-0.5, slope=2**-8)
     scores = p * (do @ v.T - (do * (p @ v)).sum(1, keepdims=True)) * 32**-0.5

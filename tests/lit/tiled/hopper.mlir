@@ -13,13 +13,12 @@
 // CHECK: cp.async.mbarrier.arrive.noinc
 
 // TMA: "nvvm.cluster_dim", "2,1,1"
-// TMA: setmaxnreg.inc
-// TMA-COUNT-24: cp.async.cg.shared.global
+// TMA-COUNT-3: prefetch.tensormap
 // TMA: barrier.cluster.wait
+// TMA: setmaxnreg.inc
 // TMA: mbarrier.arrive.shared::cluster
-// TMA: cp.async.bulk.tensor.2d.global.shared::cta
+// TMA: cp.async.bulk.tensor.4d.global.shared::cta
 // TMA: setmaxnreg.dec
-// TMA-COUNT-3: tensormap.cp_fenceproxy
 // TMA: mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
 // TMA: multicast::cluster
 // TMA-NOT: cp.async.cg

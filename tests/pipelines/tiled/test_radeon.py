@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 import ck_mlir as ck
-from support import shaped
 
 CHIPS = ("gfx1100", "gfx1201")
 SIBLINGS = ("gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")
+
+
+def like(*shape: int, dtype: type = np.float16) -> np.ndarray:
+    """Only the layout counts: ck.verify draws the values."""
+    return np.empty(shape, dtype)
 
 
 def bilinear(c: Any, d: Any, alpha: Any, beta: Any) -> Any:
@@ -18,38 +22,36 @@ def bilinear(c: Any, d: Any, alpha: Any, beta: Any) -> Any:
 
 
 GEOMETRY: dict[str, Any] = {"layout": "NHWGC", "stride": 2, "padding": 1}
-X, W, Y = shaped(2, 9, 9, 2, 16), shaped(2, 24, 3, 3, 16), shaped(2, 5, 5, 2, 24)
+X, W, Y = like(2, 9, 9, 2, 16), like(2, 24, 3, 3, 16), like(2, 5, 5, 2, 24)
 
 CASES = {
     "bilinear": (
-        ck.Gemm.like(shaped(136, 200), shaped(144, 200).T, shaped(136, 144), 0.5, 0.5, epilogue=bilinear),
+        ck.Gemm.like(like(136, 200), like(144, 200).T, like(136, 144), 0.5, 0.5, epilogue=bilinear),
         ck.Schedule(block=(128, 128, 32)),
     ),
     "ragged, transposed bf16": (
         ck.Gemm.like(
-            shaped(77, 45, dtype=ml.bfloat16).T,
-            shaped(77, 51, dtype=ml.bfloat16),
-            out=shaped(51, 45, dtype=np.float32).T,
+            like(77, 45, dtype=ml.bfloat16).T, like(77, 51, dtype=ml.bfloat16), out=like(51, 45, dtype=np.float32).T
         ),
         None,
     ),
     "int8, split-K": (
-        ck.Gemm.like(shaped(40, 400, dtype=np.int8), shaped(400, 48, dtype=np.int8), out_dtype=np.int32),
+        ck.Gemm.like(like(40, 400, dtype=np.int8), like(400, 48, dtype=np.int8), out_dtype=np.int32),
         ck.Schedule(split_k=3),
     ),
     "fp8 times bf8, Stream-K": (
         ck.Gemm.like(
-            shaped(96, 320, dtype=ml.float8_e4m3fn), shaped(64, 320, dtype=ml.float8_e5m2).T, out_dtype=ml.float8_e4m3fn
+            like(96, 320, dtype=ml.float8_e4m3fn), like(64, 320, dtype=ml.float8_e5m2).T, out_dtype=ml.float8_e4m3fn
         ),
         ck.Schedule(block=(32, 32, 32), stream_k=ck.StreamK(grid=4)),
     ),
-    "gemm_reduce": (ck.GemmReduce.like(shaped(70, 64), shaped(64, 88)), None),
-    "row maxima": (ck.GemmReduce.like(shaped(70, 64), shaped(64, 88), reductions=[ck.RowReduction("max")]), None),
-    "grouped conv": (ck.Conv.like(X, W, shaped(2, 24), epilogue=lambda c, b: ck.silu(c + b), **GEOMETRY), None),
+    "gemm_reduce": (ck.GemmReduce.like(like(70, 64), like(64, 88)), None),
+    "row maxima": (ck.GemmReduce.like(like(70, 64), like(64, 88), reductions=[ck.RowReduction("max")]), None),
+    "grouped conv": (ck.Conv.like(X, W, like(2, 24), epilogue=lambda c, b: ck.silu(c + b), **GEOMETRY), None),
     "conv, atomic add": (ck.Conv.like(X, W, out=Y, accumulate=True, **GEOMETRY), None),
     "backward data": (ck.ConvBackwardData.like(Y, W, input_shape=X.shape, **GEOMETRY), None),
     "backward weight": (ck.ConvBackwardWeight.like(X, Y, weight_shape=W.shape, **GEOMETRY), None),
-    "iree pipeline": (ck.Gemm.like(shaped(64, 96), shaped(96, 48)), ck.Schedule(pipeline="iree")),
+    "iree pipeline": (ck.Gemm.like(like(64, 96), like(96, 48)), ck.Schedule(pipeline="iree")),
 }
 
 
@@ -68,8 +70,8 @@ def test_matches_numpy_on_wmma(case: str, chip: str) -> None:
 
 
 OTHER_FAMILIES = {
-    "attention": ck.Attention.like(*[shaped(1, 2, 40, 32)] * 3, causal=True),
-    "layer_norm": ck.LayerNorm.like(shaped(5, 200), shaped(200), shaped(200)),
+    "attention": ck.Attention.like(*[like(1, 2, 40, 32)] * 3, causal=True),
+    "layer_norm": ck.LayerNorm.like(like(5, 200), like(200), like(200)),
 }
 
 
@@ -97,7 +99,7 @@ def test_the_register_file_decides_occupancy(chip: str, waves: int) -> None:
 
 @pytest.mark.parametrize("chip", [*CHIPS, "gfx1150"])
 def test_cks_default_problem_is_one_kernel_without_scratch(chip: str) -> None:
-    op = ck.Gemm.like(shaped(3840, 4096), shaped(4096, 4096).T, shaped(3840, 4096), 0.5, 0.5, epilogue=bilinear)
+    op = ck.Gemm.like(like(3840, 4096), like(4096, 4096).T, like(3840, 4096), 0.5, 0.5, epilogue=bilinear)
     resources = ck.compile(op, target=chip).resources
     assert (len(resources.kernels), resources.scratch_bytes) == (1, 0)
     assert resources.waves_per_simd >= 4
@@ -106,7 +108,7 @@ def test_cks_default_problem_is_one_kernel_without_scratch(chip: str) -> None:
 @pytest.mark.parametrize("chip", CHIPS)
 def test_bytes_that_are_loaded_singly_need_no_scratch(chip: str) -> None:
     """The most registers that loads can take: both operands are transposed, and neither is aligned."""
-    op = ck.Gemm.like(shaped(4095, 3841, dtype=np.int8).T, shaped(4095, 4097, dtype=np.int8))
+    op = ck.Gemm.like(like(4095, 3841, dtype=np.int8).T, like(4095, 4097, dtype=np.int8))
     assert ck.compile(op, target=chip).resources.scratch_bytes == 0
 
 
@@ -119,7 +121,7 @@ def test_bytes_that_are_loaded_singly_need_no_scratch(chip: str) -> None:
     ],
 )
 def test_what_the_chip_lacks_is_refused(dtype: type, schedule: ck.Schedule | None, complaint: str) -> None:
-    op = ck.Gemm.like(shaped(64, 64, dtype=dtype), shaped(64, 64, dtype=dtype))
+    op = ck.Gemm.like(like(64, 64, dtype=dtype), like(64, 64, dtype=dtype))
     with pytest.raises(ck.ScheduleError, match=complaint):
         ck.compile(op, target="gfx1201", schedule=schedule)
 

@@ -1,10 +1,14 @@
-"""Which tensors TMA can serve, and in which boxes it moves their tiles. Nothing here builds IR."""
+"""Which tensors TMA can serve, and in which boxes it moves their tiles. Nothing here builds IR.
+
+All maps begin at one address. Two further dimensions step from there through all of memory, and a box's coordinates
+along them lead to its matrix. So a map depends only on sizes, and where those are fixed it is a constant.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ck_mlir.dtypes import DType
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import Slabs
@@ -14,7 +18,18 @@ from ck_mlir.pipelines.tiled.lang.view import Point
 from ck_mlir.signature import MAX_EXTENT
 from ck_mlir.symbolic import ALWAYS, Index, Mask, ceil_div, index, maximum, minimum, variable, within
 
+ADDRESS_BITS, ADDRESS_SHIFTS = 30, (4, 34)  # how many bits of an address each coordinate has, and from which on
 _MOST_LINES = 256  # of a box
+_MOST_HEIGHTS = 32  # of the fixed maps for an edge that is known only at run time
+_MANY_ROWS = 2**30  # more than a tensor of run-time size has
+_UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}  # PTX's code for the type of each size
+_SWIZZLE = {16: 0, 32: 1, 64: 2, 128: 3}  # and for the swizzle of each length of line
+
+
+class Dimension(NamedTuple):
+    extent: Index
+    stride: Index  # in bytes
+    box: Index
 
 
 @dataclass(frozen=True)
@@ -36,16 +51,6 @@ class Matrices:
     def stride(self) -> Index:
         return self.offset.substitute({self.along: 0, self.across: 1}) - self.start
 
-    @property
-    def unit(self) -> int:
-        """Divides every start. If the starts vary, they are a third dimension with this stride."""
-        return math.gcd(*self.start.terms.values())
-
-    @property
-    def is_single(self) -> bool:
-        """Whether there is only one matrix."""
-        return not _moves(self.start)
-
     def extent(self, axis: str) -> Index:
         found = [extent for position, extent in self.mask.tests if position == variable(axis)]
         return functools.reduce(minimum, found) if found else index(MAX_EXTENT)
@@ -59,18 +64,11 @@ class Matrices:
             return "is padded, or ends at a length that varies"
         if not all((x * self.dtype.size).is_multiple_of(WIDEST) for x in (start, stride)):
             return f"is not aligned to {WIDEST} bytes"
-        # With run-time sizes the bound says nothing, but then the tensor is small enough.
-        if _moves(start) and all(map(_is_coordinate, start.variables)) and start.high // self.unit >= MAX_EXTENT:
-            return "has more starting places than 32 bits count"
         return None
 
 
-def _is_coordinate(name: str) -> bool:
-    return name.startswith("_")
-
-
 def _moves(x: Index) -> bool:
-    return any(map(_is_coordinate, x.variables))
+    return any(name.startswith("_") for name in x.variables)
 
 
 @dataclass(frozen=True)
@@ -84,6 +82,63 @@ class TensorMap:
     # Tiles must then begin at multiples of their extent along it.
     spare: str | None = None
     is_edge: bool = False  # whether it serves only the box that the end of `spare` cuts short
+    spacing: int = 1  # between the sharers' ranks in their cluster
+    usual_stride: int | None = None  # of the rows, for which it has fixed maps; see `for_rows_of`
+
+    def for_rows_of(self, length: Index) -> TensorMap:
+        """With fixed maps, if it can have them. A run-time stride is then expected to be this length."""
+        view = self.matrices
+        stride = view.stride if view.stride.is_constant else length
+        is_fixed = stride.is_constant and stride != 0 and view.extent(view.along).is_constant
+        is_fixed = is_fixed and (stride * view.dtype.size).is_multiple_of(WIDEST)
+        return replace(self, usual_stride=int(stride)) if is_fixed else self
+
+    @property
+    def is_usual(self) -> Mask:
+        """Whether the fixed maps serve this call."""
+        assert self.usual_stride
+        return within(self.matrices.stride - self.usual_stride, 1)
+
+    @property
+    def skipped_rows(self) -> Index:
+        """Where the rows are counted at run time, a fixed map has very many, and the matrix is its last ones."""
+        rows = self.matrices.extent(self.matrices.across)
+        return index(0) if rows.is_constant else _MANY_ROWS - rows
+
+    @property
+    def element_code(self) -> int:
+        return _UNSIGNED[self.matrices.dtype.size]
+
+    @property
+    def swizzle_code(self) -> int:
+        return _SWIZZLE[self.slabs.line_bytes]
+
+    @property
+    def heights(self) -> range:
+        """The lines that its box may have."""
+        lines = self._edge_lines if self.is_edge else index(self.box_lines)
+        if lines.is_constant:
+            return range(int(lines), int(lines) + 1)
+        return range(self._granule, self.box_lines + 1, self._granule)
+
+    @property
+    def height_number(self) -> Index:
+        """Which of them it has in this call."""
+        return index(0) if len(self.heights) == 1 else maximum(self._edge_lines // self._granule, 1) - 1
+
+    @property
+    def _granule(self) -> int:
+        """An edge's lines are rounded up to a multiple of it."""
+        is_known = self.matrices.extent(self.matrices.across).is_constant
+        is_exact = is_known or not self.usual_stride or self.box_lines <= _MOST_HEIGHTS
+        return 1 if is_exact else _MOST_LINES // _MOST_HEIGHTS
+
+    def _rounded(self, lines: Index) -> Index:
+        return ceil_div(lines, self._granule) * self._granule
+
+    @property
+    def _edge_lines(self) -> Index:
+        return self._rounded(self.matrices.extent(self.matrices.across) % self.box_lines)
 
     @property
     def edge(self) -> TensorMap | None:
@@ -98,7 +153,7 @@ class TensorMap:
             return index(slabs.bytes)
         left = maximum(self.matrices.extent(self.spare) - at[self.spare], 0)
         if self.spare == slabs.across:
-            return minimum(left, slabs.lines) * slabs.line_bytes * slabs.count
+            return minimum(self._rounded(left), slabs.lines) * slabs.line_bytes * slabs.count
         return minimum(ceil_div(left, slabs.line), slabs.count) * slabs.slab_bytes
 
     def is_wanted(self, at: Point) -> Mask:
@@ -124,20 +179,25 @@ class TensorMap:
             for line in range(0, share, self.box_lines)
         ]
 
-    def dimensions(self) -> list[tuple[Index, Index, Index]]:
-        """Each one's extent, stride and box."""
+    def dimensions(self) -> list[Dimension]:
+        """Of the map that a kernel builds."""
         view = self.matrices
-        lines = maximum(view.extent(view.across) % self.box_lines, 1) if self.is_edge else index(self.box_lines)
-        found = [
-            (maximum(view.extent(view.along), 1), index(1), index(self.slabs.line)),
-            (maximum(view.extent(view.across), 1), view.stride, lines),
-        ]
-        if not view.is_single:
-            found.append((index(min(view.start.high // view.unit + 1, MAX_EXTENT)), index(view.unit), index(1)))
-        return found
+        lines = maximum(self._edge_lines, 1) if self.is_edge else index(self.box_lines)
+        return self._dimensions(Dimension(maximum(view.extent(view.across), 1), view.stride * view.dtype.size, lines))
+
+    def usual_dimensions(self, lines: int) -> list[Dimension]:
+        """Of a fixed map, whose boxes have one of the `heights`."""
+        view = self.matrices
+        assert self.usual_stride
+        rows = maximum(view.extent(view.across) + self.skipped_rows, 1)
+        return self._dimensions(Dimension(rows, index(self.usual_stride * view.dtype.size), index(lines)))
+
+    def _dimensions(self, rows: Dimension) -> list[Dimension]:
+        view = self.matrices
+        along = Dimension(maximum(view.extent(view.along), 1), index(view.dtype.size), index(self.slabs.line))
+        return [along, rows, *(Dimension(index(2**ADDRESS_BITS), index(2**x), index(1)) for x in ADDRESS_SHIFTS)]
 
     def coordinates(self, at: Point) -> list[Index]:
-        """No dimension can be empty. One that should be has one element, which all boxes are moved past."""
+        """The first two. A dimension that should be empty has one element, which all boxes are moved past."""
         view = self.matrices
-        found = [at[axis] + (1 - minimum(view.extent(axis), 1)) * WIDEST for axis in (view.along, view.across)]
-        return found if view.is_single else [*found, (view.start // view.unit).substitute(at)]
+        return [at[axis] + (1 - minimum(view.extent(axis), 1)) * WIDEST for axis in (view.along, view.across)]

@@ -37,17 +37,22 @@ class HopperCluster:
         ptx.instruction("barrier.cluster.wait;")
 
     def send(self, rank: Index, address: Index, value: Value, barrier: Index) -> None:
-        bits = value.type.width
+        """A scalar, or a vector of 32-bit elements."""
+        parts = vectors.items(value) if hasattr(value.type, "shape") else [value]
+        bits, listed = parts[0].type.width, ", ".join(f"${3 + i}" for i in range(len(parts)))
+        kind, data = (f"v{len(parts)}.b{bits}", f"{{{listed}}}") if len(parts) > 1 else (f"b{bits}", listed)
         ptx.instruction(
             "{ .reg .b32 place, barrier; mapa.shared::cluster.u32 place, $1, $0; "
             "mapa.shared::cluster.u32 barrier, $2, $0; "
-            f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{bits} [place], $3, [barrier]; }}",
+            f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} [place], {data}, [barrier]; }}",
             *map(self._builder.integer, (rank, address, barrier)),
-            vectors.bitcast(value, mlir.integer(bits)),
+            *(vectors.bitcast(x, mlir.integer(bits)) for x in parts),
         )
 
-    def receive(self, size: int, barrier: Index, turn: Index) -> None:
+    def receive(self, size: Index | int, barrier: Index, turn: Index) -> None:
         place = self._builder.integer(barrier)
         with self._builder.when(self._is_leader):
-            ptx.instruction(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", place)
+            ptx.instruction(
+                "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", place, self._builder.integer(size)
+            )
         ptx.wait(place, self._builder.integer(turn % 2))

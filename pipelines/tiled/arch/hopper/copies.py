@@ -128,8 +128,8 @@ class TmaCopy(WgmmaCopy):
     def rounds(self) -> int:
         return 0
 
-    def tensor_map(self, sharers: int = 1, spare: str | None = None) -> TensorMap:
-        return TensorMap(_matrices(self.operand), self.slabs, sharers, spare)
+    def tensor_map(self, sharers: int = 1, spare: str | None = None, spacing: int = 1) -> TensorMap:
+        return TensorMap(_matrices(self.operand), self.slabs, sharers, spare, spacing=spacing)
 
     def fetch(self, buffer: OperandBuffer, origin: Point, step: Index, round_: Index | int) -> list[Value]:
         raise AssertionError("TMA moves whole tiles")
@@ -137,6 +137,8 @@ class TmaCopy(WgmmaCopy):
 
 class AsyncCopy(WgmmaCopy):
     """By cp.async, which goes on by itself and needs no registers."""
+
+    through_l1 = False
 
     @staticmethod
     def obstacle(operand: TileOperand, target: Target) -> str | None:
@@ -166,8 +168,14 @@ class AsyncCopy(WgmmaCopy):
         for i, (offset, mask) in enumerate(buffer.source.accesses(load, self._point(place, origin, step))):
             valid = None if mask.is_always else builder.integer(builder.select(mask, index(size), index(0)))
             to = builder.integer(destination + i * size)
-            ptx.copy(to, buffer.kernel.memory.pointer(load.tensor, offset), size, valid)
+            ptx.copy(to, buffer.kernel.memory.pointer(load.tensor, offset), size, valid, self.through_l1)
         return []
+
+
+class CachedCopy(AsyncCopy):
+    """Through L1, for short rows. Those share their cache lines, and every tile may ask for the same few."""
+
+    through_l1 = True
 
 
 class WgmmaRegisterCopy(WgmmaCopy, RegisterCopy):

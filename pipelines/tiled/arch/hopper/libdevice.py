@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
 
+from ck_mlir import mlir
 from ck_mlir.mlir import Value
 from ck_mlir.pipelines.tiled.lang import vectors
 
@@ -22,9 +23,7 @@ def call(name: str, operands: Sequence[Value]) -> Value:
     """The op of that name on vectors of f32 or f64."""
     element = operands[0].type.element_type
     symbol = f"__nv_{FUNCTIONS[name]}{'f' * (element.width == 32)}"
-    module = ir.InsertionPoint.current.block.owner.operation
-    while module.name != "builtin.module":
-        module = module.parent
+    module = mlir.enclosing("builtin.module")
     if symbol not in ir.SymbolTable(module):
         with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
             llvm.LLVMFuncOp(symbol, ir.TypeAttr.get(llvm.FunctionType.get(element, [element] * len(operands))))

@@ -83,6 +83,11 @@ def warpgroup_barrier(builder: Builder, warpgroup: Index) -> None:
     instruction("bar.sync $0, 128;", builder.integer(warpgroup + 1))
 
 
+def consumers_barrier(threads: int) -> None:
+    """Of the workgroup's first one or two warpgroups together."""
+    instruction(f"bar.sync 3, {threads};")
+
+
 def commit_stores() -> None:
     """Close a group of this thread's TMA stores."""
     instruction("cp.async.bulk.commit_group;")
@@ -93,9 +98,9 @@ def wait_for_stores(pending: int) -> None:
     instruction(f"cp.async.bulk.wait_group.read {pending};")
 
 
-def copy(destination: Value, source: Value, size: int, valid: Value | None) -> None:
+def copy(destination: Value, source: Value, size: int, valid: Value | None, through_l1: bool = False) -> None:
     """Start copying `size` bytes to shared memory. Those after the first `valid` become zero."""
-    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}"
+    text = f"cp.async.{'cg' if size == 16 and not through_l1 else 'ca'}.shared.global.L2::128B [$0], [$1], {size}"
     instruction(*((f"{text};", destination, source) if valid is None else (f"{text}, $2;", destination, source, valid)))
 
 

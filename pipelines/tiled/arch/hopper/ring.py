@@ -33,11 +33,8 @@ class Ring:
         self._barriers = lds.start + barriers
         self._position = Cell(kernel.builder, 0)
 
-    def start(self, producer_threads: int, consumer_warps: int, waits: bool = True) -> None:
-        """All threads call this once, before they part ways. A thread that calls `expect` counts as one more.
-
-        Without `waits`, each warp calls `wait_for_sharers` before it first fills or releases a stage of theirs.
-        """
+    def start(self, producer_threads: int, consumer_warps: int) -> None:
+        """All threads call this once, before they part ways. A thread that calls `expect` counts as one more."""
         releases = consumer_warps * self._sharers
         with self._builder.when(within(self._kernel.uniform_thread(), 1)), ptx.elected(self._builder):
             for stage in map(index, range(self._stages)):
@@ -47,11 +44,6 @@ class Ring:
         if self._sharers > 1:
             ptx.instruction("barrier.cluster.arrive.relaxed.aligned;")
         self._kernel.barrier()
-        if waits:
-            self.wait_for_sharers()
-
-    def wait_for_sharers(self) -> None:
-        """Until they have set up their barriers."""
         if self._sharers > 1:
             ptx.instruction("barrier.cluster.wait.aligned;")
 
@@ -96,13 +88,6 @@ class Ring:
             ptx.arrive(self._full(position))
         else:
             ptx.instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", self._full(position))
-
-    def mark_full_for_one(self, position: Index, warpgroup: Index) -> None:
-        """A warpgroup's asynchronous copies stand in for the one thread that would have called `expect`."""
-        ptx.instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self._full(position))
-        ptx.warpgroup_barrier(self._builder, warpgroup)
-        is_first = within(self._kernel.thread % 128, 1)
-        ptx.arrive_if(self._full(position), self._builder.integer(self._builder.select(is_first, index(1), index(0))))
 
     def wait_until_full(self, position: Index) -> None:
         ptx.wait(self._full(position), self._builder.integer(position // self._stages % 2))

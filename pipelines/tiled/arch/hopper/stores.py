@@ -46,8 +46,6 @@ class TmaStores:
         starts = [self.start + (number % self.buffers * self.batch + i) * slabs.bytes for i in range(len(parts))]
         if number == 0 or number >= self.buffers:
             with self._leader():
-                if number == 0:
-                    self.maps.wait()
                 ptx.wait_for_stores(0 if number == 0 else self.buffers - 1)
             self._barrier()
         for start, (tile, _) in zip(starts, parts, strict=True):

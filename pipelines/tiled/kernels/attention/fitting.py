@@ -96,7 +96,7 @@ class _WaveFitter(Fitter):
     def __init__(self, chain: Chain, target: Target, schedule: Schedule, depth: int) -> None:
         super().__init__(chain, target, schedule, depth)
         rows, keys, _ = self._block
-        waves = self._waves = schedule.waves or (next((n for n in (4, 2) if rows % (16 * n) == 0), 1), 1)
+        waves = self._waves = schedule.waves or (next(n for n in (4, 2, 1) if rows % (16 * n) == 0 or n == 1), 1)
         mma = self._choose_mma(rows // waves[0])
         self._product = WaveProduct(matrix_instruction(target, mma), rows // waves[0], waves[0])
         self.resident, self.step, least = max(4 // waves[0], 1), rows * keys // waves[0], max(self._product.span, mma.n)
@@ -192,10 +192,8 @@ def asks_for_wgmma(target: Target, schedule: Schedule) -> bool:
 
     `waves` counts warpgroups up to 3. From 4 on it counts warps.
     """
-    if target.family != "hopper":
-        return False
-    if schedule.mma:
-        return schedule.mma[0] == _WGMMA_ROWS
+    if target.family != "hopper" or schedule.mma:
+        return target.family == "hopper" and schedule.mma is not None and schedule.mma[0] == _WGMMA_ROWS
     warpgroups = schedule.waves[0] if schedule.waves else schedule.block[0] // _WGMMA_ROWS if schedule.block else 1
     return warpgroups in REGISTERS and (not schedule.block or schedule.block[0] == warpgroups * _WGMMA_ROWS)
 

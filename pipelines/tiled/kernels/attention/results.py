@@ -90,8 +90,9 @@ class Results:
         """Each row of a share has its sums, then its maximum and its total. M and N count within the tile."""
         softmax, (own,) = self.tiles.chain.softmax, self.tiles.chain.sums
         assert softmax
-        share = variable(_FIRST_SHARE) + variable(_SPLIT) * self.tiles.unsplit
-        row = (share * self._kept_rows + variable(M)) * (self._columns + _RUN)
+        row = ((variable(_FIRST_SHARE) + variable(_SPLIT) * self.tiles.unsplit) * self._kept_rows + variable(M)) * (
+            self._columns + _RUN
+        )
         return {
             own.result: row + variable(N),
             softmax.largest: row + self._columns,

@@ -1,7 +1,7 @@
 """The loop over the keys on Hopper. One warpgroup copies tiles into rings, and the others multiply them by wgmma.
 
 While a warpgroup weighs one step's products, the tensor cores add up its step before, and then serve the next
-warpgroup. The warpgroups fall out of step by themselves, so no barrier makes them take turns.
+warpgroup. Barriers that make the warpgroups take turns gained nothing: they fall out of step by themselves.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class WarpgroupLoop:
 
     @property
     def load_registers(self) -> int:
-        """Those that a step's keys and values take in a copying thread, if they are converted on the way."""
+        """What a step's keys and values take of a copying thread's, if they are converted on the way."""
         return sum(copy.registers for copies, _ in self.groups[1:] for copy in copies)
 
     @property

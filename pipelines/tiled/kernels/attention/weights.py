@@ -112,8 +112,11 @@ class OnlineSoftmax(Weights):
         waits = Apply(mlir.integer(1), "arith.andi", operands=tests)
         self._late = view.evaluate(Apply(self._type, "arith.select", operands=(waits, scale, one)))
         self._early = view.evaluate(Apply(self._type, "arith.select", operands=(waits, one, scale)))
-        (flag,) = vectors.items(view.evaluate(waits).runs[0])
-        (first, count), builder = self._work.whole, self._kernel.builder
+        (flag,), (first, count), builder = (
+            vectors.items(view.evaluate(waits).runs[0]),
+            self._work.whole,
+            self._kernel.builder,
+        )
         count *= builder.bind(arith.extui(mlir.integer(32), flag), Varies.TILE, 1)
         self._nodes, self._work = [product], replace(self._work, whole=(first, builder.settle(count)))
 

@@ -24,6 +24,7 @@ from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.targets import Mma, Target
 
 _LOOPS: dict[str, type[MainLoop]] = {"cdna": AmdLoop, "rdna": AmdLoop, "hopper": HopperLoop}
+_DEEP = Schedule(block=(128, 128, 128), waves=(2, 1))  # on Hopper it pays only where each step waits for scales
 _LONGEST_SPLIT = 256
 _BUSY_ENOUGH = 0.75  # K is only split where whole tiles would keep less of the chip busy
 
@@ -41,13 +42,13 @@ def tile_of(schedule: Schedule) -> tuple[int, int, int]:
 
 
 def clusters_at_once(loop: MainLoop, target: Target) -> int:
-    return max(target.compute_units // loop.cluster_size, 1) * loop.resident
+    return target.clusters_of(loop.cluster_size) * loop.resident
 
 
 def make_loop(tiling: Tiling, target: Target, schedule: Schedule) -> MainLoop:
     if schedule.copy == "none":
         return SkinnyLoop(tiling, target, schedule, instructions(tiling.problem, target))
-    for name in ("cluster", "copy") if target.is_amd else ():
+    for name in ("cluster", "copy", "add_up") if target.is_amd else ():
         if (value := getattr(schedule, name)) is not None:
             raise ScheduleError(f"{name}={value!r} is for Hopper. Leave it out on {target}.")
     if schedule.per_thread:
@@ -75,7 +76,8 @@ def candidates(given: Schedule, target: Target, problem: GemmView, typical: Mapp
         return
     if given.mma and given.mma[2] != mmas[0].k and mmas[0].sums_shortly:
         mmas = capabilities.matrix_instructions(target, bf16, bf16)
-    for named in model_of(target).schedules:
+    has_scales = problem.scales is not None and not target.is_amd
+    for named in (*model_of(target).schedules, *[_DEEP] * has_scales):
         assert named.block
         block = (*named.block[:2], named.block[2] * f16.bits // max(mmas[0].a.bits, mmas[0].b.bits))
         mma = named.mma and max(
@@ -85,7 +87,7 @@ def candidates(given: Schedule, target: Target, problem: GemmView, typical: Mapp
         cluster, copy = given.cluster or named.cluster, given.copy or named.copy
         yield replace(given, block=block, waves=waves, mma=given.mma or mma, stages=stages, cluster=cluster, copy=copy)
     # It has been timed on no other chips, and its waves and stages mean something else.
-    is_open = not (target.is_amd or given.copy or given.waves or given.mma)
+    is_open = not (target.is_amd or given.copy or given.waves or given.mma or given.add_up)
     if is_open and (rows := _rows(problem, typical)) <= MOST_ROWS:
         yield from skinny_tiles(given, mmas, rows)
 
@@ -101,14 +103,31 @@ def partitions(loop: MainLoop, cost: Cost, target: Target, grouped: bool, block_
     schedule, slots = loop.schedule, clusters_at_once(loop, target)
     units = slots // loop.resident
     if schedule.stream_k:
-        yield replace(schedule, stream_k=replace(schedule.stream_k, grid=schedule.stream_k.grid or slots), split_k=None)
+        stream_k = replace(schedule.stream_k, grid=schedule.stream_k.grid or slots)
+        yield replace(schedule, stream_k=stream_k, split_k=None, add_up=None)
     elif schedule.split_k or block_is_given or cost.tiles / -(-cost.tiles // units) >= _BUSY_ENOUGH * units:
-        yield replace(schedule, split_k=schedule.split_k or 1)
+        yield from _split(loop, schedule.split_k or 1, is_given=True)
     else:
         most = min(cost.steps, _LONGEST_SPLIT, max(2 * slots // cost.tiles, 1))
         filling = {rounds * room // cost.tiles for rounds in (1, 2) for room in (slots, units)}
-        for pieces in sorted(filling | {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64}):
+        for pieces in sorted(filling | {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64} | {*range(1, target.cluster_size)}):
             if 1 <= pieces <= most:
-                yield replace(schedule, split_k=pieces)
+                yield from _split(loop, pieces, is_given=False)
         if cost.tiles > units and not grouped and schedule.copy != "none":
-            yield replace(schedule, stream_k=StreamK(slots))
+            yield replace(schedule, stream_k=StreamK(slots), add_up=None)
+
+
+def _split(loop: MainLoop, pieces: int, is_given: bool) -> Iterator[Schedule]:
+    """With each way to add up the pieces that the schedule allows."""
+    schedule = replace(loop.schedule, split_k=pieces)
+    if pieces == 1 or not isinstance(loop, HopperLoop):
+        yield replace(schedule, add_up=None)
+        return
+    if schedule.add_up != "cluster":
+        yield replace(schedule, add_up="launch")
+    if schedule.add_up == "launch":
+        return
+    if not (obstacle := loop.obstacle_to_cluster(pieces)):
+        yield replace(schedule, add_up="cluster")
+    elif schedule.add_up and is_given:
+        raise ScheduleError(f"add_up='cluster' does not fit split_k={pieces}: {obstacle}. Use add_up='launch'.")

@@ -33,7 +33,7 @@ class Cost(ABC):
 
     def __init__(self, problem: GemmView, loop: MainLoop, target: Target, typical: Mapping[str, int]) -> None:
         assert loop.schedule.block
-        self._loop, self._units = loop, max(target.compute_units // loop.cluster_size, 1)
+        self._loop, self._target, self._units = loop, target, target.clusters_of(loop.cluster_size)
         self.extents = {axis: max(problem.extents[axis].evaluate(typical), 1) for axis in (BATCH, M, N, K)}
         batch, m, n, k = self.extents.values()
         (rows, columns, depth), cluster = loop.schedule.block, loop.schedule.cluster or (1, 1)
@@ -58,10 +58,18 @@ class Cost(ABC):
             rounds = -(-grid // units) * (self.tiles // grid + 2 * bool(left_over))
             steps, streamed = self.tiles * self.steps / min(grid, units), left_over * self.steps / units
             slots = grid + left_over if left_over else 0
+        elif schedule.add_up == "cluster":
+            pieces = schedule.split_k or 1
+            rounds = -(-self.tiles // self._target.clusters_of(pieces))
+            steps, streamed, slots = rounds * -(-self.steps // pieces), 0, 0
         else:
             pieces = min(schedule.split_k or 1, self.steps)
             rounds = -(-self.tiles * pieces // units)
-            steps, streamed, slots = rounds * -(-self.steps // pieces), 0, self.tiles * pieces * (pieces > 1)
+            steps, streamed, slots = (
+                rounds * -(-self.steps // pieces),
+                0,
+                self.tiles * pieces * ((schedule.split_k or 1) > 1),
+            )
         together = min(rounds, self._loop.resident)
         return Share(rounds, together, steps, streamed, slots * self._slot_bytes / units, average / steps)
 

@@ -54,9 +54,12 @@ class TmaEpilogue:
     def __init__(self, tiling: Tiling, shape: BlockShape, view: Matrices, room: int) -> None:
         self._tiling, self._shape, size = tiling, shape, view.dtype.size
         largest = min(room // 2, _LARGEST_BATCH)
-        columns = math.gcd(shape.mma.n, LINE_BYTES // size, 1 << (largest // (shape.mma.m * size)).bit_length() - 1)
+        widest = min(LINE_BYTES // size, 1 << (largest // (shape.mma.m * size)).bit_length() - 1)
+        columns = math.gcd(shape.adjoining, widest)
         self._extents = {shape.rows: shape.mma.m, shape.columns: columns}
-        self.tensor_map = TensorMap(view, part_slabs(self._extents, view.along, view.dtype))
+        self.tensor_map = TensorMap(view, part_slabs(self._extents, view.along, view.dtype)).for_rows_of(
+            tiling.problem.extents[view.along]
+        )
         part_bytes, parts = self.tensor_map.slabs.bytes, shape.own(M) * shape.own(N) // (shape.mma.m * columns)
         self.batch = min(largest // part_bytes, parts)
         self.buffers = min(room // (self.batch * part_bytes), -(-parts // self.batch))

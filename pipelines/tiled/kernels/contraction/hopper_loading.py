@@ -7,17 +7,15 @@ from contextlib import contextmanager
 
 from ck_mlir.pipelines.tiled.arch.copy import OperandBuffer, RegisterCopy
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
-from ck_mlir.pipelines.tiled.arch.hopper.copies import AsyncCopy
-from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARPGROUP
+from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP
 from ck_mlir.pipelines.tiled.arch.hopper.ring import Ring
 from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import TensorMaps
 from ck_mlir.pipelines.tiled.graph.gemm import K
 from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_producers import Producers
 from ck_mlir.pipelines.tiled.kernels.contraction.partition import Work
-from ck_mlir.pipelines.tiled.lang.builder import Cell
 from ck_mlir.pipelines.tiled.lang.view import Point
-from ck_mlir.symbolic import Index, index, minimum, within
+from ck_mlir.symbolic import Index, index, within
 
 
 class Loading:
@@ -29,27 +27,9 @@ class Loading:
         ring: Ring,
         maps: TensorMaps,
         buffer_at: Callable[[str, Index], OperandBuffer],
-        head: Cell,
     ) -> None:
-        """`head` holds the steps of the head start, and 0 once a thread's first piece of work is past."""
-        self._producers, self._ring, self._maps, self._buffer_at, self._head = producers, ring, maps, buffer_at, head
+        self._producers, self._ring, self._maps, self._buffer_at = producers, ring, maps, buffer_at
         self._kernel, self._builder, self._shape = maps.kernel, maps.kernel.builder, producers.shape
-
-    def start_ahead(self, work: Work) -> None:
-        """The consumers call this before each piece of work. Their warpgroups take the steps in turn."""
-        if not self._producers.has_head_start:
-            return
-        kernel, builder, shape = self._kernel, self._builder, self._shape
-        head, group = self._head.get(), kernel.uniform_thread() // WARPGROUP
-        with builder.when(within(0, head)):
-            thread = builder.settle(kernel.fresh_thread() % WARPGROUP)
-            with builder.loop(group, minimum(head, work.stop - work.first), shape.threads // WARPGROUP) as loop:
-                for axis, copy in self._producers.copies.items():
-                    buffer = self._buffer_at(axis, loop.index).as_thread(thread)
-                    AsyncCopy(copy.operand, copy.depth, WARPGROUP).fill(buffer, work.origin, work.first + loop.index)
-                self._ring.mark_full_for_one(loop.index, group)
-            self._ring.wait_for_sharers()
-        self._head.set(0)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -59,12 +39,8 @@ class Loading:
             self._ring.finish()
             ptx.instruction("cp.async.wait_all;")
             return
-        if self._producers.has_head_start:
-            self._maps.build()
-            self._ring.wait_for_sharers()
         is_first_warp = within(self._kernel.uniform_thread() - self._shape.threads, WARP)
         with self._builder.when(is_first_warp), ptx.elected(self._builder):
-            self._maps.wait()
             yield
             self._ring.finish()
 
@@ -72,11 +48,9 @@ class Loading:
         """All steps of a piece of work."""
         ring, builder, producers = self._ring, self._builder, self._producers
         if not producers.by_threads:
-            head = self._head.get()
-            with ring.steps(work.stop - work.first) as (loop, position), builder.when(within(head, loop.index + 1)):
+            with ring.steps(work.stop - work.first) as (loop, position):
                 ring.wait_until_free(position)
                 self._by_tma(position, work.origin, work.first + loop.index, rank)
-            self._head.set(0)
             return
         thread = self._kernel.uniform_thread() - self._shape.threads
         warp = builder.settle(thread // WARP, producers.threads // WARP - 1)

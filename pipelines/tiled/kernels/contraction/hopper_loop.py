@@ -11,11 +11,12 @@ from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.arch.hopper import ptx
 from ck_mlir.pipelines.tiled.arch.hopper.cluster import HopperCluster
+from ck_mlir.pipelines.tiled.arch.hopper.fixed_maps import MAP_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARP, WARP_ROWS, WARPGROUP
 from ck_mlir.pipelines.tiled.arch.hopper.ring import BARRIER_BYTES, Ring
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES, SWIZZLE_BYTES
 from ck_mlir.pipelines.tiled.arch.hopper.stores import TmaStores
-from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import MAP_BYTES, WORKSPACE, TensorMaps
+from ck_mlir.pipelines.tiled.arch.hopper.tensor_maps import WORKSPACE, TensorMaps, usual_strides
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import loads
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
@@ -24,14 +25,14 @@ from ck_mlir.pipelines.tiled.kernels.contraction.hopper_loading import Loading
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_pipeline import HopperPipeline
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_producers import BESIDE_ACCUMULATORS, REGISTER_FILE, Producers
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import choose_shape
-from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Finish, MainLoop
-from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work
+from ck_mlir.pipelines.tiled.kernels.contraction.hopper_sums import ClusterSums
+from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import Drain, Finish, MainLoop
+from ck_mlir.pipelines.tiled.kernels.contraction.partition import Partition, Work, pieces_in_cluster
 from ck_mlir.pipelines.tiled.kernels.contraction.shuffle import CShuffle, PatchShape
 from ck_mlir.pipelines.tiled.kernels.launcher import MAX_BINDINGS
 from ck_mlir.pipelines.tiled.kernels.plan import Workspace
-from ck_mlir.pipelines.tiled.lang.builder import Cell
 from ck_mlir.pipelines.tiled.lang.kernel import KernelBuilder
-from ck_mlir.pipelines.tiled.lang.layout import Place
+from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.memory import Lds
 from ck_mlir.pipelines.tiled.lang.tile import Tile
 from ck_mlir.pipelines.tiled.lang.tiling import Tiling
@@ -61,8 +62,10 @@ class HopperLoop(MainLoop):
             raise ScheduleError(f"scheduler={schedule.scheduler!r} is for AMD chips. Leave it out on {target}.")
         self._cluster = dict(zip((M, N), schedule.cluster or (1, 1), strict=True))
         self.cluster_size = math.prod(self._cluster.values())
-        if self.cluster_size > 2:
-            raise ScheduleError(f"cluster={schedule.cluster} has too many workgroups. Use (2, 1), (1, 2) or (1, 1).")
+        if target.cluster_size % self.cluster_size:
+            raise ScheduleError(
+                f"cluster={schedule.cluster} has {self.cluster_size} workgroups, not 1, 2, 4 or 8. Try (2, 1)."
+            )
         self._tiling, self.shape = tiling, choose_shape(tiling.problem, target, schedule, mmas)
         shape, self.mma = self.shape, self.shape.mma
         schedule = replace(schedule, copy=schedule.copy or ("tma" if _has_room_for_maps(tiling.problem) else "threads"))
@@ -72,7 +75,12 @@ class HopperLoop(MainLoop):
         self._size_ring(schedule, target)
         self._choose_epilogue(schedule, target, may_use_tma)
         self._share_registers()
-        self.attributes = {"nvvm.maxnreg": self._registers, **HopperCluster.attributes(self.cluster_size)}
+        self._most_in_cluster = target.cluster_size
+        self._pieces = pieces_in_cluster(tiling, schedule)
+        self.attributes = {
+            "nvvm.maxnreg": self._registers,
+            **HopperCluster.attributes(self.cluster_size * self._pieces),
+        }
         self.schedule = replace(
             schedule,
             waves=(shape.groups[M], shape.groups[N]),
@@ -108,7 +116,7 @@ class HopperLoop(MainLoop):
     def _choose_epilogue(self, schedule: Schedule, target: Target, may_use_tma: bool) -> None:
         shape, problem, warps = self.shape, self._tiling.problem, WARPGROUP // WARP
         widest = _LONGEST_RUN if self._room >= 2 * _LEAST_ROOM else _LONGEST_RUN // 2
-        axis, columns = output_axis(problem), math.gcd(self.mma.n, widest // shape.products)
+        axis, columns = output_axis(problem), math.gcd(shape.adjoining, widest // shape.products)
         extents = (columns, WARP_ROWS) if axis == shape.columns else (WARP_ROWS, columns)
         self.patch = PatchShape(axis, *extents, problem.accumulator, shape.products)
         is_whole = not schedule.stream_k and (schedule.split_k or 1) == 1
@@ -119,7 +127,7 @@ class HopperLoop(MainLoop):
         self._maps = [*self.producers.by_tma.values(), *([self._epilogue.tensor_map] if self._epilogue else [])]
         self._scratch = self._stages * self.producers.stage_bytes + shape.threads // WARPGROUP * self._epilogue_bytes
         self._barriers = self._scratch + TensorMaps.scratch_bytes(self._maps)
-        self.lds_bytes = SWIZZLE_BYTES + self._barriers + self._stages * BARRIER_BYTES
+        self.lds_bytes = SWIZZLE_BYTES + self._barriers + (self._stages + 1) * BARRIER_BYTES
 
     def _share_registers(self) -> None:
         self._registers = min(REGISTER_FILE // (self.threads * self.resident) // 8 * 8, 248)
@@ -139,19 +147,34 @@ class HopperLoop(MainLoop):
         return self.shape.own(N) if self._epilogue else self.patch.run
 
     def workspaces(self, workgroups: Index) -> dict[str, Workspace]:
-        return {WORKSPACE: Workspace(u8, TensorMaps.workspace_bytes(self._maps, workgroups))} if self._maps else {}
+        if (usual := usual_strides(self._maps)) is not None and usual.is_always:
+            return {}
+        return {WORKSPACE: Workspace(u8, TensorMaps.workspace_bytes(self._maps, workgroups))}
+
+    def builds_maps(self, stores_by_tma: bool) -> bool:
+        """Even with the usual strides."""
+        return usual_strides(self._maps if stores_by_tma else list(self.producers.by_tma.values())) is None
+
+    def obstacle_to_cluster(self, pieces: int) -> str | None:
+        """Why so many workgroups that share a tile cannot add up their sums among themselves."""
+        if pieces > self._most_in_cluster:
+            return f"a cluster has at most {self._most_in_cluster} workgroups"
+        if self.cluster_size > 1 or self._tiling.is_grouped:
+            return "it serves neither a grouped GEMM nor a cluster that shares its loads"
+        needed = ClusterSums.bytes(self.patch, self.shape.layout, pieces)
+        free = self._stages * self.producers.stage_bytes
+        return f"the sums take {needed} bytes, and the stages have {free}" if needed > free else None
 
     def emit(self, kernel: KernelBuilder, partition: Partition, finish: Finish) -> None:
         builder, shape, producers, size = kernel.builder, self.shape, self.producers, self.cluster_size
         # Shared memory holds the stages, the epilogue's buffers, the maps' scratch and the barriers.
         lds, buffers = Lds(builder, self.lds_bytes, SWIZZLE_BYTES), self._stages * self.producers.stage_bytes
         ring = Ring(kernel, lds, self._stages, self._barriers, producers.sharers)
-        head = Cell(builder, producers.head_steps(self._stages))
-        maps = TensorMaps(kernel, lds, self._scratch, self._maps, later=producers.has_head_start)
+        maps = TensorMaps(kernel, lds, self._scratch, self._maps)
         pipeline = HopperPipeline(kernel, lds, ring, producers.copies, shape)
-        loading = Loading(producers, ring, maps, pipeline.buffer_at, head)
+        loading = Loading(producers, ring, maps, pipeline.buffer_at)
         rank, kernel.workgroup = builder.settle(kernel.workgroup % size), builder.settle(kernel.workgroup // size)
-        corner = Place({axis: rank % count * shape.block[axis] for axis, count in self._cluster.items()})
+        corner = Place({M: rank % self._cluster[M] * shape.block[M], N: rank // self._cluster[M] * shape.block[N]})
 
         def own(work: Work) -> Work:
             return replace(work, origin=corner.from_origin(work.origin))
@@ -167,25 +190,33 @@ class HopperLoop(MainLoop):
             with loading.working(), partition.work(kernel) as work:
                 loading.fill(own(work), rank)
 
+        def shuffle(layout: Layout, at: Place) -> CShuffle:
+            return CShuffle(kernel, lds, buffers, self.patch, layout, self._spare, at)
+
+        def drain() -> Drain:
+            if self._pieces == 1:
+                return shuffle(shape.layout, corner)
+            barrier = self._barriers + self._stages * BARRIER_BYTES
+            return ClusterSums(
+                kernel, lds, self.patch, shape.layout, self._pieces, self._tiling.steps, barrier, shuffle
+            )
+
         def consume() -> None:
             if self._shares:
                 ptx.instruction(f"setmaxnreg.inc.sync.aligned.u32 {self._shares[1]};")
             if not (epilogue := self._epilogue):
                 with partition.work(kernel) as work:
-                    loading.start_ahead(own(work))
-                    shuffle = CShuffle(kernel, lds, buffers, self.patch, shape.layout, self._spare, corner)
-                    finish(work, shuffle, lambda: multiply(work))
+                    finish(work, drain(), lambda: multiply(work))
                 return
             thread = kernel.uniform_thread()
             start = buffers + thread // WARPGROUP * epilogue.bytes
             stores = TmaStores(kernel, lds, maps, epilogue.tensor_map, start, epilogue.buffers, epilogue.batch, thread)
             spare = self._spare - _FOR_ADDRESSES, self._spare + shape.registers - shape.accumulators
             with partition.work(kernel) as work:
-                loading.start_ahead(own(work))
                 epilogue.drain(stores, own(work).origin, lambda: multiply(work), spare)
             stores.finish()
 
-        ring.start(producers.arrivals, shape.threads // WARP, waits=not producers.has_head_start)
+        ring.start(producers.arrivals, shape.threads // WARP)
         builder.branch(within(kernel.uniform_thread(), shape.threads), consume, produce)
 
 

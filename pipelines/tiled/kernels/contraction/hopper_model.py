@@ -33,13 +33,15 @@ class HopperDemand(NamedTuple):
     converted_lines: float  # that pass through registers, weighted by the instructions that they take
     stages: float
     # Of a tile:
+    cut_lines: float  # of its last step, that TMA loads and K ends in the middle of a sector of
     tma_bytes: float  # of the result
     tma_boxes: float  # in which they go
     shuffled_bytes: float  # of sums
+    sent_bytes: float  # of sums, to the other workgroups of a cluster that shares K
     ragged_bytes: float  # of the result, in rows that begin in the middle of a sector
     # Of the launch:
-    waits_for_maps: float
-    has_head_start: float
+    builds_maps: float
+    has_fixed_maps: float
     has_cluster: float
     pieces: float  # the partial sums that a second launch adds up for each element
     memory_bytes: float  # that L2 cannot keep from one call to the next
@@ -61,6 +63,7 @@ class HopperModel:
     per_straddled_line: float
     per_converted_line: float
     l2_per_line: float  # with the whole chip busy
+    l2_per_lone_line: float  # in addition, where a cluster shares K, and so neighbours never ask for the same line
     l2_per_straddled_line: float
     l2_per_half_sector: float
     load_latency: float  # which the stages hide
@@ -69,17 +72,21 @@ class HopperModel:
     sharpness: float  # a step takes this norm of its activities' times
     step_overhead: float
     stream_loss: float
+    per_cut_line: float
     per_tma_byte: float
     per_last_tma_byte: float  # in addition, since no tile follows to hide it
     per_tma_box: float
     per_shuffled_byte: float
+    per_sent_byte: float
+    sending_latency: float
     per_ragged_byte: float
     per_slot_byte: float
     per_piece: float
     tile_latency: float
     launch_latency: float
     map_latency: float
-    head_start_latency: float
+    busy_map_latency: float  # in addition, if the whole chip builds maps
+    fixed_map_latency: float
     cluster_latency: float
     second_launch_latency: float
     memory_bytes_per_cycle: float  # of the whole chip
@@ -108,7 +115,8 @@ class HopperModel:
             + x.shared_lines * self.per_shared_line
             + x.thread_lines * self.per_thread_line
         )
-        serving = (x.tma_lines + x.thread_lines) * self.l2_per_line + x.straddled_lines * self.l2_per_straddled_line
+        per_line = self.l2_per_line + self.l2_per_lone_line * (x.sent_bytes > 0)
+        serving = (x.tma_lines + x.thread_lines) * per_line + x.straddled_lines * self.l2_per_straddled_line
         waiting = self.load_latency + self.memory_latency * x.misses + self.multicast_latency * x.has_cluster
         return {
             Bound.MATRIX: x.mma_cycles * (self.mma_slowdown + self.power_slowdown * x.busy),
@@ -124,15 +132,20 @@ class HopperModel:
     def _times(self, x: HopperDemand) -> tuple[float, float, float, float]:
         """Of the K loop, of storing, of the memory that both need, and of launching."""
         step = self._norm(*self._step(x).values()) + self.step_overhead / x.together
-        is_shared = x.slot_bytes > 0
+        is_shared, cutting = x.slot_bytes > 0, x.rounds * x.cut_lines * self.per_cut_line / x.pieces
         tile = (
             x.tma_bytes * self.per_tma_byte + x.tma_boxes * self.per_tma_box + x.shuffled_bytes * self.per_shuffled_byte
         )
         tile = tile + x.ragged_bytes * self.per_ragged_byte + self.tile_latency / x.together
-        starting = self.launch_latency + x.waits_for_maps * self.map_latency
-        starting = starting + x.has_head_start * self.head_start_latency + x.has_cluster * self.cluster_latency
+        tile = tile + x.sent_bytes * self.per_sent_byte + (x.sent_bytes > 0) * self.sending_latency / x.together
+        starting = (
+            self.launch_latency
+            + x.builds_maps * (self.map_latency + self.busy_map_latency * x.busy)
+            + x.has_fixed_maps * self.fixed_map_latency
+        )
+        starting = starting + x.has_cluster * self.cluster_latency
         return (
-            step * (x.steps + self.stream_loss * x.streamed_steps),
+            self._norm(step * (x.steps + self.stream_loss * x.streamed_steps), cutting),
             x.rounds * tile + x.tma_bytes * self.per_last_tma_byte,
             x.memory_bytes / self.memory_bytes_per_cycle,
             starting

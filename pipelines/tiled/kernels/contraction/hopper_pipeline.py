@@ -52,7 +52,8 @@ class HopperPipeline:
             nvvm.wgmma_fence_aligned()
             for k in range(0, self._shape.block[K], wgmma.mma.k):
                 for i, corner in enumerate(corners):
-                    loop.values[i] = self._issue(position, corner.shifted({K: k}), loop.values[i])
+                    if self._shape.multiplies(corner, k):
+                        loop.values[i] = self._issue(position, corner.shifted({K: k}), loop.values[i])
             nvvm.wgmma_commit_group_sync_aligned()
             nvvm.wgmma_wait_group_sync_aligned(1)
             ring.release_before(position, is_due=loop.index)  # the first step has none before it

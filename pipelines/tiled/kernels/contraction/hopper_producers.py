@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
 
+from ck_mlir.errors import ScheduleError
 from ck_mlir.pipelines.tiled.arch.architectures import best_copy
-from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, AsyncCopy, TmaCopy, WgmmaCopy
+from ck_mlir.pipelines.tiled.arch.hopper.boxes import TensorMap
+from ck_mlir.pipelines.tiled.arch.hopper.copies import LINE, CachedCopy, TmaCopy, WgmmaCopy
 from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARPGROUP
+from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES, SWIZZLE_BYTES
 from ck_mlir.pipelines.tiled.graph.gemm import K, M, N
 from ck_mlir.pipelines.tiled.graph.nodes import Load
 from ck_mlir.pipelines.tiled.kernels.contraction.hopper_shape import B_NAMES, BlockShape
@@ -23,8 +26,9 @@ REGISTER_FILE, BESIDE_ACCUMULATORS = 65536, 48
 _FOR_TMA, _LIGHT, _HEAVY = 24, 56, 88
 _FEW_CHUNKS, _MOST_IN_FLIGHT, _LEAST_FOR_TEAMS = 8, 40, 80
 _MOST_TEAMS = 4
-_HEAD_START = 2200  # cycles from a kernel's start until TMA first delivers
-_BYTES_PER_CYCLE = 64  # that a compute unit loads
+_SHORT_K = 3 * LINE_BYTES
+_MOST_BESIDE_THREADS = 160  # a consumer's registers for sums; with more, only TMA's producers leave it enough
+_SWIZZLED_LINES = SWIZZLE_BYTES // LINE_BYTES
 
 
 class Producers:
@@ -32,9 +36,6 @@ class Producers:
 
     A thread that loads through registers must wait for its loads. So those threads form teams, each with stages of its
     own. A team has a whole tile's loads in flight, while the others convert and write theirs.
-
-    TMA has to wait for its maps. So where it loads both operands, the consumers, which have nothing else to do yet,
-    load the first steps by cp.async. That is the head start.
     """
 
     def __init__(
@@ -43,20 +44,19 @@ class Producers:
         self.shape, self._kinds = shape, dict[str, tuple[type[WgmmaCopy], TileOperand]]()
         for name, product in ((M, tiling), *zip(B_NAMES, tiling.products, strict=False)):
             operand = _operand(product, shape, M if name == M else N)
-            by_tma = may_use_tma and not TmaCopy.obstacle(operand, target)
-            self._kinds[name] = TmaCopy if by_tma else cast(type[WgmmaCopy], best_copy(target, operand)), operand
+            self._kinds[name] = _kind(operand, tiling, target, shape, may_use_tma), operand
         self.threads, self.team = self._count()
         self.copies = self._copies(self.team)
         self.by_threads = {axis: x for axis, x in self.copies.items() if not isinstance(x, TmaCopy)}
         spare = {axis: axis for axis in tiling.regular_axes if axis in tiling.edges}
         self.by_tma = {
-            name: copy.tensor_map(sharers=cluster[N if name == M else M], spare=spare.get(copy.operand.axis))
+            name: _tensor_map(copy, cluster, spare.get(copy.operand.axis)).for_rows_of(
+                tiling.problem.extents[copy.slabs.along]
+            )
             for name, copy in self.copies.items()
             if isinstance(copy, TmaCopy)
         }
-        operands = [operand for _, operand in self._kinds.values()]
-        may_start = not (self.by_threads or tiling.problem.routing)  # a workgroup of a routed product may have no work
-        self.has_head_start = may_start and not any(AsyncCopy.obstacle(x, target) for x in operands)
+        self.sharers = math.prod(cluster.values()) if any(x.sharers > 1 for x in self.by_tma.values()) else 1
         self.holds_tiles = 0 < _in_flight(self.copies) <= _MOST_IN_FLIGHT
 
     def _copies(self, threads: int) -> dict[str, WgmmaCopy]:
@@ -89,10 +89,6 @@ class Producers:
         return sum(copy.bytes for copy in self.copies.values())
 
     @property
-    def sharers(self) -> int:
-        return max((x.sharers for x in self.by_tma.values()), default=1)
-
-    @property
     def arrivals(self) -> int:
         """How many threads arrive at a stage's barrier before it is full."""
         return self.team * bool(self.by_threads) + bool(self.by_tma)
@@ -104,11 +100,18 @@ class Producers:
         is_light = irregular <= _FEW_CHUNKS and not _in_flight(self.copies)
         return _FOR_TMA if not self.by_threads else _LIGHT if is_light else _HEAVY
 
-    def head_steps(self, stages: int) -> int:
-        shape = self.shape
-        multiplying = shape.products * math.prod(shape.block.values()) / math.prod(shape.mma.shape) * shape.mma.cycles
-        steps = round(_HEAD_START / max(multiplying, self.stage_bytes / _BYTES_PER_CYCLE))
-        return min(max(steps, 1), stages) * self.has_head_start
+
+def _kind(
+    operand: TileOperand, tiling: Tiling, target: Target, shape: BlockShape, may_use_tma: bool
+) -> type[WgmmaCopy]:
+    """TMA is slow on a step that K cuts short, which counts where there are few others."""
+    if TmaCopy.obstacle(operand, target):
+        return cast(type[WgmmaCopy], best_copy(target, operand))
+    depth = tiling.problem.extents[K] * operand.dtype.size
+    is_short = depth.is_constant and int(depth) < _SHORT_K and int(depth) % LINE_BYTES
+    if is_short and operand.accesses == 1 and shape.registers <= _MOST_BESIDE_THREADS:
+        return CachedCopy
+    return TmaCopy if may_use_tma else cast(type[WgmmaCopy], best_copy(target, operand))
 
 
 def _operand(tiling: Tiling, shape: BlockShape, axis: str) -> TileOperand:
@@ -118,6 +121,17 @@ def _operand(tiling: Tiling, shape: BlockShape, axis: str) -> TileOperand:
         edge = within(variable(axis), tiling.problem.extents[axis])  # the last slab reaches beyond the block
         return replace(operand, node=replace(load, mask=load.mask & edge))
     return operand
+
+
+def _tensor_map(copy: TmaCopy, cluster: Mapping[str, int], spare: str | None) -> TensorMap:
+    """A cluster's ranks run along M first. Its rows each share a tile of A, and its columns one of B."""
+    sharers, spacing = (cluster[N], cluster[M]) if copy.operand.axis == M else (cluster[M], 1)
+    if copy.slabs.lines % (_SWIZZLED_LINES * sharers):
+        raise ScheduleError(
+            f"in cluster={tuple(cluster.values())}, {sharers} workgroups share a tile of {copy.slabs.lines} rows, and "
+            f"each must load a multiple of {_SWIZZLED_LINES}. Use a smaller cluster."
+        )
+    return copy.tensor_map(sharers, spare, spacing)
 
 
 def _in_flight(copies: Mapping[str, WgmmaCopy]) -> int:

@@ -13,7 +13,7 @@ from ck_mlir.pipelines.tiled.arch.hopper.matrix import WARPGROUP, Wgmma
 from ck_mlir.pipelines.tiled.arch.hopper.slabs import LINE_BYTES
 from ck_mlir.pipelines.tiled.graph.gemm import GemmView, K, M, N
 from ck_mlir.pipelines.tiled.kernels.contraction.epilogue import output_axis
-from ck_mlir.pipelines.tiled.lang.layout import Layout
+from ck_mlir.pipelines.tiled.lang.layout import Layout, Place
 from ck_mlir.pipelines.tiled.lang.tiling import contiguous_in
 from ck_mlir.targets import SHORT_SUM, Mma, Target
 
@@ -34,6 +34,7 @@ class BlockShape:
     rows: str
     short_sum: int | None  # if the wgmmas start over after so many k, and their sums are added to totals in f32
     products: int = 1  # each has a `block` of accumulators
+    diagonal: tuple[int, int] | None = None  # as the problem has it
 
     @property
     def columns(self) -> str:
@@ -51,6 +52,21 @@ class BlockShape:
     @property
     def registers(self) -> int:
         return self.accumulators + bool(self.short_sum) * self.mma.n // 2
+
+    @property
+    def wgmmas(self) -> int:
+        """Of a step."""
+        groups = self.block[N] // self.diagonal[0] if self.diagonal else 1
+        return self.products * math.prod(self.block.values()) // math.prod(self.mma.shape) // groups
+
+    @property
+    def adjoining(self) -> int:
+        """The columns that an epilogue may cut into parts. Merged groups' narrow wgmmas count as one."""
+        return self.own(self.columns) if self.diagonal else self.mma.n
+
+    def multiplies(self, corner: Place, k: int) -> bool:
+        """Whether the wgmma at that corner of the block, and that k of a step, has a part in the result."""
+        return not self.diagonal or int(corner[N]) // self.diagonal[0] == k // self.diagonal[1]
 
     def own(self, axis: str) -> int:
         """A warpgroup's extent."""
@@ -117,9 +133,12 @@ def _shapes(
             continue
         is_k_major = all(contiguous_in(x, columns == N) == K for x in problem.products)
         for mma in (x for x in deep_enough if block[columns] % (x.n * groups[columns]) == 0):
-            ordered = mma if rows == M else mma.transposed
-            shape = BlockShape(block, groups, ordered, rows, _short_sum(problem, mma, block), len(problem.products))
-            if not (is_k_major or mma.a.size == 1 or mma.n == block[columns] or mma.n % line[mma] == 0):
+            if problem.diagonal and (rows, mma.n) != (M, problem.diagonal[0]):
+                continue
+            ordered, short_sum = mma if rows == M else mma.transposed, _short_sum(problem, mma, block)
+            shape = BlockShape(block, groups, ordered, rows, short_sum, len(problem.products), problem.diagonal)
+            keeps_to_lines = problem.diagonal or mma.n == block[columns] or mma.n % line[mma] == 0
+            if not (is_k_major or mma.a.size == 1 or keeps_to_lines):
                 name = "MN"[columns == N]
                 reason = f"{'AB'[columns == N]} is contiguous in {name}, so {sizes} must cut {name} at multiples of 64"
             elif shape.registers > _MOST_REGISTERS:

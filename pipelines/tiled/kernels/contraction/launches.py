@@ -70,7 +70,7 @@ class Launches:
     def emit(self, launcher: Launcher, symbol: str) -> None:
         if self.problem.multiplies:
             loop, partition = self.loop, self.partition
-            busiest = partition.busiest(launcher.target.compute_units // loop.cluster_size)
+            busiest = partition.busiest(launcher.target.clusters_of(loop.cluster_size))
             workload = Workload(self.tiling.tiles * loop.cluster_size, self.tiling.steps, busiest)
             dispatch = Dispatch(symbol, self.grid, loop.threads, loop.lds_bytes, loop.mma, workload)
             with launcher.kernel(dispatch, loop.attributes) as kernel:

@@ -22,7 +22,9 @@ from ck_mlir.targets import Mma, Target
 class Drain(Protocol):
     """Takes accumulators to a sink, as CShuffle does."""
 
-    per_lane: int  # the most sums that it can give a lane at a time
+    @property
+    def per_lane(self) -> int:
+        """The most sums that it can give a lane at a time."""
 
     def drain(self, origin: Point, multiply: Callable[[], Sequence[Tile]], sink: Sink) -> None: ...
 

@@ -1,7 +1,8 @@
 """Which tiles, and which steps along K, each workgroup takes.
 
-Where workgroups share a tile, each writes its partial sums to a slot of a workspace, and a second kernel adds
-them in the order of K. So no workgroup waits for another, and the bits do not depend on the order in which they ran.
+Where workgroups share a tile and are no cluster, each writes its partial sums to a slot of a workspace, and a second
+kernel adds them in the order of K. So no workgroup waits for another, and the bits do not depend on the order in which
+they ran.
 """
 
 from __future__ import annotations
@@ -113,6 +114,28 @@ class SplitK(DataParallel):
         return Shares(minimum(self.tiling.steps, self._pieces), lambda piece: piece * self.tiling.tiles + tile)
 
 
+class SplitInCluster(Partition):
+    """As `SplitK`, but consecutive workgroups share a tile, and the main loop adds up their sums.
+
+    Where there are more of them than steps, the last ones repeat a step, and their sums must be left out.
+    """
+
+    def __init__(self, tiling: Tiling, pieces: int) -> None:
+        super().__init__(tiling)
+        self._pieces, self.grid = pieces, tiling.tiles * pieces
+
+    def busiest(self, units: int) -> Index:
+        return ceil_div(self.grid, units) * ceil_div(self.tiling.steps, self._pieces)
+
+    @contextmanager
+    def work(self, kernel: KernelBuilder) -> Iterator[Work]:
+        settle, steps, pieces = kernel.builder.settle, self.tiling.steps, self._pieces
+        origin = self.tiling.locate(kernel, settle(kernel.workgroup // pieces, self.tiling.tiles.high - 1))
+        piece = settle(minimum(kernel.workgroup % pieces, steps - 1))
+        first, stop = (settle(_share(steps, pieces, piece + i), steps.high) for i in (0, 1))
+        yield Work(origin, first, stop)
+
+
 class StreamK(Partition):
     """The first tiles' steps form one line that is cut evenly, across tile borders. The other tiles stay whole."""
 
@@ -170,7 +193,13 @@ def _share(total: Index, parts: Index | int, part: Index) -> Index:
     return part * (total // parts) + minimum(part, total % parts)
 
 
+def pieces_in_cluster(tiling: Tiling, schedule: Schedule) -> int:
+    return min(schedule.split_k or 1, tiling.steps.high) if schedule.add_up == "cluster" else 1
+
+
 def choose_partition(tiling: Tiling, schedule: Schedule, resident: int | None) -> Partition:
+    if (pieces := pieces_in_cluster(tiling, schedule)) > 1:
+        return SplitInCluster(tiling, pieces)
     if schedule.stream_k:
         assert schedule.stream_k.grid
         return StreamK(tiling, schedule.stream_k.grid, schedule.stream_k.select)

@@ -23,7 +23,7 @@ _SECTOR = 32  # bytes, the least that comes from memory
 # What ptxas was seen to take: so many registers, and so many for each sum, element of a patch, and element of a filter.
 _REGISTERS = {"gradient": (15, 1.75, 0.25, 0), "one step": (8, 0.6, 0.85, 0.45), "steps": (17, 0.86, 0.45, 0.19)}
 _MOST_REGISTERS = 210
-# Instructions for each product. On AMD's chips, which have not been timed, schedules that need more rank last.
+# For each product. AMD's chips have not been timed, so more are a last resort there, even where the chip has room.
 _MOST_INSTRUCTIONS = {"cdna": 5, "rdna": 5}
 _MOST_CODE = 4000  # instructions in the steps of all launches, beyond which compiling takes long
 

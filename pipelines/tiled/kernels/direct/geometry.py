@@ -13,12 +13,12 @@ from ck_mlir.pipelines.tiled.kernels.direct.match import Convolution
 from ck_mlir.pipelines.tiled.lang.layout import Layout
 from ck_mlir.pipelines.tiled.lang.memory import WIDEST
 from ck_mlir.pipelines.tiled.lang.reduction import Mailbox
-from ck_mlir.symbolic import Index, ceil_div, index, product
+from ck_mlir.symbolic import Index, ceil_div, product
 from ck_mlir.targets import MAX_THREADS, Target
 
 CHANNEL, POSITION = "_channel", "_position"  # the two ways in which a workgroup's threads differ
 _MOST_TAPS, _MOST_INPUTS = 9, 8  # that a step takes along one loop
-_MOST_SUMS, _MOST_PRODUCTS = 128, 2400  # of a thread, the latter in one step
+_MOST_SUMS, MOST_PRODUCTS = 128, 2400  # of a thread, the latter in one step
 _REMEDY = "Try per_thread=(1, 4, 4), and leave out block and waves."
 
 
@@ -57,7 +57,7 @@ class Geometry:
         for need, limit, what in (
             (self.threads, MAX_THREADS, "threads"),
             (self.volume(self.problem.kept), _MOST_SUMS, "sums in each thread"),
-            (self.volume(self.held), _MOST_PRODUCTS, "products in each step of a thread"),
+            (self.volume(self.held), MOST_PRODUCTS, "products in each step of a thread"),
             (self.lds_bytes, self.target.lds_bytes, "bytes of LDS"),
         ):
             if need > limit:
@@ -79,7 +79,7 @@ class Geometry:
     @property
     def position_blocks(self) -> Index:
         if self.problem.sums_positions:
-            return index(self.parts)
+            return product([self.parts])
         return ceil_div(self.count(self.problem.positions), self.across[POSITION])
 
     @property

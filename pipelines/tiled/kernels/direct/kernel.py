@@ -151,10 +151,12 @@ class DirectKernel:
             elements = [[factor({**term, **own}) for own in self._sums] for factor in factors]
             operands = ([vectors.pack(x[i : i + width]) for x in elements] for i in range(0, len(self._sums), width))
             new = [_multiply_add(total, *own) for total, own in zip(runs, operands, strict=True)]
-            if not inside.is_always:  # LLVM would sink loads into a branch, and wait for them one by one
-                test = self._builder.test(inside)
-                new = [arith.select(test, x, old) for x, old in zip(new, runs, strict=True)]
-            runs = new
+            # LLVM would sink loads into a branch, and wait for them one by one.
+            runs = (
+                new
+                if inside.is_always
+                else list(map(functools.partial(arith.select, self._builder.test(inside)), new, runs))
+            )
         return list(runs)
 
     def _inside(self, at: Mapping[str, Index]) -> Mask:

@@ -116,8 +116,10 @@ def _is_grouped_image(reduction: Reduction, found: Convolution) -> bool:
 
     That differs from a batch of GEMMs only in that the groups are not the slowest axis in memory.
     """
-    image = loads(found.factors[0])[0].offset
-    units = [*reduction.kept.values(), *reduction.over.values()].count(index(1))
+    image, units = (
+        loads(found.factors[0])[0].offset,
+        [*reduction.kept.values(), *reduction.over.values()].count(index(1)),
+    )
     slowest = _fastest_first(_loops_of(found), image)[-1:]
     groups = {loop for loop in found.outputs if loop in image.variables}
     return units >= 2 and bool(groups) and groups.isdisjoint(slowest)

@@ -58,8 +58,10 @@ class Repacking:
         at[self.axis] = (channel // self.padded * self.channels + channel % self.padded).recombined()
         coordinates, source = tuple(at[axis] for axis in sorted(at)), self.source
         start = source.offset - _dot(source.coordinates, self.strides)
-        offset = (start + _dot(coordinates, self.strides)).recombined()
-        mask = within(channel % self.padded, self.channels)
+        offset, mask = (
+            (start + _dot(coordinates, self.strides)).recombined(),
+            within(channel % self.padded, self.channels),
+        )
         return replace(source, coordinates=coordinates, offset=offset, mask=mask)
 
     def load(self, old: Load, loop: str, count: Index) -> Load:

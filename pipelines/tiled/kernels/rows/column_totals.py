@@ -16,7 +16,7 @@ _TRANSPOSED = {ROW: variable(COLUMN), COLUMN: variable(ROW)}
 
 
 def offered(stages: Sequence[Stage], later: int) -> dict[Total, Total]:
-    """The totals of a later stage as column totals of the first stage. Empty if one would need a further load."""
+    """The totals of a later stage as column totals of the first stage. None, unless they need no further load."""
     host, guest = stages[0], stages[later]
     if len(guest.levels) != 1 or guest.element_stores or guest.rows != host.columns:
         return {}

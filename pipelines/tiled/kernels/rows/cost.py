@@ -20,7 +20,8 @@ from ck_mlir.pipelines.tiled.lang.reduction import Sharers
 from ck_mlir.targets import CACHE_LINE, SIMDS, Target
 
 _COSTLY = 8  # instructions in a real function or a division
-_WAVE_EXCHANGES = 4  # what passing a total between waves costs, in exchanges between lanes
+
+_WAVE_EXCHANGES = 4  # what passing a total between waves costs, in such steps between lanes
 _PARTIAL_BYTES = 8  # a partial total is written and read
 
 

@@ -218,7 +218,7 @@ def _repeating_loops(store: Store) -> set[str]:
     With those as the columns, a thread loads it once for many elements.
     """
     loops = {name for name, extent in store.loops.items() if extent != 1}
-    small = [load for load in loads(store.value) if load.variables & loops and not loops <= load.variables]
+    small = [load for load in loads(store.value) if loops > load.variables & loops != set()]
     columns = loops.difference(*(load.variables for load in small))
     is_long = _volume(store.loops, but=store.loops.keys() - columns).high >= _LEAST_REPEATS
     return columns if is_long and 2 * len(small) > len(loads(store.value)) else set()

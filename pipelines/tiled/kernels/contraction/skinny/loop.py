@@ -27,7 +27,7 @@ from ck_mlir.pipelines.tiled.lang.tiling import Tiling
 from ck_mlir.symbolic import Index, ceil_div, minimum
 from ck_mlir.targets import SIMDS, Mma, Target
 
-_WITHOUT_MEANING = ("stages", "scheduler", "cluster", "stream_k", "per_thread")
+_WITHOUT_MEANING = ("stages", "scheduler", "cluster", "add_up", "stream_k", "per_thread")
 
 
 class SkinnyLoop(MainLoop):

@@ -11,7 +11,7 @@ import ck_mlir as ck
 from c_header import uncompiled
 from support import OCP, bf16, f16, f32, i8, shaped
 
-LOADS, STORES, SHARES = "mbarrier::complete_tx", "shared::cta.bulk_group", "multicast::cluster"
+LOADS, STORES, SHARES = "global.mbarrier::complete_tx", "shared::cta.bulk_group", "multicast::cluster"
 A, B = shaped(512, 256), shaped(512, 256).T
 BLOCK = "block=128x128x64"
 
@@ -29,6 +29,7 @@ def typed(dtype):
     [
         (ck.Gemm.like(A, B), BLOCK, 2, True),
         (ck.Gemm.like(A, B), f"{BLOCK},copy=threads", 0, False),
+        (ck.Gemm.like(A[:, :24], B[:24]), BLOCK, 0, True),
         (ck.Gemm.like(A, B), f"{BLOCK},split_k=2", 2, False),
         (ck.Gemm.like(A, B, shaped(512), epilogue=lambda c, bias: c + bias), BLOCK, 2, True),
         (ck.Gemm.like(A, B, shaped(512, 512), epilogue=lambda c, d: c + d), BLOCK, 2, False),
@@ -69,6 +70,36 @@ def test_a_loop_that_never_laps_its_ring_adds_nothing_to_a_descriptor():
     descriptors = [x for pair in re.findall(r"wgmma.mma_async.*}, (%rd\d+), (%rd\d+)", ptx) for x in pair]
     assert len(descriptors) == 8
     assert all(f"mov.b64 {x}, {{" in ptx for x in descriptors)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "has_constants", "may_build"), [("", True, False), ("m", True, True), ("mnk", False, True)]
+)
+def test_maps_are_built_only_where_the_rows_lengths_are_not_known(dynamic, has_constants, may_build):
+    text = code(ck.Gemm.like(A, B, dynamic=dynamic), "block=64x64x64")
+    assert ("llvm.insertvalue" in text.partition("func.func")[0], "tensormap.replace" in text) == (
+        has_constants,
+        may_build,
+    )
+
+
+@pytest.mark.parametrize(("add_up", "launches"), [("cluster", 1), ("launch", 2)])
+def test_a_cluster_adds_up_its_own_sums(add_up, launches):
+    text = code(ck.Gemm.like(A, B), f"{BLOCK},split_k=3,add_up={add_up}")
+    assert (text.count("flow.dispatch"), "st.async" in text) == (launches, launches == 1)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [
+        (f"{BLOCK},split_k=9", "at most 8 workgroups"),
+        (f"{BLOCK},split_k=2,cluster=2x1", "shares its loads"),
+        ("block=256x192x64,split_k=2", "the sums take 196608 bytes"),
+    ],
+)
+def test_a_cluster_that_cannot_add_up_is_refused(schedule, reason):
+    with pytest.raises(ck.ScheduleError, match=reason):
+        code(ck.Gemm.like(A, B), f"{schedule},add_up=cluster")
 
 
 def test_the_maps_leave_an_op_all_its_buffers():

@@ -50,10 +50,20 @@ def draw_schedule(draw, dtype, may_share_k=True):
     m, n, waves = pick(draw, TILES)
     n = 128 if dtype in OCP and m * n > 128 * 256 else n
     depth = 128 // np.dtype(dtype).itemsize * (pick(draw, [1, 2]) if m + n <= 192 else 1)
-    fields = [f"block={m}x{n}x{depth},waves={waves}", pick(draw, ["", "cluster=2x1", "cluster=1x2"])]
+    fields = [
+        f"block={m}x{n}x{depth},waves={waves}",
+        pick(draw, ["", "cluster=2x1", "cluster=1x2", *["cluster=2x2", "cluster=1x4"] * (m % 32 == 0)]),
+    ]
     fields += [pick(draw, ["", "", "stages=2", "stages=3"]), pick(draw, [""] * 5 + ["copy=threads"])]
-    sharing = [f"split_k={draw.integers(2, 5)}", f"stream_k={draw.integers(1, 9)}"]
+    sharing = [f"split_k={draw.integers(2, 5)},add_up=launch", f"stream_k={draw.integers(1, 9)}"]
     return ",".join([*fields, pick(draw, [""] * 4 + sharing * may_share_k)])
+
+
+def draw_split(draw, dtype):
+    """One whose workgroups add up their sums as a cluster."""
+    m, n, waves = pick(draw, [x for x in TILES if x[0] * x[1] <= 128 * 256])
+    depth, copy = 128 // np.dtype(dtype).itemsize, pick(draw, ["tma", "tma", "threads"])
+    return f"block={m}x{n}x{depth},waves={waves},copy={copy},split_k={draw.integers(2, 9)},add_up=cluster"
 
 
 def factors(*shape, dtype):
@@ -69,7 +79,8 @@ def draw_view(draw, values, filler=np.nan):
 
 
 @pytest.mark.draws(32)
-def test_any_gemm(seed, device):
+@pytest.mark.parametrize("draw_schedule", [draw_schedule, draw_split])
+def test_any_gemm(seed, draw_schedule, device):
     draw = reseed(seed)
     (a_type, b_type), (epilogue, extra_shapes) = pick(draw, TYPES), pick(draw, list(EPILOGUES.values()))
     out_type = np.int32 if a_type is i8 else pick(draw, [f16, bf16, f32])
@@ -88,7 +99,30 @@ def test_any_gemm(seed, device):
     assert (storage == GUARD).all()
 
 
-@pytest.mark.draws(4)
+@pytest.mark.draws(8)
+def test_one_run_time_size_with_the_usual_strides_and_with_others(seed, device):
+    """The first takes the kernel's fixed maps, and the second builds its own."""
+    draw, letter = reseed(seed), "mmkn"[seed % 4]
+    orders = {"m": ("CF", "CC"), "k": ("FC",), "n": ("CF",)}[letter][seed // 4 % (1 + (letter == "m"))]
+    sizes = {x: 8 * int(draw.integers(1, 60)) for x in "mnk"}
+
+    def operands(padding):
+        shapes = (sizes["m"], sizes["k"]), (sizes["k"], sizes["n"])
+        grown = (
+            (x, np.add(x, [padding * (y == "F"), padding * (y == "C")]), y) for x, y in zip(shapes, orders, strict=True)
+        )
+        return [np.asarray(random(*whole), order=order)[:rows, :columns] for (rows, columns), whole, order in grown]
+
+    schedule = pick(draw, [draw_schedule, draw_split])(draw, f16)
+    kernel = ck.compile(ck.Gemm.like(*operands(0), dynamic=letter), "sm_90a", schedule)
+    for size in (1, 8, 256, 1000, *draw.integers(1, 600, 4).tolist()):
+        sizes[letter] = size
+        a, b = operands(0)
+        for padded in ((a, b), (a, operands(24)[1]) if letter == "n" else (operands(24)[0], b)):
+            assert_close(kernel(*padded, device=device), np.matmul(*wide(*padded)), sizes["k"])
+
+
+@pytest.mark.draws(6)
 def test_run_time_sizes_and_many_tiles_for_each_workgroup(seed, device):
     draw = reseed(seed)
     dtype = pick(draw, [bf16, bf16, i8, OCP[0]])
@@ -99,7 +133,7 @@ def test_run_time_sizes_and_many_tiles_for_each_workgroup(seed, device):
 
     out_type = np.int32 if dtype is i8 else bf16
     op = ck.Gemm.like(*operands(32, 32, 32), out_dtype=out_type, dynamic="mnk")
-    kernel = ck.compile(op, "sm_90a", draw_schedule(draw, dtype))
+    kernel = ck.compile(op, "sm_90a", (draw_schedule, draw_split)[seed % 2](draw, dtype))
     for m, n, k in ((2320, 2320, 80), (512, 512, 256), (48, 32, 0), *([draw_size(draw) for _ in "mnk"] for _ in "123")):
         a, b = operands(m, n, k)
         out = kernel(a, b, out=np.full((m, n), GUARD, out_type), device=device)
@@ -122,7 +156,7 @@ def test_weights_that_are_widened_on_the_way(seed, device):
     scales = (random(*pick(draw, [(n,), (k, 1)])) / 64).astype(bf16)
     b = ck.elementwise(lambda x, scale: x * scale, w, scales, dtype=bf16)
 
-    out = ck.gemm(a, b, out_dtype=f32, device=device, schedule=draw_schedule(draw, bf16))
+    out = ck.gemm(a, b, out_dtype=f32, device=device, schedule=(draw_schedule, draw_split)[seed % 2](draw, bf16))
 
     assert_close(out, np.matmul(*wide(a, (w * scales.astype(f32)).astype(bf16))), k, 4)
 
@@ -138,7 +172,10 @@ def test_block_scales_multiply_the_short_sums(seed, device):
     block = pick(draw, ["128x128x128", "256x128x128", "16x128x256", "64x64x128"])
 
     out = ck.gemm(
-        *operands, out_dtype=f32, device=device, schedule=f"block={block},cluster={pick(draw, ['1x1', '1x2'])}"
+        *operands,
+        out_dtype=f32,
+        device=device,
+        schedule=f"block={block},{pick(draw, ['cluster=1x1', 'cluster=1x2', 'split_k=2,add_up=cluster'])}",
     )
 
     a, b = a.astype(f64) * scales[0].repeat(depth, 1), b.astype(f64) * scales[1].repeat(depth, 0).repeat(columns, 1)
@@ -150,7 +187,7 @@ def test_row_reductions(seed, device):
     draw = reseed(seed)
     m, n, k = (draw_size(draw) for _ in range(3))
     (a, _), (b, _) = draw_view(draw, random(m, k)), draw_view(draw, random(k, n))
-    kernel = ck.compile(ck.GemmReduce.like(a, b), "sm_90a", draw_schedule(draw, f16))
+    kernel = ck.compile(ck.GemmReduce.like(a, b), "sm_90a", (draw_schedule, draw_split)[seed % 2](draw, f16))
 
     out, mean, mean_of_squares = kernel(a, b, device=device)
 
