@@ -13,7 +13,7 @@ from ck_mlir.ops.conv_geometry import LAYOUTS
 from ck_mlir.pipelines.tiled.kernels.repacking import rewrite
 from ck_mlir.targets import as_target
 from conv_support import DIRECTIONS, Problem, draw_problem
-from support import OCP, bf16, embedded, f16, f32, f64, i8, random, reseed, shaped, target_of
+from support import OCP, assert_close, bf16, embedded, f16, f32, f64, i8, is_hopper, random, reseed, shaped, target_of
 
 # The usual layouts come up most.
 SOME_LAYOUTS = ("NHWC", "NCHW", "NHWC", *LAYOUTS)
@@ -56,6 +56,48 @@ def test_any_narrow_groups_on_a_gpu(seed, request):
     kernel = compiled(op, device, schedule if has_window and seed % 4 else None)
     assert kernel.schedule.per_thread or not has_window or geometry.channels * geometry.filters > 2
     check_at_several_sizes(kernel, problem, direction, letters, device)
+
+
+@pytest.mark.draws(6)
+def test_any_merged_groups_on_a_gpu(seed, request):
+    """An infinity in one group must not reach its neighbours in the tile. Only Hopper merges in every direction."""
+    draw, device = np.random.default_rng([seed, 3]), any_chip(request, seed)
+    direction = DIRECTIONS[seed % 3] if is_hopper(device) else "weight"
+    channels = (4, 8, 16, 32) if direction == "weight" else (16, 32)
+    problem = draw_problem(
+        [seed, 3], str(draw.choice(["NWC", "NHWC", "NHWC"])), groups=(2, 3, 4, 7, 9), channels=channels
+    )
+    geometry, letters = problem.geometry, "nw" * (seed % 2)
+    summed, kept = (geometry.channels, geometry.filters)[:: -1 if direction == "data" else 1]
+    block = f"64x128x64,split_k={draw.integers(1, 5)}" if direction == "weight" else f"128x{64 // summed * kept}x64"
+    kernel = compiled(problem.op(direction, dynamic=letters), device, f"block={block}")
+    check_at_several_sizes(kernel, problem, direction, letters, device)
+    problem.operands(direction)[0][..., 0] = np.inf
+    result = kernel(*problem.operands(direction), device=device)
+    with np.errstate(invalid="ignore"):
+        expected = problem.expected(direction)
+    others = np.s_[geometry.filters :] if direction == "weight" else np.s_[..., kept:]
+    assert_close(result[others], expected[others], problem.terms)
+
+
+@pytest.mark.parametrize(
+    ("direction", "target", "tiles"), [("forward", "sm_90a", 2), ("forward", "gfx942", 8), ("weight", "gfx942", 2 * 9)]
+)
+def test_narrow_groups_share_a_tile(direction, target, tiles):
+    op = Problem("NHWC", 1, 8, 16, 16, (8, 8), (3, 3), padding=1).op(direction)
+    program = pipelines.lower(dialects.build(op), as_target(target), ck.Schedule(block=(64, 64, 64)))
+    assert program.entries[0].dispatches[0].grid == tiles
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "is_direct"), [("sm_90a", 8, False), ("sm_90a", 4, True), ("gfx942", 8, True)]
+)
+def test_hopper_merges_a_filters_gradient_from_8_channels_on(target, channels, is_direct):
+    op = Problem("NHWC", 2, 8, channels, channels, (8, 8), (3, 3), padding=1).op("weight")
+    assert (
+        bool(pipelines.ranked(dialects.build(op), as_target(target), ck.Schedule(), {})[0].schedule.per_thread)
+        == is_direct
+    )
 
 
 @pytest.mark.draws(6)

@@ -15,6 +15,7 @@ from ck_mlir.pipelines.tiled.kernels.contraction import choice, factors
 from ck_mlir.pipelines.tiled.kernels.contraction.cost import Cost
 from ck_mlir.pipelines.tiled.kernels.contraction.launches import Launches, tiling_of
 from ck_mlir.pipelines.tiled.kernels.contraction.main_loop import MainLoop
+from ck_mlir.pipelines.tiled.kernels.contraction.merging import merged
 from ck_mlir.pipelines.tiled.kernels.contraction.model import model_of
 from ck_mlir.pipelines.tiled.kernels.contraction.routed_tiles import RoutedTiling
 from ck_mlir.pipelines.tiled.kernels.contraction.skinny.model import skinny_model
@@ -134,10 +135,12 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
         raise Unsupported("its products share one schedule, but only some of them must be multiplied in f32")
 
     def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
-        loops = _loops([tiling_of(problem, candidate, grouped) for problem in busy], target, candidate)
-        costs = [_cost(problem, loop, request) for problem, loop in zip(busy, loops, strict=True)]
+        own = [x if grouped else merged(x, candidate, target) for x in problems]
+        working = [x for x, before in zip(own, problems, strict=True) if any(before is y for y in busy)]
+        loops = _loops([tiling_of(problem, candidate, grouped) for problem in working], target, candidate)
+        costs = [_cost(problem, loop, request) for problem, loop in zip(working, loops, strict=True)]
         is_doubtful = any(loop.is_doubtful for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
-            yield ContractionPlan(problems, request, schedule, costs, is_doubtful, staged)
+            yield ContractionPlan(own, request, schedule, costs, is_doubtful, staged)
 
     return rank(choice.candidates(given, target, busy[0], request.sizes), plans_for)

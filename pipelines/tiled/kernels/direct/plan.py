@@ -12,7 +12,7 @@ from ck_mlir.pipelines.program import Dispatch
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.graph.function import Graph, Store
 from ck_mlir.pipelines.tiled.graph.loops import counter
-from ck_mlir.pipelines.tiled.graph.nodes import Load
+from ck_mlir.pipelines.tiled.graph.nodes import Load, loads
 from ck_mlir.pipelines.tiled.kernels.direct import cost
 from ck_mlir.pipelines.tiled.kernels.direct.choice import patches_for, spreads_of
 from ck_mlir.pipelines.tiled.kernels.direct.geometry import (
@@ -28,6 +28,7 @@ from ck_mlir.symbolic import ALWAYS, Index, index, linearize, product
 
 _PARTIAL_SUMS = "_partial_sums"
 _LARGEST_GROUP = 100  # input times output channels; matrix instructions take larger ones
+_MERGED = 8  # channels of a group
 _PLAIN_THREADS = 256  # of a launch that only fills, or adds up
 _FINALISTS = 8
 
@@ -102,12 +103,21 @@ def _split(problem: Convolution, parts: int) -> tuple[Convolution, Convolution]:
     return replace(problem, store=partial), adding
 
 
+def _is_narrow(problem: Convolution, request: Request) -> bool:
+    """On Hopper a GEMM that merges groups is twice as fast for a filter's gradient with 8 channels in and out."""
+    if problem.group_size != _MERGED**2 or not problem.sums_positions or request.target.family != "hopper":
+        return problem.group_size <= _LARGEST_GROUP
+    channels, results = (product(problem.extents[x] for x in loops) for loops in (problem.inputs, problem.outputs))
+    is_16_bit = [x.type.width for x in loads(*problem.factors)] == [16, 16]
+    return not (is_16_bit and problem.is_channels_last and channels == _MERGED and results.low >= 4 * _MERGED)
+
+
 def plans(graph: Graph, request: Request) -> Sequence[DirectPlan]:
     given, problems = request.schedule, match(graph)
     if given.per_thread is None:
         can_split = given.split_k in (None, 1) or any(x.sums_positions for x in problems or ())
         is_open = can_split and replace(given, pipeline=None, split_k=None) == Schedule()
-        if not (problems and is_open and all(x.group_size <= _LARGEST_GROUP for x in problems)):
+        if not (problems and is_open and all(_is_narrow(x, request) for x in problems)):
             return []
     elif not problems:
         raise ScheduleError(f"per_thread={given.per_thread} is for convolutions with elements. Leave it out.")
