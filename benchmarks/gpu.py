@@ -175,7 +175,7 @@ def main() -> int:
     if arguments.plot:
         from plot import plot  # only this needs matplotlib
 
-        plot(rows, torch.cuda.get_device_name(), arguments.plot)
+        plot([row | {"gpu": torch.cuda.get_device_name()} for row in rows], arguments.plot)
     return 0
 
 

@@ -32,13 +32,15 @@ TITLES = {
 TICKS = (0.25, 0.5, 0.7, 1, 1.4, 2, 3, 4, 6, 8)
 
 
-def plot(cases: Sequence[dict[str, Any]], gpu: str, path: Path, only: Sequence[str] | None = None) -> None:
+def plot(cases: Sequence[dict[str, Any]], path: Path, only: Sequence[str] | None = None) -> None:
+    """Each case names its "gpu"."""
     groups = {name: [x for x in cases if x["group"] == name] for name in only or (x["group"] for x in cases)}
     figure = Figure(figsize=(8, 1.1 + 0.36 * len(groups)), layout="constrained")
     axes, jitter, labels = figure.subplots(), random.Random(0), []
     for line, (name, own) in enumerate(groups.items()):
         speeds, peers = [x["speed"] for x in own], {x["peer"].removesuffix(" eager").partition(".")[0] for x in own}
-        labels.append(f"{TITLES.get(name, name)} ({len(own)}), against {', '.join(sorted(peers))}")
+        gpus = ", ".join(sorted({x["gpu"].removeprefix("NVIDIA ").partition(" 80GB")[0] for x in own}))
+        labels.append(f"{TITLES.get(name, name)} ({len(own)}, {gpus}), against {', '.join(sorted(peers))}")
         heights = [line + jitter.uniform(-0.22, 0.22) for _ in speeds]
         axes.plot(speeds, heights, "o", color="C0", alpha=0.55, markersize=4, markeredgewidth=0)
         axes.plot(statistics.geometric_mean(speeds), line, "|", color="black", markersize=17, markeredgewidth=1.6)
@@ -50,7 +52,7 @@ def plot(cases: Sequence[dict[str, Any]], gpu: str, path: Path, only: Sequence[s
     axes.set_xticks(TICKS, [f"{x:g}" for x in TICKS])
     axes.minorticks_off()
     axes.set_yticks(range(len(groups)), labels, fontsize=9)
-    axes.set(xlim=(min(*shown, 1) / 1.25, max(*shown, 1) * 1.1), ylim=(len(groups) - 0.5, -0.5), title=gpu)
+    axes.set(xlim=(min(*shown, 1) / 1.25, max(*shown, 1) * 1.1), ylim=(len(groups) - 0.5, -0.5))
     axes.set_xlabel("The peer's time over ours. Bars are geomeans; the slowest is in red.", fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ck_mlir"}):  # small, and the same on each run
@@ -59,17 +61,15 @@ def plot(cases: Sequence[dict[str, Any]], gpu: str, path: Path, only: Sequence[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("files", nargs="+", type=Path, help="from gpu.py --json, all of one GPU")
+    parser.add_argument("files", nargs="+", type=Path, help="from gpu.py --json")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", metavar="GROUP", help="the groups to show, in order")
     arguments = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in arguments.files]
-    cases, gpus = [case for run in runs for case in run["cases"]], {run["gpu"] for run in runs}
-    if len(gpus) > 1:
-        parser.error(f"the files are of {' and '.join(sorted(gpus))}. Draw one GPU at a time.")
+    cases = [case | {"gpu": run["gpu"]} for run in runs for case in run["cases"]]
     if missing := set(arguments.only or ()) - {case["group"] for case in cases}:
         parser.error(f"no file has the group {min(missing)}.")
-    plot(cases, gpus.pop(), arguments.out, arguments.only)
+    plot(cases, arguments.out, arguments.only)
 
 
 if __name__ == "__main__":
