@@ -113,6 +113,8 @@ def attend(
         raise OperandError(
             "attn_mask and is_causal cannot both be given, as in torch. Fold the causal mask into the other."
         )
+    if attn_mask is not None and not (attn_mask.dtype == torch.bool or attn_mask.is_floating_point()):
+        raise OperandError(f"attn_mask is {attn_mask.dtype}; it must be of bools or floats. Convert it with .bool().")
     own = 3 if enable_gqa else 2  # axes that do not broadcast
     batch = torch.broadcast_shapes(*(x.shape[:-own] for x in tensors))
     q, k, v = (x.expand(*batch, *x.shape[-own:]) for x in tensors)

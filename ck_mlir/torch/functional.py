@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 
 from ck_mlir.arguments import refuse
 from ck_mlir.errors import OperandError
@@ -67,6 +68,8 @@ def scaled_dot_product_attention(
     for name, x in (("query", query), ("key", key), ("value", value), ("attn_mask", attn_mask)):
         if not isinstance(x, Tensor) and not (name == "attn_mask" and x is None):
             refuse(x, name, "a torch tensor")
+    if isinstance(attn_mask, CausalBias):
+        raise OperandError("attn_mask is a CausalBias, whose elements are no mask. Give is_causal, or a mask of bools.")
     softmax = functools.partial(attention.safely, lambda x, axis: norms.softmax(x, axis)[0])
     q, k, v = map(_as_autocast_would, (query, key, value))
     return attention.attend(
@@ -139,7 +142,7 @@ def _as_rows(input: Tensor, shape: Sequence[int], *parameters: Tensor | None) ->
 
 
 def _as_autocast_would(x: Tensor) -> Tensor:
-    is_cast = torch.is_autocast_enabled(kind := x.device.type) and x.dtype != torch.float64
+    is_cast = torch.is_autocast_enabled(kind := x.device.type) and x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(kind)) if is_cast else x
 
 

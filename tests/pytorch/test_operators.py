@@ -12,6 +12,7 @@ from ck_mlir.runtime import Device
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("ck_mlir.torch")
+causal_lower_right = pytest.importorskip("torch.nn.attention.bias").causal_lower_right
 F = torch.nn.functional
 
 
@@ -155,11 +156,19 @@ def test_operators_without_a_bias_pass_torchs_checks(normal):
         (lambda x: ours.layer_norm(x(4, 8), (4,)), r"normalized_shape is \(4,\)"),
         (lambda x: ours.group_norm(x(4, 8), 3), "groups=3 does not divide"),
         (lambda x: ours.scaled_dot_product_attention(x(4, 8), x(4, 8), x(4, 8).double()), "floats of one type"),
+        (lambda x: ours.scaled_dot_product_attention(*x(3, 4, 8), x(4, 4).long()), "attn_mask is torch.int64"),
+        (lambda x: ours.scaled_dot_product_attention(*x(3, 2, 4, 8), causal_lower_right(4, 4)), "CausalBias"),
     ],
 )
 def test_refusals(normal, call, complaint):
     with pytest.raises(ck.OperandError, match=complaint):
         call(normal)
+
+
+def test_autocast_leaves_integers_alone():
+    x = torch.full((2, 2), 257, dtype=torch.int32)
+    with torch.autocast("cpu"), pytest.raises(ck.OperandError, match="cannot multiply i32"):
+        ours.linear(x, x)
 
 
 def test_training_follows_plain_torch(device):

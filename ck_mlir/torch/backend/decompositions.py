@@ -30,7 +30,7 @@ _BY_TORCH = """
     leaky_relu_backward log_sigmoid_backward mish_backward sigmoid_backward silu_backward softplus_backward
     tanh_backward threshold_backward native_dropout_backward _prelu_kernel_backward
     mse_loss mse_loss_backward huber_loss smooth_l1_loss binary_cross_entropy_with_logits
-    split stack unbind pixel_shuffle pixel_unshuffle channel_shuffle
+    split unsafe_split unsafe_split_with_sizes stack unbind pixel_shuffle pixel_unshuffle channel_shuffle
     fill new_full new_ones new_zeros ones ones_like zero zeros zeros_like
 """
 

@@ -127,6 +127,11 @@ def converted(x: Traced, dtype: DType) -> Traced:
     return x.tape.convert(x, promotion.working(dtype)).typed(dtype)
 
 
+def cast(x: Traced, dtype: DType) -> Traced:
+    """As `Tensor.to`. A last bit can change an integer or a truth value, so those are made from what torch stores."""
+    return converted(x.tape.convert(x if dtype.is_float else rounded(x), dtype), dtype)
+
+
 def number(tape: Tape, value: Any, dtype: DType) -> Traced:
     """A Python number, or one that is known at run time, as torch would put it into a tensor of that type."""
     if isinstance(value, Traced):
@@ -143,7 +148,7 @@ def compute(tape: Tape, node: Node, arguments: Sequence[Any], options: Mapping[s
     if node.target in CONSTANTS:
         return number(tape, arguments[CONSTANTS[node.target]], dtype)
     if node.target in _CASTS:
-        return converted(tape.convert(arguments[0] if dtype.is_float else rounded(arguments[0]), dtype), dtype)
+        return cast(arguments[0], dtype)
     if node.target is aten.where.self:
         return converted(epilogue.where(arguments[0], *(converted(x, dtype) for x in arguments[1:])), dtype)
     name = node.target._opname

@@ -33,6 +33,7 @@ class ProductRegion(Region):
         self.kind, self.product, self._sums = product.kind, product, sums
         self.nodes = sorted(frames)
         self.results, self._frames = self.nodes[-1:], frames
+        self.is_reshaped = frames[self.results[0]] is not None  # between the product and the result
         computed = [x for x in self.nodes if x not in sums and x.target not in RESHAPES]
         self._extras = list(
             dict.fromkeys((x, frames[node]) for node in computed for x in node.all_input_nodes if x not in frames)
@@ -57,7 +58,7 @@ class ProductRegion(Region):
         ]
         bias = [given[product.bias]] if product.bias else []
         inputs = [*(given[x] for x in product.factors), *bias, *extras, *(given[x] for x in product.last_inputs)]
-        return inputs, [out.view(shape) if self._frames[self.results[0]] else out]
+        return inputs, [out.view(shape) if self.is_reshaped else out]
 
     def describe(self, inputs: Sequence[Any], outputs: Sequence[Any], is_general: bool) -> Op:
         epilogue = self._function if self.product.bias or len(self.nodes) > 1 else None
@@ -108,7 +109,8 @@ def grown(product: ProductForm, sums: Sequence[Node], is_free: Callable[[Node], 
     """With the most nodes after it that leave one value for the rest of the graph. None if there are none."""
     frames: dict[Node, Node | None] = dict.fromkeys(sums)
     best = None
-    while len(frames) < _MOST_NODES:
+    # In a gated product, the second one's B must not be made from the first.
+    while len(frames) < _MOST_NODES and frames.keys().isdisjoint(product.factors):
         node = min((user for x in frames for user in x.users if user not in frames), default=None)
         if node is None or not is_free(node) or not _follows(node, frames, product, sums[0]):
             break

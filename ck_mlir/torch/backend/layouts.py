@@ -32,6 +32,8 @@ def choose(regions: Sequence[Region]) -> Examples:
     convolutions = [x for x in regions if isinstance(x, ProductRegion) and x.product.is_convolution]
     images = {x for region in convolutions for x in (region.product.factors[0], *region.results)}
     for region in regions:
+        if isinstance(region, ProductRegion) and region.is_reshaped:
+            continue  # its kernel could not view another layout in the product's shape
         for result in region.results:
             own = examples[result]
             # Convolutions load and store channels last best, and what lies between them follows.
@@ -52,12 +54,12 @@ def _is_channels_last(x: Any, rank: int) -> bool:
 
 
 def _with_views(node: Node, tensor: Tensor, examples: Examples) -> dict[Node, Any]:
-    """The examples of a node and its views in a new layout. None, if a view cannot be taken of that."""
+    """The examples of a node and its views in a new layout. Empty if a view cannot be taken of that."""
+    if nodes.is_read_as_memory(node):
+        return {}
     changed = {node: tensor}
     for view in nodes.views(node):
         arguments, options = map_arg((view.args, view.kwargs), lambda x: changed[x] if x in changed else examples[x])
-        if nodes.reads_memory(view):
-            return {}
         try:
             changed[view] = view.target(*arguments, **options)
         except (RuntimeError, ValueError):

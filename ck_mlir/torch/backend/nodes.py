@@ -16,6 +16,13 @@ aten = torch.ops.aten
 Length = int | str  # a symbolic one is its expression, so lengths compare without adding a guard
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_READ_MEMORY = (
+    aten.as_strided.default,
+    aten.as_strided_copy.default,
+    aten.as_strided_scatter.default,
+    aten._reshape_alias.default,
+    aten.view.dtype,
+)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -121,6 +128,6 @@ def insert(before: Node, target: Any, arguments: Sequence[Any], value: Any) -> N
     return node
 
 
-def reads_memory(view: Node) -> bool:
-    """Whether the elements of a view depend on where those of its source lie."""
-    return view.target in (aten.as_strided.default, aten._reshape_alias.default)
+def is_read_as_memory(node: Node) -> bool:
+    """Whether some use of it, or of a view of it, depends on where its elements lie."""
+    return any(user.target in _READ_MEMORY for x in (node, *views(node)) for user in x.users)

@@ -143,9 +143,8 @@ def _share_heads(node: Node) -> None:
 
 def _unchanged(node: Node) -> Node:
     """The value before any views that leave it as it is."""
-    while node.target in (aten.slice.Tensor, aten.alias.default, aten.expand.default) and shape_of(node) == shape_of(
-        node.args[0]
-    ):
+    keep_order = aten.slice.Tensor, aten.alias.default, aten.expand.default
+    while node.target in keep_order and shape_of(node) == shape_of(node.args[0]):
         node = node.args[0]
     return node
 
@@ -164,7 +163,7 @@ def _before_repeating(node: Node) -> Node | None:
 def _drop_copy(node: Node) -> None:
     """No value changes inside the graph, so a copy matters only for its layout, or if it leaves."""
     is_plain_copy = node.target is aten.clone.default and layout_of(node) == layout_of(node.args[0])
-    if is_plain_copy and not _leaves(node) and not any(map(nodes.reads_memory, nodes.views(node))):
+    if is_plain_copy and not _leaves(node) and not nodes.is_read_as_memory(node):
         _replace(node, node.args[0])
 
 
@@ -175,12 +174,7 @@ def _update_in_place(node: Node) -> None:
         is_read_again = any(nodes.base_of(x) is target for x in update.all_input_nodes[1:])
         leaves = any(x is not node and (x.op == "output" or x.is_impure()) for x in readers(update))
         is_alone = update.args[0] is target and set(target.users) == {update, node} and not is_read_again
-        if (
-            is_alone
-            and not leaves
-            and layout_of(update) == layout_of(target)
-            and not any(map(nodes.reads_memory, nodes.views(update)))
-        ):
+        if is_alone and not leaves and layout_of(update) == layout_of(target) and not nodes.is_read_as_memory(update):
             update.target = _IN_PLACE[update.target]
             _replace(node, update)
             node.graph.erase_node(node)

@@ -16,7 +16,7 @@ from ck_mlir.ops import normalization as norm
 from ck_mlir.ops.group_norm import group_norm
 from ck_mlir.ops.pool import pool, pool_backward
 from ck_mlir.ops.softmax import softmax
-from ck_mlir.torch.backend.elementwise import converted, number, rounded
+from ck_mlir.torch.backend.elementwise import cast, converted, number, rounded
 from ck_mlir.torch.backend.nodes import aten
 from ck_mlir.tracing import Tape, Traced
 
@@ -69,7 +69,7 @@ _add(
     "squeeze.dims",
 )
 _add(lambda a: np.broadcast_to(a.x, a.result_shape()), "expand")
-_add(lambda a: np.broadcast_to(converted(a.src.astype(a.result_type), a.result_type), a.result_shape()), "copy")
+_add(lambda a: np.broadcast_to(cast(a.src, a.result_type), a.result_shape()), "copy")
 _add(lambda a: a.x, "alias", "detach")
 _add(lambda a: a.x.T, "t")
 _add(lambda a: a.x.swapaxes(a.dim0, a.dim1) if a.x.ndim else a.x, "transpose.int")
@@ -95,8 +95,8 @@ def _axes(a: Application) -> tuple[int, ...]:
 
 def _reduction(function: Callable[..., Any]) -> Rule:
     def rule(a: Application) -> Any:
-        x = a.x if getattr(a, "dtype", None) is None else a.x.astype(a.result_type)
-        return function(converted(x, a.result_type), _axes(a), keepdims=getattr(a, "keepdim", False))
+        x = converted(a.x, a.result_type) if getattr(a, "dtype", None) is None else cast(a.x, a.result_type)
+        return function(x, _axes(a), keepdims=getattr(a, "keepdim", False))
 
     return rule
 

@@ -92,6 +92,20 @@ def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpre
     assert [x[1] == 1 for x in strides[:3]] == [True, True, False]
 
 
+def test_a_reshaped_product_may_feed_a_convolution(interpreted):
+    tensors = normal(2, 8), normal(8, 36), normal(5, 4, 2, 2)
+    check(lambda x, w, taps: F.conv2d((x @ w).view(-1, 4, 3, 3).relu(), taps), *tensors, device=interpreted)
+
+
+def test_a_product_by_an_earlier_one_is_no_gate(interpreted):
+    def function(x, w):
+        y, z = x @ w, w @ x
+        return y * (x @ y.relu()), z * (w @ z)
+
+    check(function, normal(8, 8), normal(8, 8), device=interpreted, dtype=torch.float32)
+    assert not left_to_torch()
+
+
 @pytest.mark.parametrize("recipe", ["tensor", "rows"])
 def test_scaled_products(recipe, device):
     a, b = (normal(rows, 32).to(torch_support.home(device), torch.float8_e4m3fn) for rows in (16, 48))
@@ -148,6 +162,12 @@ ALIASING = {
     "views of one result": lambda x, w: (y := (x @ w).exp(), y.T, y[1:, ::2], y),
     "views of an input": lambda x, w: (x, x.T[1], x.clone(), x.contiguous(), x + 0),
     "copies of one result": lambda x, w: (y := x @ w, y.clone(), y.T.clone().T),
+    "parts of a copy": lambda x, w: (x.clone().unsafe_chunk(2)[0], x.add_(1)),
+    "the memory of a copy": lambda x, w: (
+        torch.as_strided_copy(x[2:].clone(), (2,), (1,), 0) * 2,
+        torch.as_strided_scatter(x[3:].clone(), w[0], (6,), (1,), 0) * 2,
+        x.view(-1)[1:5].clone().view(torch.int64) & 255,
+    ),
     "as_strided": lambda x, w: (
         F.conv2d(x.view(1, 4, 3, 3), w.view(-1)[:8].view(2, 4, 1, 1)).as_strided((4, 3), (2, 1)) + 1
     ),
@@ -190,6 +210,15 @@ def test_a_step_is_computed_again_after_an_update_or_with_another_zero(interpret
         return before, x.cumsum(0) + 1, (1 / (x * 0.0)).sign() - (1 / (x * -0.0)).sign()
 
     check(function, normal(6), device=interpreted, dtype=torch.float32)
+
+
+def test_integers_are_made_from_floats_as_torch_rounds_them(interpreted):
+    def function(x):
+        y = x * 1.75
+        return y.int(), torch.empty_like(x, dtype=torch.int32).copy_(y), y.sum(dtype=torch.int64)
+
+    x = torch.linspace(0, 100, 400).bfloat16()
+    torch.testing.assert_close(compiled(function, interpreted)(x), function(x))
 
 
 def test_a_product_with_no_sum_is_fused_as_element_wise(interpreted):
