@@ -145,7 +145,9 @@ def _kernel(tensors: Sequence[Tensor], name: str, device: str) -> list[Tensor]:
         for result, given in zip(results, out if isinstance(out, tuple | list) else [out], strict=False):
             if given is not None:  # which may be added to, or only partly written
                 result.copy_(given)
-        outs = results if isinstance(arguments[0], list) else tuple(results) if len(results) > 1 else results[0]
+        outs: Any = results  # as groups take them
+        if not isinstance(arguments[0], list):
+            outs = tuple(results) if len(results) > 1 else results[0]
         graphs.interceptor.set(None)
         if isinstance(like, Kernel):
             like._run(arguments, outs, device, wait=False)

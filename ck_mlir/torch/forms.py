@@ -72,13 +72,9 @@ def filled(form: Form, tensors: Iterator[Any]) -> Any:
         function = FunctionType(code, names, None, values[2], tuple(map(CellType, values[1])))
         function.__kwdefaults__ = dict(values[3])
         return function
-    return (
-        values
-        if kind == "list"
-        else tuple(values)
-        if kind == "tuple"
-        else kind(**dict(zip(_RECORDS[kind], values, strict=True)))
-    )
+    if kind in ("list", "tuple"):
+        return values if kind == "list" else tuple(values)
+    return kind(**dict(zip(_RECORDS[kind], values, strict=True)))
 
 
 def guard(value: Any, depth: int = 0) -> None:

@@ -104,11 +104,8 @@ def differentiate(
 
         @staticmethod
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-            ctx.settings, ctx.shapes, saved = (
-                inputs[count:],
-                [x.shape for x in output],
-                rules.saved(inputs[:count], output),
-            )
+            ctx.settings, ctx.shapes = inputs[count:], [x.shape for x in output]
+            saved = rules.saved(inputs[:count], output)
             ctx.mark_non_differentiable(*output[results or len(output) :])
             ctx.set_materialize_grads(False)
             ctx.save_for_backward(*saved)
@@ -120,9 +117,8 @@ def differentiate(
             if all(x is None for x in given):
                 return (None,) * len(ctx.needs_input_grad)
             found = rules.gradients(given, ctx.saved_tensors, ctx.settings, wanted)
-            return *(x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)), *[None] * len(
-                ctx.settings
-            )
+            of_tensors = (x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True))
+            return *of_tensors, *[None] * len(ctx.settings)
 
         @staticmethod
         def jvp(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:

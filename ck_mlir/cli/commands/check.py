@@ -119,17 +119,13 @@ def _notes(instance: Instance) -> Iterator[str]:
     if instance.printed and "ADataType" in instance.assumed:
         example = '{"type_string": NAME, "ADataType": "F32"}'
         yield f"A name gives no types, so A is taken for {instance['ADataType']}. To set it, write {example}."
-    if instance.printed and instance.printed.partition("<")[0] not in (
-        own := instance.device_class.name,
-        UNIVERSAL_NAME,
-    ):
+    own = instance.device_class.name
+    if instance.printed and instance.printed.partition("<")[0] not in (own, UNIVERSAL_NAME):
         yield f"Its tile is held to the rules of {own}, and compiled for that class's problem."
     if instance.labels:
         yield f"Not parameters, but labels: {', '.join(instance.labels)}."
-    if (
-        instance.is_interwave
-        and (version := instance.values.get("BlkGemmPipelineVer", "v1")) not in _INTERWAVE_PIPELINES
-    ):
+    version = instance.values.get("BlkGemmPipelineVer", "v1")
+    if instance.is_interwave and version not in _INTERWAVE_PIPELINES:
         yield f"CK has no Interwave form of pipeline {version} and would not build this. Here the version is moot."
 
 

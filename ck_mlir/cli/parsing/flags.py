@@ -89,9 +89,13 @@ def with_commas(field: Field) -> Field:
 
 def add_flags(parser: argparse.ArgumentParser, flags: Sequence[Flag]) -> None:
     for flag in flags:
-        taking: dict[str, Any] = {"type": flag.field.value, "nargs": flag.words, "metavar": "X"}
-        taking |= {"action": "append"} if flag.repeats else {"const": "1"} if flag.words == "?" else {}
-        settings = {"action": "store_const", "const": True} if flag.words == 0 else taking
+        settings: dict[str, Any] = {"type": flag.field.value, "nargs": flag.words, "metavar": "X"}
+        if flag.words == 0:
+            settings = {"action": "store_const", "const": True}
+        elif flag.repeats:
+            settings["action"] = "append"
+        elif flag.words == "?":
+            settings["const"] = "1"
         parser.add_argument(*flag.spellings, dest=flag.destination, help=flag.help, **settings)
 
 

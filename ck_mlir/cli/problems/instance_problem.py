@@ -40,7 +40,7 @@ _EPILOGUES = {
     "Bilinear": _Functor(gemms.bilinear, 1, scalars=2),
     "AddReluAdd": _Functor(gemms.bias_relu_add, 2),
     "AddAddFastGelu": _Functor(gemms.add_add_fastgelu, 2),
-    "AddMultiply": _Functor(lambda c, d0, d1: (c + d0) * d1, 2),
+    "AddMultiply": _Functor(gemms.add_multiply, 2),
     "MultiplyAdd": _Functor(lambda c, d0, d1: c * d0 + d1, 2),
 }
 

@@ -39,11 +39,8 @@ def default_sizes(ndim: int) -> Values:
 class _Pool:
     def __init__(self, values: Values, target: Target) -> None:
         batch, channels, *image = values["length"]
-        self.dtype, self._axes, self.shape = (
-            values["dtype"].on(target)[0],
-            "dhw"[-len(image) :],
-            (batch, *image, channels),
-        )
+        self.dtype = values["dtype"].on(target)[0]
+        self._axes, self.shape = "dhw"[-len(image) :], (batch, *image, channels)
         self.settings = {
             "layout": f"N{self._axes.upper()}C",
             "window": values["wsize"],

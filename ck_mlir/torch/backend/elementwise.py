@@ -42,6 +42,13 @@ def _power(x: Traced, exponent: Any) -> Any:
     return np.power(x, exponent)
 
 
+def _sign(x: Traced) -> Any:
+    if x.nominal is boolean:
+        return x
+    zero = 0 if x.nominal.is_float else x * 0  # the sign of NaN is 0, and an integer keeps its type
+    return np.where(x > 0, 1, np.where(x < 0, -1, zero))
+
+
 def _sigmoid(x: Traced) -> Any:
     """The chip's fast exponential and reciprocal are far more exact than a 16-bit result."""
     return epilogue.sigmoid(x) if x.nominal.bits <= 16 else 1 / (1 + np.exp(-x))
@@ -78,9 +85,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "neg": operator.neg,
     "abs": abs,
-    "sign": lambda x: (
-        x if x.nominal is boolean else np.where(x > 0, 1, np.where(x < 0, -1, x * 0 if not x.nominal.is_float else 0))
-    ),
+    "sign": _sign,
     "round": np.round,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": epilogue.rsqrt,

@@ -154,11 +154,9 @@ def _evaluate(tape: Tape, node: Node, lookup: Callable[[Node], Any], sizes: Mapp
         found = elementwise.compute(tape, node, *map_arg((node.args, node.kwargs), argument))
 
     def as_expected(x: Traced, tensor: Any) -> Any:
-        x, shape = (
-            x if x.nominal is as_dtype(tensor.dtype) else elementwise.converted(x, as_dtype(tensor.dtype)),
-            nodes.lengths(tensor.shape),
-        )
-        return np.broadcast_to(x, known(shape)) if elementwise.is_elementwise(node) else x
+        if x.nominal is not (dtype := as_dtype(tensor.dtype)):
+            x = elementwise.converted(x, dtype)
+        return np.broadcast_to(x, known(nodes.lengths(tensor.shape))) if elementwise.is_elementwise(node) else x
 
     if isinstance(found, Traced):
         return as_expected(found, expected[0])

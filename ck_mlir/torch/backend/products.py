@@ -19,7 +19,7 @@ from ck_mlir.ops.experts import RaggedGemm
 from ck_mlir.ops.gated_gemm import GatedGemm
 from ck_mlir.ops.gemm import Gemm
 from ck_mlir.ops.quantized import scaled
-from ck_mlir.torch.backend.nodes import aten, bound, hint, shape_of, value_of, varies
+from ck_mlir.torch.backend.nodes import Length, aten, bound, shape_of, value_of, varies
 from ck_mlir.torch.backend.rewrites import input_gradient, weight_gradient
 
 _BLOCK = 128  # of torch's block scales
@@ -87,17 +87,21 @@ def _addmm(node: Node) -> ProductForm:
     return ProductForm("gemm", [a, b], Gemm.like, _gemm_shape, _gemm_letters(a, b), bias, with_bias)
 
 
+def _block_count(length: Length, block: int) -> Length | None:
+    """None if that would divide a symbolic length."""
+    if isinstance(length, int):
+        return -(-length // block)
+    return length if block == 1 else None
+
+
 def _block(data: Node, scales: Node, along_k: int) -> tuple[int | None, ...] | None:
     """Which of torch's ways to scale this is. None is a scale for the tensor, or for each row or column."""
     shape, given = shape_of(data), shape_of(scales)
     if value_of(scales).dtype == torch.float32:
         if all(n == 1 for n in given) or given == tuple(1 if i == along_k else n for i, n in enumerate(shape)):
             return None
-        for block in (tuple(_BLOCK if i == along_k else 1 for i in range(2)), (_BLOCK, _BLOCK)):
-            if given == tuple(
-                n if size == 1 else -(-hint(n) // size) if isinstance(n, int) else None
-                for n, size in zip(shape, block, strict=True)
-            ):
+        for block in ((1, _BLOCK) if along_k else (_BLOCK, 1), (_BLOCK, _BLOCK)):
+            if given == tuple(map(_block_count, shape, block)):
                 return block
     raise OperandError("scales must be f32, and for the tensor, each row or column, or blocks of 128.")
 
