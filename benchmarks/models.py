@@ -128,6 +128,8 @@ def main() -> int:
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     cases = [x for x in model_cases(arguments.seed) if any(word in x.name for word in arguments.only)]
+    if not cases:
+        parser.error(f"no case has {' or '.join(arguments.only)} in its name")
     with _forking.Manager() as shared, ProcessPoolExecutor(len(cases), _forking) as workers:
         phase, turn = shared.Barrier(len(cases)), shared.Lock()
         rows = [job.result() for job in [workers.submit(run, case, phase, turn) for case in cases]]

@@ -134,7 +134,7 @@ def test_host_arrays_cannot_be_queued():
 
 @pytest.mark.parametrize("side_stream", [False, True])
 @pytest.mark.parametrize("how", ["enqueue", "call", "through IREE", "iree pipeline"])
-def test_order_on_torchs_stream(side_stream, how):
+def test_order_on_torchs_stream_on_a_gpu(side_stream, how):
     gpu = torch_gpu()
     torch, kernel = gpu.torch, general_kernel(gpu.target, IREE if how == "iree pipeline" else SPLIT)
     with torch.cuda.stream(torch.cuda.Stream() if side_stream else None):
@@ -149,7 +149,7 @@ def test_order_on_torchs_stream(side_stream, how):
             assert (result == 128 * value + 1).all()
 
 
-def test_enqueue_is_captured_in_a_graph():
+def test_enqueue_is_captured_in_a_graph_on_a_gpu():
     gpu = torch_gpu()
     kernel, (a, b, d) = general_kernel(gpu.target), (random(64, 128), random(128, 64), random(64, 64))
     tensors, graph = [gpu.put(x) for x in (0 * a, b, d)], gpu.torch.cuda.CUDAGraph()

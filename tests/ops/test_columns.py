@@ -46,6 +46,7 @@ def check(where, problem):
 
 
 @pytest.mark.draws(len(LAYOUTS))
+@pytest.mark.usefixtures("device")
 def test_any_geometry(seed, request):
     problem = draw_problem(seed, list(LAYOUTS)[seed % len(LAYOUTS)], (f16, f32, bf16, i8)[seed % 4], (1, 2))
     check(INTERPRETER if seed % 3 == 1 else any_chip(request, seed), problem)

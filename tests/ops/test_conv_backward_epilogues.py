@@ -31,6 +31,7 @@ def op_for(problem, operands, **options):
 
 
 @pytest.mark.draws(8)
+@pytest.mark.usefixtures("device")
 def test_any_geometry(seed, request):
     problem, where = draw_problem(seed, list(LAYOUTS)[2 * seed % len(LAYOUTS)]), any_chip(request, seed)
     operands, expected = operands_for(problem, by_group=seed % 2)

@@ -58,6 +58,7 @@ def launched(where, function, operands, **options):
 
 
 @pytest.mark.draws(6)
+@pytest.mark.usefixtures("device")
 def test_a_chain_is_one_launch(seed, request):
     draw = reseed(seed)
     m, n = map(int, draw.integers(2, 150, 2))
@@ -90,6 +91,7 @@ def test_int8_wraps_between_products_unless_it_is_widened(device):
 
 
 @pytest.mark.draws(4)
+@pytest.mark.usefixtures("device")
 def test_a_norm_follows_a_product_through_memory(seed, request):
     draw = reseed(seed)
     m, n, k = map(int, draw.integers(2, 140, 3))
