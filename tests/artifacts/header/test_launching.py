@@ -236,4 +236,4 @@ def test_hopper_asks_for_its_shared_memory(tmp_path):
     ((dispatch,),) = (entry.dispatches for entry in header.program.entries)
     assert header.launch({"a": A, "b": B, "out": OUT}) == 0
     assert header.launches[0].lds_bytes == dispatch.lds_bytes > 48 * 1024
-    assert header.launches[0].parameters[-1] == WORKSPACE  # for its tensor maps
+    assert header.launches[0].parameters[-1] == OUT  # its tensor maps need no workspace
