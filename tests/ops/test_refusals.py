@@ -91,7 +91,6 @@ SCHEDULES = {
     ("sm_90a", "block=96x96x64"): "a multiple of 64 along M or N",
     ("sm_90a", "block=256x256x64"): "needs 256 accumulator registers per thread; the limit is 192",
     ("sm_90a", "cluster=4x4"): "has 16 workgroups, not 1, 2, 4 or 8",
-    ("sm_90a", "block=16x128x64,cluster=1x4"): "each must load a multiple of 8",
     ("gfx942", "split_k=2,add_up=cluster"): "is for Hopper",
     ("gfx942", "cluster=2x1"): "cluster=(2, 1) is for Hopper",
     ("cpu", "pipeline=tiled"): "no main loop for the CPU",

@@ -102,6 +102,11 @@ def test_a_cluster_that_cannot_add_up_is_refused(schedule, reason):
         code(ck.Gemm.like(A, B), f"{schedule},add_up=cluster")
 
 
+def test_a_tile_that_is_too_short_to_share_is_refused():
+    with pytest.raises(ck.ScheduleError, match="each must load a multiple of 8"):
+        code(ck.Gemm.like(A, B), "block=16x128x64,cluster=1x4")
+
+
 def test_the_maps_leave_an_op_all_its_buffers():
     op = ck.Gemm.like(shaped(2048, 2047), shaped(2047, 2048), *[shaped(2048)] * 13, epilogue=lambda *x: sum(x))
     assert uncompiled(op, "sm_90a").schedule.copy == "threads"
