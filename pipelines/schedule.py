@@ -94,7 +94,7 @@ class Schedule:
         return cls.parse(ck_instances.printed_schedule(ck_instances.read_one(instance)))
 
     def _given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name in self.__dataclass_fields__ if (value := getattr(self, name)) is not None}
 
     def __str__(self) -> str:
         texts = {name: "x".join(map(str, x)) if name in _LENGTHS else x for name, x in self._given().items()}

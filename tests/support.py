@@ -90,3 +90,8 @@ def is_hopper(device):
 
 def is_emulated(device):
     return device.startswith("emulator")
+
+
+def in_two_launches(split_schedule, target):
+    """Hopper would rather add up the parts of K in a cluster, with no workspace."""
+    return split_schedule + ",add_up=launch" * (str(target) == "sm_90a")

@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
-from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable, TupleVariable
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables import (
+    ConstantVariable,
+    NestedUserFunctionVariable,
+    TupleVariable,
+    UserDefinedObjectVariable,
+)
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ck_mlir.ops.gemm import RowReduction
@@ -31,9 +37,23 @@ _RECORDS = {
 kept: dict[str, Any] = {}
 
 
-@torch.compiler.assume_constant_result
 def keep(value: Any) -> str:
     """A name for an object, which torch then guards by its identity."""
+    name = None
+    comptime(_name_object)
+    return name or _name(value)
+
+
+def _name_object(context: Any) -> None:
+    """torch 2.11 gives no object of a user's class to a function whose result is constant."""
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    if isinstance(own := frame.symbolic_locals["value"].realize(), UserDefinedObjectVariable) and own.source:
+        install_guard(own.make_guard(GuardBuilder.ID_MATCH))
+        frame.symbolic_locals["name"] = ConstantVariable.create(_name(own.value))
+
+
+@torch.compiler.assume_constant_result
+def _name(value: Any) -> str:
     kept[name := str(id(value))] = value
     return name
 
@@ -111,6 +131,6 @@ def _find_parts(context: Any) -> None:
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if isinstance(own := frame.symbolic_locals["function"], NestedUserFunctionVariable):
         cells = [frame.output.side_effects.load_cell(x) for x in (own.closure.items if own.closure else ())]
-        code = ConstantVariable.create(keep((own.code.as_python_constant(), own.f_globals)))
+        code = ConstantVariable.create(_name((own.code.as_python_constant(), own.f_globals)))
         defaults = [x or ConstantVariable.create(None) for x in (own.defaults, own.kwdefaults)]
         frame.symbolic_locals["parts"] = TupleVariable([code, TupleVariable(cells), *defaults])

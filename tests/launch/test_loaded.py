@@ -11,7 +11,7 @@ from ck_mlir import dialects
 from ck_mlir.api.kernel import lower_and_compile
 from ck_mlir.pipelines.tiled.kernels import launcher
 from ck_mlir.targets import as_target
-from support import assert_close, f64, random, shaped, wide
+from support import assert_close, f64, in_two_launches, random, shaped, wide
 
 on_the_emulator = pytest.mark.parametrize("gpu", ["emulator"], indirect=True)
 
@@ -36,8 +36,9 @@ def affine(c, alpha, beta):
 
 def test_results_workspaces_scalars_and_sizes(gpu, call):
     op = ck.GemmReduce.like(random(8, 128), random(128, 40), 0.5, 0.5, epilogue=affine, dynamic="m")
-    kernel, a, b = ck.compile(op, gpu.target, "block=64x64x64,split_k=2"), random(70, 128), random(128, 40)
-    assert len(kernel._program.entries[-1].workspaces) == 3 + (gpu.target == "sm_90a")  # for its tensor maps
+    kernel = ck.compile(op, gpu.target, in_two_launches("block=64x64x64,split_k=2", gpu.target))
+    a, b = random(70, 128), random(128, 40)
+    assert len(kernel._program.entries[-1].workspaces) == 3
     c, mean, mean_square = call(kernel, a, b, -0.25, 3.0)
     expected = -0.25 * np.matmul(*wide(a, b)) + 3
     assert_close(c, expected, 128)

@@ -13,7 +13,7 @@ from ck_mlir.launch import staged
 from ck_mlir.launch.prepared import side_by_side
 from ck_mlir.runtime import open_device
 from gpu_tensors import EmulatedGpu, EmulatedTensor, torch_gpu
-from support import assert_is_product, random
+from support import assert_is_product, in_two_launches, random
 
 
 def bilinear(c, d, alpha):
@@ -26,7 +26,7 @@ both_pipelines = pytest.mark.parametrize("schedule", [SPLIT, IREE], ids=["tiled"
 
 def general_kernel(target, schedule=SPLIT):
     op = ck.Gemm.like(random(64, 128), random(128, 64), random(64, 64), 0.5, epilogue=bilinear, dynamic="mk")
-    return ck.compile(op, target, schedule)
+    return ck.compile(op, target, in_two_launches(schedule, target) if schedule == SPLIT else schedule)
 
 
 @pytest.mark.parametrize(("m", "k"), [(64, 128), (5, 131), (0, 128), (3, 0)])

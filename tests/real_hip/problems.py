@@ -11,7 +11,7 @@ from ck_mlir import dialects
 from ck_mlir.api.kernel import lower_and_compile
 from ck_mlir.pipelines.tiled.kernels import launcher
 from ck_mlir.targets import as_target
-from support import f32, random, reseed, wide
+from support import f32, in_two_launches, random, reseed, wide
 
 WIDEST_GRID = 4  # of the folded kernel, since HIP's own limit is millions of workgroups
 
@@ -37,7 +37,7 @@ def gemm(target):
 
 def split_k(target):
     a, b = random(70, 128), random(128, 64)
-    kernel = ck.compile(ck.Gemm.like(a, b, dynamic="m"), target, "block=64x64x64,split_k=2")
+    kernel = ck.compile(ck.Gemm.like(a, b, dynamic="m"), target, in_two_launches("block=64x64x64,split_k=2", target))
     return Problem(kernel, (a, b), [np.matmul(*wide(a, b))])
 
 

@@ -1,7 +1,4 @@
-"""Compiling a graph's kernels together.
-
-Lowering is Python, and takes as long as the compiler. So it runs in other processes, and its results are cached too.
-"""
+"""Compiling a graph's kernels together. Lowering takes as long as the compiler, so its results are cached too."""
 
 from __future__ import annotations
 
@@ -9,8 +6,10 @@ import functools
 import multiprocessing
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +20,24 @@ from ck_mlir import cache, pipelines
 from ck_mlir.errors import CompileError, OperandError, ScheduleError
 from ck_mlir.pipelines.program import Program
 from ck_mlir.torch.backend.launcher import Launcher
+from ck_mlir.torch.backend.workers import Workers
 from ck_mlir.tuning.candidates import progress_bar
 
-_WORKERS = 8  # each takes a second to start, and 150 MB until it has been idle for a while
-_LEAST_FOR_WORKERS = 4  # both kernels and cores
+_MOST_WORKERS, _KERNELS_PER_WORKER = 8, 4
+
+_workers: ContextVar[Workers] = ContextVar("workers")
 
 
 def compile_all(launchers: Sequence[Launcher]) -> dict[Launcher, BaseException]:
     """Each distinct op once, on all cores. Gives the refusals."""
     distinct, cores = {x.op: x for x in launchers}, loky.cpu_count()
-    # A daemon may not have children.
-    has_workers = min(len(distinct), cores) >= _LEAST_FOR_WORKERS and not multiprocessing.current_process().daemon
-    lower = _lower_apart if has_workers else _lower_here
-    with progress_bar(sys.stderr.isatty()) as bar, ThreadPoolExecutor(cores) as pool:
-        jobs = {op: pool.submit(launcher.compile, lower) for op, launcher in distinct.items()}
+    count = min(len(distinct) // _KERNELS_PER_WORKER, cores // 2 - 1, _MOST_WORKERS)  # the compiler needs cores too
+    with (
+        closing(Workers(0 if multiprocessing.current_process().daemon else count)) as workers,  # it may have no child
+        progress_bar(sys.stderr.isatty()) as bar,
+        ThreadPoolExecutor(cores, initializer=_workers.set, initargs=(workers,)) as pool,
+    ):
+        jobs = {op: pool.submit(launcher.compile, _lower) for op, launcher in distinct.items()}
         try:
             for _ in bar.track(as_completed(jobs.values()), len(jobs), description="ck_mlir: compiling"):
                 pass
@@ -50,21 +53,13 @@ def compile_all(launchers: Sequence[Launcher]) -> dict[Launcher, BaseException]:
     return refusals
 
 
-def _cached(lower: Callable[..., Program], linalg: str, *settings: Any) -> Program:
+def _lower(linalg: str, *settings: Any) -> Program:
     key = cache.key_of(_own_source(), sys.version, linalg, *map(repr, settings))
     if fields := cache.load(key):
         return pickle.loads(fields["program"])  # only this user can write to the cache
-    program = lower(linalg, *settings)
+    program = _workers.get().lower(linalg, *settings)
     cache.store(key, {"program": pickle.dumps(program)})
     return program
-
-
-def _in_a_worker(*arguments: Any) -> Program:
-    """Unlike the standard library's pools, loky's do not run the user's script again."""
-    return loky.get_reusable_executor(min(loky.cpu_count(), _WORKERS)).submit(pipelines.lower, *arguments).result()
-
-
-_lower_here, _lower_apart = (functools.partial(_cached, x) for x in (pipelines.lower, _in_a_worker))
 
 
 @functools.cache

@@ -333,12 +333,16 @@ def test_a_refused_kernel_is_split_and_then_left_to_torch(monkeypatch):
 
 
 WITH_WORKERS = """
-import loky, torch
-from ck_mlir.torch.backend import compiling
+import torch
+from ck_mlir.torch.backend import compiling, workers
+
+def only_a_worker(_):
+    made = workers.Workers(1)
+    made._free.get()
+    return made
 
 print("started")
-loky.cpu_count, compiling._LEAST_FOR_WORKERS, workers = (lambda: 2), 2, loky.get_reusable_executor
-loky.get_reusable_executor = lambda _: print(end="lowered ") or workers(1)
+compiling.Workers = only_a_worker
 sums = torch.compile(lambda x: (x.sum(0), x.sum(1)), backend="ck_mlir", options={"device": "emulator:gfx942"})
 sums(torch.ones(7, 33))
 """
@@ -347,7 +351,7 @@ sums(torch.ones(7, 33))
 def test_workers_do_not_run_the_script_again_and_leave_nothing_for_a_warm_start(tmp_path, monkeypatch):
     monkeypatch.setenv("CK_MLIR_CACHE_DIR", str(tmp_path / "cache"))
     (script := tmp_path / "script.py").write_text(WITH_WORKERS)
-    assert subprocess.check_output([sys.executable, script], text=True).split() == ["started", "lowered", "lowered"]
+    assert subprocess.check_output([sys.executable, script], text=True) == "started\n"
     monkeypatch.setattr("ck_mlir.pipelines.tiled.lower", None)
     runs = compiler.runs
     check(lambda x: (x.sum(0), x.sum(1)), normal(7, 33), device="emulator:gfx942", dtype=torch.float32)

@@ -22,6 +22,7 @@ ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2,
 TOKENS = {"vocab_size": 64, "bos_token_id": 0, "eos_token_id": None}
 # What only makes or picks indices and masks.
 MAY_STAY = {"arange", "cumsum", "embedding", "embedding_dense_backward", "gather", "index", "full", "ones", "new_ones"}
+MAY_STAY |= {"lift_fresh_copy"}
 
 
 def of_transformers(name, head="Model", **settings):
