@@ -34,7 +34,7 @@ from ck_mlir.api.kernel import compile_for
 
 PLAIN, BACKENDS = "aot_eager", ("ck_mlir", "inductor")
 REPEATS, ROUNDS = 5, 7
-_forking = multiprocessing.get_context("fork")
+_spawning = multiprocessing.get_context("spawn")  # the imports above may touch the GPU, which a fork could not use then
 
 
 def make_step(case: ModelCase, model: torch.nn.Module, call: Callable[..., Any]) -> Step:
@@ -130,7 +130,7 @@ def main() -> int:
     cases = [x for x in model_cases(arguments.seed) if any(word in x.name for word in arguments.only)]
     if not cases:
         parser.error(f"no case has {' or '.join(arguments.only)} in its name")
-    with _forking.Manager() as shared, ProcessPoolExecutor(len(cases), _forking) as workers:
+    with _spawning.Manager() as shared, ProcessPoolExecutor(len(cases), _spawning) as workers:
         phase, turn = shared.Barrier(len(cases)), shared.Lock()
         rows = [job.result() for job in [workers.submit(run, case, phase, turn) for case in cases]]
     columns = "Case", "us", "Inductor's", "Speed", "Speed by wall time", "Memory ratio", "Compile, s", "Inductor's"
