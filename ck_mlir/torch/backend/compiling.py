@@ -20,6 +20,7 @@ from ck_mlir import cache, pipelines
 from ck_mlir.errors import CompileError, OperandError, ScheduleError
 from ck_mlir.pipelines.program import Program
 from ck_mlir.torch.backend.launcher import Launcher
+from ck_mlir.torch.backend.regions import Region
 from ck_mlir.torch.backend.workers import Workers
 from ck_mlir.tuning.candidates import progress_bar
 
@@ -28,10 +29,11 @@ _MOST_WORKERS, _KERNELS_PER_WORKER = 8, 4
 _workers: ContextVar[Workers] = ContextVar("workers")
 
 
-def compile_all(launchers: Sequence[Launcher]) -> dict[Launcher, BaseException]:
+def compile_all(launchers: Sequence[Launcher]) -> dict[Region, BaseException]:
     """Each distinct op once, on all cores. Gives the refusals."""
     distinct, cores = {x.op: x for x in launchers}, loky.cpu_count()
     count = min(len(distinct) // _KERNELS_PER_WORKER, cores // 2 - 1, _MOST_WORKERS)  # the compiler needs cores too
+    _own_source()  # here, or each thread would read it all
     with (
         closing(Workers(0 if multiprocessing.current_process().daemon else count)) as workers,  # it may have no child
         progress_bar(sys.stderr.isatty()) as bar,
@@ -44,12 +46,12 @@ def compile_all(launchers: Sequence[Launcher]) -> dict[Launcher, BaseException]:
         finally:
             for job in jobs.values():
                 job.cancel()
-    refusals: dict[Launcher, BaseException] = {}
+    refusals: dict[Region, BaseException] = {}
     for launcher in launchers:
         try:
             launcher.kernels = [jobs[launcher.op].result()]
         except (OperandError, ScheduleError, CompileError) as error:
-            refusals[launcher] = error
+            refusals[launcher.region] = error
     return refusals
 
 
@@ -66,5 +68,6 @@ def _lower(linalg: str, *settings: Any) -> Program:
 def _own_source() -> str:
     """A digest of the code and the tables that decide a lowering."""
     folders = (Path(x.__file__ or "").parent for x in (ck_mlir, pipelines))
-    files = (path for folder in folders for kind in ("py", "toml") for path in sorted(folder.rglob(f"*.{kind}")))
-    return cache.key_of(*(path.read_bytes() for path in files))
+    # Once installed, one folder lies inside the other.
+    files = {path for folder in folders for kind in ("py", "toml") for path in folder.rglob(f"*.{kind}")}
+    return cache.key_of(*(path.read_bytes() for path in sorted(files)))

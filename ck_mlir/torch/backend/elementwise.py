@@ -38,7 +38,7 @@ def _fmod(x: Traced, y: Traced) -> Any:
 
 def _power(x: Traced, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (0, 1, 2, 3):  # which torch multiplies out too
-        return functools.reduce(operator.mul, [x] * int(exponent)) if exponent else x.tape.lift(1, x.step.dtype)
+        return x ** int(exponent) if exponent else x.tape.lift(1, x.step.dtype)
     return np.power(x, exponent)
 
 

@@ -48,7 +48,7 @@ def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[lis
                 launchers.append(Launcher(region, examples, home, opened.name, target_of(opened)))
             except OperandError as error:
                 failures[region] = error
-        if not (refusals := failures or {x.region: error for x, error in compile_all(launchers).items()}):
+        if not (refusals := failures or compile_all(launchers)):
             break
         for region, refusal in refusals.items():  # its nodes get another chance, each on its own
             own = [x for x in region.nodes if not (is_lazy(x) or nodes.is_item(x))]

@@ -139,7 +139,7 @@ class HopperLoop(MainLoop):
         self._spare -= _FOR_SCALES * bool(self._tiling.problem.scales)
         is_too_large_to_shuffle = self.shape.accumulators > _MOST_SHUFFLED and not self.may_store_by_tma
         self.is_doubtful = self._spare < _FOR_SHORT_SUMS * bool(self.shape.short_sum) or is_too_large_to_shuffle
-        # A cluster whose threads gather an operand ran far behind the model's estimate.
+        # A cluster whose threads gather an operand is far slower than the model expects.
         self.is_doubtful |= self.cluster_size > 1 and bool(self.producers.by_threads)
 
     @property
