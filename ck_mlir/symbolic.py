@@ -28,6 +28,7 @@ class Varies(enum.IntFlag):
 
 
 _ALL_VARIES = tuple(map(Varies, range(8)))
+_REMEMBERED = 2**14
 
 
 class Atom:
@@ -91,8 +92,8 @@ Monomial = tuple[Atom, ...]
 class Index:
     """A sum of products of atoms. `//` and `%` round down, as in Python."""
 
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = {monomial: x for monomial, x in terms.items() if x} if 0 in terms.values() else terms
 
     @cached_property
     def text(self) -> str:
@@ -181,15 +182,18 @@ class Index:
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         """No size has a lookup. For estimates of strides, one counts as its own offset."""
-
-        def value(atom: Atom) -> int:
-            if isinstance(atom, Lookup):
-                return atom.offset.evaluate(values)
-            if not atom.function:
-                return values[atom.text]
-            return int(_ON_INTEGERS[atom.function](*(x.evaluate(values) for x in atom.arguments)))
-
-        return sum(factor * math.prod(map(value, monomial)) for monomial, factor in self.terms.items())
+        total = 0
+        for monomial, term in self.terms.items():
+            for atom in monomial:
+                if not atom.function:
+                    term *= values[atom.text]
+                elif isinstance(atom, Lookup):
+                    term *= atom.offset.evaluate(values)
+                else:
+                    x, y = atom.arguments
+                    term *= int(_ON_INTEGERS[atom.function](x.evaluate(values), y.evaluate(values)))
+            total += term
+        return total
 
     def recombined(self) -> Index:
         """Undo splits: `x % c + c * (x // c)` is `x`, and `x % c + c * (x // c % d)` is `x % (c * d)`."""
@@ -212,14 +216,17 @@ class Index:
                 yield atom.alone, whole % (divisor * atom.arguments[1])
 
     def __add__(self, other: Index | int) -> Index:
+        other = index(other)
+        if not (self.terms and other.terms):  # an index that is kept keeps its text and bounds too
+            return self if self.terms else other
         terms = dict(self.terms)
-        for monomial, factor in index(other).terms.items():
+        for monomial, factor in other.terms.items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return Index(terms)
 
     def __mul__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index({monomial: factor * other for monomial, factor in self.terms.items()})
+            return self if other == 1 else Index({key: factor * other for key, factor in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for right, right_factor in index(other).terms.items():
             for left, left_factor in self.terms.items():
@@ -273,9 +280,15 @@ def index(value: Index | int | str) -> Index:
     """A constant, or the run-time size of that name."""
     if isinstance(value, Index):
         return value
-    return variable(value) if isinstance(value, str) else Index({(): value})
+    return variable(value) if isinstance(value, str) else _constant(value)
 
 
+@functools.lru_cache(_REMEMBERED, typed=True)
+def _constant(value: int) -> Index:
+    return Index({(): value})
+
+
+@functools.lru_cache(_REMEMBERED, typed=True)
 def variable(name: str, high: int = MAX_EXTENT, varies: Varies = Varies.NEVER, low: int = 0) -> Index:
     return index(low) if low == high else Index({(Atom(name, low, high, varies),): 1})
 
@@ -375,7 +388,7 @@ def _divide(x: Index, divisor: Index) -> tuple[Index, Index]:
     return _simplified_division(x, divisor, x.ranges | divisor.ranges)
 
 
-@functools.lru_cache(2**14)
+@functools.lru_cache(_REMEMBERED)
 def _simplified_division(x: Index, divisor: Index, ranges: object) -> tuple[Index, Index]:
     """A kernel's accesses divide the same few numbers again and again. `ranges` tell apart what the text does not."""
     if not divisor.is_constant:
@@ -428,7 +441,7 @@ class Mask:
     tests: tuple[tuple[Index, Index], ...] = ()
 
     def __and__(self, other: Mask) -> Mask:
-        return Mask(tuple(dict.fromkeys(self.tests + other.tests)))
+        return Mask(tuple(dict.fromkeys(self.tests + other.tests))) if other.tests else self
 
     @property
     def is_always(self) -> bool:

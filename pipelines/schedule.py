@@ -127,7 +127,8 @@ def _checked(name: str, value: Any) -> Any:
         return _count(value, name)
     if not isinstance(value, list | tuple) or len(value) != _LENGTHS[name]:
         raise ScheduleError(f"{name}={value!r} must be {_LENGTHS[name]} integers, for {'MNK'[: _LENGTHS[name]]}.")
-    return tuple(_count(x, f"an entry of {name}={tuple(value)}") for x in value)
+    what = f"an entry of {name}={tuple(value)}"
+    return tuple(_count(x, what) for x in value)
 
 
 def _count(value: Any, what: str, least: int = 1, most: int = _LARGEST) -> int:

@@ -19,7 +19,8 @@ from ck_mlir.pipelines.tiled.source import Source
 from ck_mlir.targets import Target
 
 # Our module is already as IREE's early phases would leave it, and its passes verify it. These save 40% of a compile.
-_SHORTCUTS = ("--compile-from=flow", "--verify=false")
+# It has one executable, so threads only cost.
+_SHORTCUTS = ("--compile-from=flow", "--verify=false", "--mlir-disable-threading")
 
 
 class Ranked(NamedTuple):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 from ck_mlir.pipelines.tiled.graph.nodes import Coordinates, Loops, Node, Reduce, Reduction, substituted
 from ck_mlir.signature import Extent, Signature, TensorType
 from ck_mlir.symbolic import Index, Mask, index
+
+T = TypeVar("T")
 
 
 class Unsupported(Exception):
@@ -46,6 +49,16 @@ class Graph:
     signature: Signature
     stores: tuple[Store, ...]
     sizes: Mapping[str, Index] = field(default_factory=dict)  # run-time sizes, in a form that shows what is known
+
+    def derived(self, work: Callable[..., T], *settings: Hashable) -> T:
+        """`work(self, *settings)`, which is done once. A graph with run-time sizes is planned at dozens of them."""
+        if (work, settings) not in self._derived:
+            self._derived[work, settings] = work(self, *settings)
+        return self._derived[work, settings]
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, Any]:
+        return {}
 
     @cached_property
     def nodes(self) -> list[Node]:

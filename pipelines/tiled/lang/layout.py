@@ -124,12 +124,13 @@ class Layout:
     def at(self, thread: Index | int, register: Index | int = 0) -> Place:
         """Where in the tile the element lies that a thread has in a register."""
         found = Place()
-        for number, digits in ((index(thread), self.threads), (index(register), self.registers)):
+        for number, digits in ((thread, self.threads), (register, self.registers)):
             for digit, place in place_values(digits):
                 if digit.axis:
                     found[digit.axis] += number // place % digit.size * digit.stride
         return found
 
+    @functools.cache  # noqa: B019 (layouts are few and small)
     def first_threads(self, count: int) -> list[dict[str, int]]:
         """`at` for each of so many threads, as plain numbers."""
         axes = sorted(self.axes)
@@ -140,7 +141,7 @@ class Layout:
         copying = ((digit, place) for digit, place in place_values(self.threads) if digit.axis is None)
         return all_of(within(thread // place % digit.size, 1) for digit, place in copying)
 
-    @functools.cache  # noqa: B019 (layouts are few and small)
+    @functools.cache  # noqa: B019
     def registers_for(self, other: Layout) -> tuple[int, ...]:
         """For each register of `other`, the one here that has its element. Axes that are missing here broadcast."""
         assert self.same_threads(other.without(*other.axes - self.axes)), f"{self} is not part of {other}"

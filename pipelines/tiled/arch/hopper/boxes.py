@@ -43,11 +43,11 @@ class Matrices:
     along: str  # the contiguous axis
     across: str
 
-    @property
+    @functools.cached_property
     def start(self) -> Index:
         return self.offset.substitute({self.along: 0, self.across: 0})
 
-    @property
+    @functools.cached_property
     def stride(self) -> Index:
         return self.offset.substitute({self.along: 0, self.across: 1}) - self.start
 
@@ -93,7 +93,7 @@ class TensorMap:
         is_fixed = is_fixed and (stride * view.dtype.size).is_multiple_of(WIDEST)
         return replace(self, usual_stride=int(stride)) if is_fixed else self
 
-    @property
+    @functools.cached_property
     def is_usual(self) -> Mask:
         """Whether the fixed maps serve this call."""
         assert self.usual_stride

@@ -77,7 +77,7 @@ class AttentionPlan(Plan):
 
 
 def plans(graph: Graph, request: Request) -> Sequence[AttentionPlan]:
-    if (problem := match(graph)) is None:
+    if (problem := graph.derived(match)) is None:
         return []
     request.refuse_fields("attention", "block", "waves", "mma", "stages", "split_k")
     sizes = [size for x in problem.chains for size in (*(p.depth for p in x.products), *(s.width for s in x.sums))]

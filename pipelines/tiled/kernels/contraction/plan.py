@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -118,9 +118,17 @@ def _loops(tilings: Sequence[Tiling], target: Target, candidate: Schedule) -> li
 
 
 def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
+    planner = graph.derived(_planner, request.target, request.schedule, request.signature.grouped)
+    return planner(request) if planner else []
+
+
+def _planner(
+    graph: Graph, target: Target, given: Schedule, grouped: bool
+) -> Callable[[Request], list[ContractionPlan]] | None:
+    """With all that does not depend on the typical sizes worked out once."""
     if (matched := match_stages(graph)) is None:
-        return []
-    (problems, staged), given, target, grouped = matched, request.schedule, request.target, request.signature.grouped
+        return None
+    problems, staged = matched
     if staged or any(problem.routing for problem in problems):
         if given.stream_k or (given.split_k or 1) > 1:
             raise ScheduleError("products with experts do not share a tile's K. Leave split_k and stream_k out.")
@@ -134,13 +142,19 @@ def plans(graph: Graph, request: Request) -> list[ContractionPlan]:
     if staged and len({factors.instructions(x, target)[0].a.bits > 16 for x in busy}) > 1:
         raise Unsupported("its products share one schedule, but only some of them must be multiplied in f32")
 
-    def plans_for(candidate: Schedule) -> Iterator[ContractionPlan]:
+    @functools.cache
+    def tiled(candidate: Schedule) -> tuple[list[GemmView], list[GemmView], list[MainLoop]]:
         own = [x if grouped else merged(x, candidate, target) for x in problems]
         working = [x for x, before in zip(own, problems, strict=True) if any(before is y for y in busy)]
-        loops = _loops([tiling_of(problem, candidate, grouped) for problem in working], target, candidate)
+        return own, working, _loops([tiling_of(problem, candidate, grouped) for problem in working], target, candidate)
+
+    def plans_for(request: Request, candidate: Schedule) -> Iterator[ContractionPlan]:
+        own, working, loops = tiled(candidate)
         costs = [_cost(problem, loop, request) for problem, loop in zip(working, loops, strict=True)]
         is_doubtful = any(loop.is_doubtful for loop in loops)
         for schedule in choice.partitions(loops[0], costs[0], target, grouped, given.block is not None):
             yield ContractionPlan(own, request, schedule, costs, is_doubtful, staged)
 
-    return rank(choice.candidates(given, target, busy[0], request.sizes), plans_for)
+    return lambda request: rank(
+        choice.candidates(given, target, busy[0], request.sizes), functools.partial(plans_for, request)
+    )

@@ -56,8 +56,8 @@ class RepackingPlan(Plan):
 
 
 def plans(graph: Graph, request: Request) -> list[RepackingPlan]:
-    (graph, copies), note = repacked(graph), _FOR_CHANNELS
+    (graph, copies), note = graph.derived(repacked), _FOR_CHANNELS
     has_room = len(request.signature.tensors) + len(graph.reductions) + _WORKSPACES <= MAX_BINDINGS
     if not copies and request.target.family == "hopper" and request.schedule.copy != "threads" and has_room:
-        (graph, copies), note = with_aligned_rows(graph), _FOR_ROWS
+        (graph, copies), note = graph.derived(with_aligned_rows), _FOR_ROWS
     return [RepackingPlan(copies, plan, note) for plan in contraction.plans(graph, request)] if copies else []

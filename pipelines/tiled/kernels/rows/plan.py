@@ -119,9 +119,13 @@ def _reads_again(launch: Geometry, earlier: Sequence[Geometry]) -> bool:
     return sum(not tensors.isdisjoint(load.tensor for load in x.stage.element_loads) for x in earlier) == 1
 
 
+def _matched(graph: Graph) -> _Matched:
+    return match(graph, scratch := Scratch()), scratch
+
+
 def plans(graph: Graph, request: Request) -> Sequence[RowsPlan]:
     request.refuse_fields("a function over rows", "block", "waves", "stages", "split_k")
-    stages = match(graph, scratch := Scratch())
+    stages, scratch = graph.derived(_matched)
     main = max(stages, key=lambda stage: (stage.rows * stage.columns).evaluate(request.sizes))
     guests = range(1, len(stages)) if main is stages[0] else ()
     riders = [total for later in guests for total in column_totals.offered(stages, later).values()]
