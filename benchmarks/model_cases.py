@@ -23,6 +23,7 @@ class ModelCase:
     build: Callable[[], torch.nn.Module]
     step: Callable[[torch.nn.Module, Callable[..., Any]], Step]  # of the model, and of what to call in its place
     is_captured: bool = False
+    is_dynamic: bool = False  # whether its sizes are symbolic
 
 
 def _llama(layers: int) -> torch.nn.Module:
@@ -45,12 +46,10 @@ def _prefill(batch: int, tokens: int, model: Any, call: Callable[..., Any]) -> S
     return torch.no_grad()(lambda: call(ids)[0])
 
 
-def _decode(batch: int, tokens: int, model: Any, call: Callable[..., Any]) -> Step:
-    """Each step adds one token to a static cache that is half full at first."""
-    ids, cache = (
-        torch.randint(256, (batch, tokens // 2), device=model.device),
-        transformers.StaticCache(model.config, tokens),
-    )
+def _decode(batch: int, tokens: int, model: Any, call: Callable[..., Any], grows: bool = False) -> Step:
+    """Each step adds one token to a cache that has half of `tokens` at first."""
+    ids = torch.randint(256, (batch, tokens // 2), device=model.device)
+    cache = transformers.DynamicCache() if grows else transformers.StaticCache(model.config, tokens)
     with torch.no_grad():
         model.eval()(ids, past_key_values=cache)
     last = ids[:, :1].clone()
@@ -93,7 +92,7 @@ def model_cases(seed: int) -> list[ModelCase]:
 
     def add(phase: str, name: str, build: Any, step: Any, batch: int, size: Any) -> None:
         title = f"{phase} {batch}x{size if isinstance(size, int) else '224x224'}, {name}"
-        cases.append(ModelCase(title, build, bind(step, batch, size), is_captured=phase == "decode"))
+        cases.append(ModelCase(title, build, bind(step, batch, size), phase == "decode", phase.startswith("symbolic")))
 
     def add_llamas(phase: str, layers: int, step: Any, sizes: list[tuple[int, int]]) -> None:
         add(phase, "transformers' Llama-3-8B", bind(_llama, layers), step, *sizes[0])
@@ -105,4 +104,6 @@ def model_cases(seed: int) -> list[ModelCase]:
     add("train", "transformers' GPT-2 XL", bind(_gpt2, 1), _train, draw(6, 12), 1024)
     for name, order in {"NCHW": torch.contiguous_format, "channels last": torch.channels_last}.items():
         add("classify", f"ResNet-50, {name}", bind(_resnet, order), _classify, 16 * draw(2, 12), order)
+    add("symbolic prefill", "transformers' Llama-3-8B", bind(_llama, 2), _prefill, 1, draw(1000, 4000))
+    add("symbolic decode", "transformers' Llama-3-8B", bind(_llama, 4), bind(_decode, grows=True), 1, draw(500, 4000))
     return cases

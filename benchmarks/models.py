@@ -1,14 +1,15 @@
 """Whole models under torch.compile, with our back end and with Inductor, on a GPU.
 
-    python benchmarks/models.py [--only WORD ...] [--seed N] [--json FILE]
+    python benchmarks/models.py [--only WORD ...] [--seed N] [--at-once] [--json FILE]
 
-It needs transformers and torchvision. Each case has a process and empty caches. All compile at once: first with
-torch's plain kernels, so that neither back end pays for torch's own warming up, and then with each back end.
-Then each case in turn is checked against torch in f32, and timed. At the end all are compiled again, which must not
+It needs transformers and torchvision. Each case has a process and empty caches, the driver's too. All compile first
+with torch's plain kernels, so that neither back end pays for torch's own warming up. Then each case in turn compiles
+with both back ends, is checked against torch in f32, and is timed. At the end all are compiled again, which must not
 run our compiler.
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import multiprocessing
@@ -69,22 +70,24 @@ def wall_times(steps: Sequence[Step]) -> list[float]:
     return [statistics.median(times[i :: len(steps)]) for i in range(len(steps))]
 
 
-def measure(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
+def measure(case: ModelCase, phase: Any, turn: Any, at_once: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     with torch.device("cuda"):
         model = case.build().bfloat16()
     steps, results = {}, {}
 
-    def first_call(backend: str) -> float:
-        step = make_step(case, model, torch.compile(model, backend=backend, dynamic=False))
+    def first_call(backend: str, is_alone: bool = False) -> float:
+        step = make_step(case, model, torch.compile(model, backend=backend, dynamic=case.is_dynamic))
         phase.wait()
-        start = time.perf_counter()
-        results[backend], steps[backend] = step().float(), step
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+        with turn if is_alone else contextlib.nullcontext():
+            start = time.perf_counter()
+            results[backend], steps[backend] = step().float(), step
+            torch.cuda.synchronize()
+            return time.perf_counter() - start
 
-    _, *seconds = map(first_call, (PLAIN, *BACKENDS))
+    first_call(PLAIN)
+    seconds = [first_call(backend, is_alone=not at_once) for backend in BACKENDS]
     phase.wait()
     with turn:
         wide = copy.deepcopy(model).float()
@@ -110,12 +113,12 @@ def measure(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
     return figures
 
 
-def run(case: ModelCase, phase: Any, turn: Any) -> dict[str, Any]:
+def run(case: ModelCase, phase: Any, turn: Any, at_once: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in ("CK_MLIR_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[name] = f"{folder}/{name}"
         try:
-            return measure(case, phase, turn)
+            return measure(case, phase, turn, at_once)
         except BaseException:
             phase.abort()  # or the others would wait for ever
             raise
@@ -125,14 +128,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", default=[""], help="the cases whose names have one of these words")
     parser.add_argument("--seed", type=int, default=0, help="for the sizes that are drawn")
+    parser.add_argument("--at-once", action="store_true", help="compile all cases together, as on a busy machine")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     cases = [x for x in model_cases(arguments.seed) if any(word in x.name for word in arguments.only)]
     if not cases:
         parser.error(f"no case has {' or '.join(arguments.only)} in its name")
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # our PTX is compiled as it is loaded
     with _spawning.Manager() as shared, ProcessPoolExecutor(len(cases), _spawning) as workers:
         phase, turn = shared.Barrier(len(cases)), shared.Lock()
-        rows = [job.result() for job in [workers.submit(run, case, phase, turn) for case in cases]]
+        rows = [job.result() for job in [workers.submit(run, case, phase, turn, arguments.at_once) for case in cases]]
     columns = "Case", "us", "Inductor's", "Speed", "Speed by wall time", "Memory ratio", "Compile, s", "Inductor's"
     table = Table(*columns, title=torch.cuda.get_device_name(), box=None)
     for row in rows:

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ck_mlir as ck
 import ck_mlir.torch
 from ck_mlir import dialects
+from ck_mlir.dlpack import TensorView
 from ck_mlir.dtypes import as_dtype
 from ck_mlir.interpreter import interpret
 from ck_mlir.ops.operands import as_tensor
@@ -56,15 +58,22 @@ def assert_as_exact_as_torch(results, own, exact, factor=2.0):
             assert torch.equal(x, y), number
 
 
+def calls_on(device):
+    """From the third call on, launches are replayed. The emulator's never are, since its tensors are the host's."""
+    return range(1 if device.startswith("emulator") else 3)
+
+
 def check(function, *tensors, device, dtype=torch.float16, **options):
     """Gives the launches of the compiled function."""
     tensors = moved(tensors, dtype, device)
     with torch.no_grad():
         own, exact = function(*moved(tensors, dtype, device)), function(*moved(tensors, torch.float64))
-        with ck.record() as launches, warnings.catch_warnings():
-            warnings.filterwarnings("error", "ck_mlir")
-            results = compiled(function, device, **options)(*tensors)
-    assert_as_exact_as_torch(results, own, exact)
+        ours, kept = compiled(function, device, **options), []  # or a result might find the last one's values
+        for _ in calls_on(device):
+            with ck.record() as launches, warnings.catch_warnings():
+                warnings.filterwarnings("error", "ck_mlir")
+                kept.append(ours(*moved(tensors, dtype, device)))
+            assert_as_exact_as_torch(kept[-1], own, exact)
     return launches
 
 
@@ -76,14 +85,23 @@ class Interpreted:
     def __init__(self, op, *_, **__):
         self._linalg, self._op, self._run = dialects.build(op), op, self
 
-    def takes(self, inputs, outputs):
+    def takes(self, inputs, outputs, device):
         pairs = zip(self._op._signature.tensors, (x for x in (*inputs, *outputs) if torch.is_tensor(x)), strict=True)
         return all(isinstance(n, str) or n == m for p, x in pairs for n, m in zip(p.tensor.shape, x.shape, strict=True))
 
-    def for_calls_like(self, *_):
-        return self
+    def prepared_for(self, inputs, outputs, device):
+        """Like a GPU's prepared call, it is given only addresses, and takes the layouts to be today's."""
+        views = [torch.is_tensor(x) and (x.shape, x.stride(), as_dtype(x.dtype)) for x in (*inputs, *outputs)]
+        count = len(inputs)
 
-    def __call__(self, inputs, outputs, wait):
+        def launch(operands, example, wait):
+            pairs = zip(operands, views, strict=True)
+            arrays = [TensorView(x, *view, "cpu", False, None).as_numpy() if view else x for x, view in pairs]
+            self(arrays[:count], arrays[count:], device, wait)
+
+        return SimpleNamespace(launch=launch)
+
+    def __call__(self, inputs, outputs, device, wait):
         arrays = [as_tensor(x, "a tensor") if torch.is_tensor(x) else x for x in (*inputs, *outputs)]
         for out, bounds in zip(arrays[len(inputs) :], interpret(self._linalg, arrays), strict=True):
             assert not np.any(bounds.undefined)

@@ -22,6 +22,14 @@ class LoadedProgram:
         """For calls through IREE's runtime, which block."""
         return self.device.load(self._binary.vmfb)
 
+    @functools.cached_property
+    def _code(self) -> bytes:
+        return self._binary.hsaco or (self._binary.assembly or "").encode()
+
+    def load_code(self) -> None:
+        """For later `launches`."""
+        Launches.load(self.device, self._code)
+
     def launches(self, entry: Entry, sizes: Mapping[str, int]) -> Launches:
         """For a stream, if the entry lists its dispatches. Queue them with the arguments `as_words`."""
         shapes = []
@@ -30,5 +38,4 @@ class LoadedProgram:
             shapes.append(
                 Shape(dispatch.symbol, x, dispatch.threads, dispatch.dynamic_lds_bytes(self.program.target), y)
             )
-        code = self._binary.hsaco or (self._binary.assembly or "").encode()
-        return Launches(self.device, code, shapes, len(as_words(entry.arguments, [0] * len(entry.arguments))))
+        return Launches(self.device, self._code, shapes, len(as_words(entry.arguments, [0] * len(entry.arguments))))

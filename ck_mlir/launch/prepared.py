@@ -50,10 +50,12 @@ class PreparedCall(ABC):
             for p, x in zip(signature.tensors, layouts, strict=True)
             if p.role is not Role.INPUT
         ]
-        self._extents = [(x.span_at({}) - int(x.offset)) * x.dtype.size if x.span_at({}) else 0 for x in layouts]
-        self._empty = [i for i, extent in enumerate(self._extents) if not extent]
+        self._extents = {
+            place: (x.span_at({}) - int(x.offset)) * x.dtype.size if x.span_at({}) else 0
+            for place, x in zip(self._tensors, layouts, strict=True)
+        }
         self._pairs = [
-            (i, j, layouts[i] == layouts[j] and first.name in in_place)
+            (self._tensors[i], self._tensors[j], layouts[i] == layouts[j] and first.name in in_place)
             for (i, first), (j, second) in itertools.combinations(enumerate(signature.tensors), 2)
             if not (first.role is second.role is Role.INPUT)
         ]
@@ -61,7 +63,12 @@ class PreparedCall(ABC):
         # Where they go among the entry's arguments. The sizes are the same in every call.
         slot = {(x.kind, x.name): i for i, x in enumerate(entry.arguments)}
         self._arguments = [sizes[x.name] if x.kind is Kind.SIZE else 0 for x in entry.arguments]
-        self._tensor_slots = [(slot[Kind.TENSOR, p.name], i) for i, p in enumerate(signature.tensors)]
+        # A masked load may still read from the start of an empty tensor, so that gets the largest one's address.
+        largest = max(self._extents, key=self._extents.__getitem__)
+        self._address_slots = [
+            (slot[Kind.TENSOR, p.name], place if self._extents[place] else largest)
+            for p, place in zip(signature.tensors, self._tensors, strict=True)
+        ]
         self._scalar_slots = [(slot[Kind.SCALAR, p.name], p, position[p.name]) for p in signature.scalars]
         self._workspace_slots = spaces = [
             (slot[Kind.WORKSPACE, name], max(size.evaluate(sizes), LEAST_BYTES))
@@ -79,33 +86,35 @@ class PreparedCall(ABC):
                 values[position] = library.empty(example, *layout)
             else:
                 given.append(values[position])
-        addresses = [library.address(values[position]) for position in self._tensors]
-        self._check_sharing(values, addresses)
-        for i in self._empty:  # a masked load may still read from the start of a buffer
-            addresses[i] = addresses[self._extents.index(max(self._extents))]
+        operands = values.copy()
+        for position in self._tensors:
+            operands[position] = library.address(values[position])
+        self._check_sharing(values, operands)
+        self.launch(operands, example, wait)
+        for tensor in given:
+            library.mark_written(tensor)
+        return values[-1] if len(self._outputs) == 1 else tuple(values[-len(self._outputs) :])
 
-        arguments, workspaces = self._arguments.copy(), []
-        for slot, i in self._tensor_slots:
-            arguments[slot] = addresses[i] & -ALIGNMENT
+    def launch(self, operands: Sequence[Any], example: Any, wait: bool) -> None:
+        """`operands` are as the values of `run`, with each tensor's address. `example` is any tensor on their GPU."""
+        library, arguments, workspaces = self._library, self._arguments.copy(), []
+        for slot, position in self._address_slots:
+            arguments[slot] = operands[position] & -ALIGNMENT
         for size, starts in self._allocations:
             workspaces.append(library.scratch(example, size))  # held until the kernels are queued
             address = library.address(workspaces[-1])
             for slot, start in starts:
                 arguments[slot] = address + start
         for slot, parameter, position in self._scalar_slots:
-            arguments[slot] = scalar_bits(parameter, values[position])
-
+            arguments[slot] = scalar_bits(parameter, operands[position])
         reports = self._launch(arguments, library.stream(self._ordinal), wait)
-        for tensor in given:
-            library.mark_written(tensor)
         recording.note(self._device.name, self._program.schedule, self._entry, self._sizes, reports)
-        return values[-1] if len(self._outputs) == 1 else tuple(values[-len(self._outputs) :])
 
     @abstractmethod
     def _launch(self, arguments: list[Any], stream: int, wait: bool) -> list[Any] | None:
         """Run after the work on `stream`, with an address or a number for each of the entry's arguments."""
 
-    def _check_sharing(self, values: Sequence[Any], addresses: Sequence[int]) -> None:
+    def _check_sharing(self, values: Sequence[Any], addresses: Sequence[Any]) -> None:
         """Tensors whose ranges meet may still be apart, as two halves of the same rows are."""
         for i, j, may_be_one in self._pairs:
             gap = addresses[j] - addresses[i]
@@ -136,7 +145,9 @@ class ModuleCall(PreparedCall):
     def __init__(self, loaded: LoadedProgram, call: CheckedCall, library: Library) -> None:
         super().__init__(loaded, call, library)
         self._module = loaded.module
-        tensors = [(slot, buffer_size(call.binding.layouts[i])) for slot, i in self._tensor_slots]
+        tensors = [
+            (slot, buffer_size(x)) for (slot, _), x in zip(self._address_slots, call.binding.layouts, strict=True)
+        ]
         self._buffer_slots = tensors + self._workspace_slots
         # A borrowed buffer is only a range of addresses, so it serves whichever tensor lies there next.
         self._borrow = functools.lru_cache(_REMEMBERED_BUFFERS)(functools.partial(self._device.borrow, owner=None))

@@ -67,15 +67,24 @@ class Runner:
 
     def for_calls_like(self, arguments: Sequence[Any], out: Any, device_name: str) -> Repeated:
         """For a caller that has compared the fingerprints itself, which takes as long as the rest of a call."""
-        prepared, signature = self._can_prepare and self._look_up(arguments, out, device_name)[1], self._signature
+        prepared, signature = self.prepared_for(arguments, out, device_name), self._signature
         if not prepared:
             return lambda arguments, out, wait: self(arguments, out, device_name, wait=wait)
         return lambda arguments, out, wait: prepared.run([*flatten(arguments), *outputs_in(out, signature)], wait)
 
-    def takes(self, arguments: Sequence[Any], out: Any) -> bool:
+    def prepared_for(self, arguments: Sequence[Any], out: Any, device_name: str) -> PreparedCall | None:
+        return self._look_up(arguments, out, device_name)[1] if self._can_prepare else None
+
+    def load(self, device_name: str) -> None:
+        """Ahead of the first call. NVIDIA's driver compiles PTX as it loads, which other threads need not wait for."""
+        if self._can_queue:
+            self._load(device_name, []).load_code()
+
+    def takes(self, arguments: Sequence[Any], out: Any, device_name: str) -> bool:
         """Whether these tensors have sizes and layouts that the kernel serves."""
         try:
-            self._checker.check(flatten(arguments), out)
+            if not self.prepared_for(arguments, out, device_name):
+                self._checker.check(flatten(arguments), out)
         except OperandError:
             return False
         return True

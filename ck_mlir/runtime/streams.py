@@ -48,6 +48,14 @@ class Launches:
         self._pointers = (c_void_p * count)(*(ctypes.addressof(self._slots) + 8 * i for i in range(count)))
         self._lock = threading.Lock()
 
+    @staticmethod
+    def load(device: Device, code: bytes) -> None:
+        """The slow part of making one, which several threads may do at once."""
+        memory = device._memory
+        assert isinstance(memory, GpuMemory)
+        with memory.current(), device._watch():
+            _module(memory, code)
+
     def queue(self, stream: int, arguments: list[Any], wait: bool) -> list[Any] | None:
         """Arguments are addresses and 32-bit words. The result is that of `Module.call`."""
         handle = c_void_p(stream)

@@ -24,7 +24,8 @@ from ck_mlir.torch.backend.regions import Region
 from ck_mlir.torch.backend.workers import Workers
 from ck_mlir.tuning.candidates import progress_bar
 
-_MOST_WORKERS, _KERNELS_PER_WORKER = 8, 4
+# A worker takes as long to start as so many kernels take to lower. With run-time sizes, a kernel counts as several.
+_MOST_WORKERS, _KERNELS_PER_WORKER, _VARIANTS = 8, 24, 12
 
 _workers: ContextVar[Workers] = ContextVar("workers")
 
@@ -32,7 +33,8 @@ _workers: ContextVar[Workers] = ContextVar("workers")
 def compile_all(launchers: Sequence[Launcher]) -> dict[Region, BaseException]:
     """Each distinct op once, on all cores. Gives the refusals."""
     distinct, cores = {x.op: x for x in launchers}, loky.cpu_count()
-    count = min(len(distinct) // _KERNELS_PER_WORKER, cores // 2 - 1, _MOST_WORKERS)  # the compiler needs cores too
+    work = sum(_VARIANTS if op._signature.symbols else 1 for op in distinct)
+    count = min(work // _KERNELS_PER_WORKER, cores // 2 - 1, _MOST_WORKERS)  # the compiler needs cores too
     _own_source()  # here, or each thread would read it all
     with (
         closing(Workers(0 if multiprocessing.current_process().daemon else count)) as workers,  # it may have no child

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from ck_mlir.api.kernel import Kernel, Lowering, compile_for
 from ck_mlir.dtypes import as_dtype
 from ck_mlir.launch import fingerprint
-from ck_mlir.launch.runner import Repeated
 from ck_mlir.ops.base import Op
 from ck_mlir.pipelines.schedule import Schedule
 from ck_mlir.pipelines.tiled.lang.memory import NEAR_BYTES
@@ -20,6 +19,7 @@ from ck_mlir.targets import Target
 from ck_mlir.torch.backend import nodes
 from ck_mlir.torch.backend.layouts import Examples
 from ck_mlir.torch.backend.regions import Region
+from ck_mlir.torch.backend.replays import Replay, allocate, replay_of
 
 _REMEMBERED_CALLS = 256
 
@@ -31,37 +31,58 @@ class Launcher:
         self.region, self._home, self._device, self._target = region, home, device, target
         results = [examples[x] for x in region.results]
         self._forms = [(slowest_first(x.stride()), x.dtype) for x in results]
-        is_fixed = not any(nodes.varies(nodes.value_of(x).shape) for x in region.results)
-        self._fixed = [(x.shape, x.stride(), x.dtype) for x in results] if is_fixed else None
+        self._fixed = [(x.shape, x.stride(), x.dtype) for x in results] if region.results[0] in examples.fixed else None
         values = [examples[x] for x in region.arguments]
         assert list(map(tuple, region.shapes(values))) == [x.shape for x in results], region.nodes
         self.op = self._describe(*region.operands(values, results))
         self.kernels: list[Kernel] = []  # the first is for `op`
-        self._chosen = fingerprint.Memo[Repeated](_REMEMBERED_CALLS)
+        self.sources = nodes.sources_of(region.arguments)  # what a call takes. It makes the views of them itself.
+        self._unsure = [i for i, x in enumerate(self.sources) if x not in examples.fixed]
+        self._chosen = fingerprint.Memo[Kernel](_REMEMBERED_CALLS)
+        self._replays = fingerprint.Memo[Replay | None](_REMEMBERED_CALLS)
 
     def compile(self, lower: Lowering) -> Kernel:
-        return compile_for(self.op, self._target, Schedule(), lower=lower)
+        kernel = compile_for(self.op, self._target, Schedule(), lower=lower)
+        if self._home.type != "cpu":
+            kernel._run.load(self._device)
+        return kernel
 
-    def __call__(self, *values: Any) -> list[Tensor]:
+    def __call__(self, *sources: Any) -> list[Tensor]:
+        if replay := self._replays.get(key := self._key(sources)):
+            return replay(sources)
+        values = self._arguments(sources)
         layouts = self._fixed or [
             (shape, packed_strides(shape, order), dtype)
             for shape, (order, dtype) in zip(self.region.shapes(values), self._forms, strict=True)
         ]
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._home) for shape, strides, dtype in layouts
-        ]
-        inputs, outputs = self.region.operands(values, results)
-        inputs, outputs = tuple(inputs), tuple(outputs)
-        key = fingerprint.of_argument(inputs + outputs)
-        if not (run := self._chosen.get(key)):
-            run = self._kernel_for(inputs, outputs)._run.for_calls_like(inputs, outputs, self._device)
-            self._chosen.remember(key, run)
-        run(inputs, outputs, False)
+        results = allocate(layouts, self._home)
+        inputs, outputs = map(tuple, self.region.operands(values, results))
+        if not (kernel := self._chosen.get(key)):
+            kernel = self._chosen.remember(key, self._kernel_for(inputs, outputs))
+        elif key not in self._replays:  # only now, as most sizes of a growing cache never come again
+            call = kernel._run.prepared_for(inputs, outputs, self._device)
+            self._replays.remember(key, replay_of(call, self._operands, sources, layouts, self._home) if call else None)
+        kernel._run(inputs, outputs, self._device, wait=False)
         return results
+
+    def _key(self, sources: Sequence[Any]) -> Hashable:
+        """An integer may be a size, so its value counts."""
+        try:
+            return tuple([x if isinstance(x := sources[i], int) else fingerprint.of_argument(x) for i in self._unsure])
+        except fingerprint.Opaque:  # such as a sparse tensor, whose values are a view of it
+            return object()
+
+    def _arguments(self, sources: Sequence[Any]) -> list[Any]:
+        known = dict(zip(self.sources, sources, strict=True))
+        return [nodes.viewed(x, known) for x in self.region.arguments]
+
+    def _operands(self, sources: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
+        inputs, outputs = self.region.operands(self._arguments(sources), results)
+        return [*inputs, *outputs]
 
     def _kernel_for(self, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> Kernel:
         """torch's guards let a tensor's alignment change, and some sizes that an op cannot leave to run time."""
-        if not (kernel := next((x for x in self.kernels if x._run.takes(inputs, outputs)), None)):
+        if not (kernel := next((x for x in self.kernels if x._run.takes(inputs, outputs, self._device)), None)):
             self.kernels.append(kernel := compile_for(self._describe(inputs, outputs), self._target, Schedule()))
         return kernel
 

@@ -5,6 +5,7 @@ A result keeps the layout that torch would give it, unless only our kernels read
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,13 +23,18 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 class Examples(dict[Node, Any]):
     """For each node a tensor without memory, or a number, as the compiled graph will have it."""
 
+    def __init__(self, regions: Sequence[Region]) -> None:
+        is_fixed = (not any(nodes.varies(nodes.value_of(x).shape) for x in region.results) for region in regions)
+        # The results that have their examples' layouts in every call.
+        self.fixed = {x for region in itertools.compress(regions, is_fixed) for x in region.results}
+
     def __missing__(self, node: Node) -> Any:
         return self.setdefault(node, nodes.example(node))
 
 
 def choose(regions: Sequence[Region]) -> Examples:
     """`regions` are in the order in which they run."""
-    examples, ours = Examples(), {x for region in regions for x in region.nodes}
+    examples, ours = Examples(regions), {x for region in regions for x in region.nodes}
     convolutions = [x for x in regions if isinstance(x, ProductRegion) and x.product.is_convolution]
     images = {x for region in convolutions for x in (region.product.factors[0], *region.results)}
     for region in regions:

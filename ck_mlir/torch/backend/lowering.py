@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 
 from ck_mlir.dlpack import device_of_torch
 from ck_mlir.errors import DeviceError, OperandError
@@ -88,7 +88,7 @@ def _assemble(graph: Graph, steps: Sequence[Step], launchers: Sequence[Launcher]
     by_region = {x.region: x for x in launchers}
     for step in steps:
         if isinstance(step, Region):
-            call = lowered.call_function(by_region[step], map_arg(tuple(step.arguments), value))
+            call = lowered.call_function(by_region[step], tuple(map(value, by_region[step].sources)))
             values |= {x: lowered.call_function(operator.getitem, (call, i)) for i, x in enumerate(step.results)}
         else:
             value(step)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 aten = torch.ops.aten
 
@@ -92,6 +92,20 @@ def base_of(node: Node) -> Node:
     while is_view(node):
         node = node.args[0]
     return node
+
+
+def sources_of(values: Iterable[Node]) -> list[Node]:
+    """The tensors that they are views of, and the views' sizes. A view that counts from its storage's start is one."""
+    parts = (sources_of(x.all_input_nodes) if is_view(x) and x.target not in _READ_MEMORY else [x] for x in values)
+    return list(dict.fromkeys(x for part in parts for x in part))
+
+
+def viewed(node: Node, known: dict[Node, Any]) -> Any:
+    """Its value, given those of its sources."""
+    if node not in known:
+        arguments, options = map_arg((node.args, node.kwargs), lambda x: viewed(x, known))
+        known[node] = node.target(*arguments, **options)
+    return known[node]
 
 
 def readers(node: Node) -> Iterator[Node]:

@@ -86,7 +86,12 @@ def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpre
         return F.conv2d(F.max_pool2d(F.conv2d(x, w), 2), w), F.conv2d(x, w.flip(0)).flatten(1) + 1
 
     strides, run = [], torch_support.Interpreted.__call__
-    monkeypatch.setattr(torch_support.Interpreted, "__call__", lambda *x: (strides.append(x[2][0].stride()), run(*x)))
+
+    def recording(self, inputs, outputs, *others, **options):
+        strides.extend(x.stride() for x in outputs if torch.is_tensor(x))
+        run(self, inputs, outputs, *others, **options)
+
+    monkeypatch.setattr(torch_support.Interpreted, "__call__", recording)
     tensors = normal(2, 4, 10, 10), normal(4, 4, 3, 3)
     check(network, *tensors, device=interpreted, dtype=torch.float32)
     assert [x[1] == 1 for x in strides[:3]] == [True, True, False]
@@ -232,7 +237,7 @@ def test_a_kernel_that_frees_memory_runs_early(interpreted, monkeypatch):
         return x.cumprod(0), y.exp(), x.sin()
 
     check(function, x := normal(6, 6), device=interpreted, dtype=torch.float32)
-    monkeypatch.setattr(torch_support.Interpreted, "__call__", lambda *_: x.sinh())
+    monkeypatch.setattr(torch_support.Interpreted, "__call__", lambda *_, **__: x.sinh())
     (function := compiled(function, interpreted))(x)
     with torch.profiler.profile() as profile:
         function(x)

@@ -64,9 +64,12 @@ def assert_matches_torch(model, inputs, device, dtype=torch.float16):
     model, inputs = moved(with_statistics(model), dtype, device), moved(inputs, dtype, device)
     with torch.no_grad():
         own, exact = model(**inputs), moved(model, torch.float64)(**moved(inputs, torch.float64))
-        with ck.record() as launches:
-            results = compiled(model, device)(**inputs)
-    torch_support.assert_as_exact_as_torch(*(x if torch.is_tensor(x) else x[0] for x in (results, own, exact)))
+        ours, kept = compiled(model, device), []
+        for _ in torch_support.calls_on(device):
+            with ck.record() as launches:
+                kept.append(ours(**inputs))
+    for results in kept:
+        torch_support.assert_as_exact_as_torch(*(x if torch.is_tensor(x) else x[0] for x in (results, own, exact)))
     assert left_to_torch() <= MAY_STAY
     return launches
 

@@ -84,13 +84,18 @@ def drawn(name, seed):
 METHODS = {"bool", "half", "int", "long", "char", "float", "repeat", "contiguous"}
 
 
+def same_layout(x):
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
 def compare(name, seed, device):
     function, tensors, description = drawn(name, seed)
     tensors = [x.to(torch_support.home(device)) for x in tensors]
     copies = [x.clone() for x in tensors]
-    expected = function(*copies)
+    expected, ours = function(*copies), torch_support.compiled(function, device)
     with warnings.catch_warnings(action="ignore"):
-        results = torch_support.compiled(function, device)(*tensors)
+        _earlier = [ours(*map(same_layout, tensors)) for _ in torch_support.calls_on(device)[1:]]
+        results = ours(*tensors)
     for result, own in zip(tree_leaves([results, tensors]), tree_leaves([expected, copies]), strict=True):
         least = min(
             (x.dtype for x in (own, *tensors) if x.is_floating_point()), key=lambda x: -torch.finfo(x).eps, default=None
