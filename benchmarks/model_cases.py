@@ -19,11 +19,18 @@ Step = Callable[[], Any]  # gives the tensors to check
 
 @dataclass(frozen=True)
 class ModelCase:
+    phase: str
     name: str
     build: Callable[[], torch.nn.Module]
     step: Callable[[torch.nn.Module, Callable[..., Any]], Step]  # of the model, and of what to call in its place
-    is_captured: bool = False
-    is_dynamic: bool = False  # whether its sizes are symbolic
+
+    @property
+    def is_captured(self) -> bool:
+        return self.phase == "decode"
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.phase.startswith("symbolic")
 
 
 def _llama(layers: int) -> torch.nn.Module:
@@ -52,7 +59,7 @@ def _decode(batch: int, tokens: int, model: Any, call: Callable[..., Any], grows
     cache = transformers.DynamicCache() if grows else transformers.StaticCache(model.config, tokens)
     with torch.no_grad():
         model.eval()(ids, past_key_values=cache)
-    last = ids[:, :1].clone()
+    last = ids[:, :1].clone(memory_format=torch.contiguous_format)
     return torch.no_grad()(lambda: call(last, past_key_values=cache)[0])
 
 
@@ -92,7 +99,7 @@ def model_cases(seed: int) -> list[ModelCase]:
 
     def add(phase: str, name: str, build: Any, step: Any, batch: int, size: Any) -> None:
         title = f"{phase} {batch}x{size if isinstance(size, int) else '224x224'}, {name}"
-        cases.append(ModelCase(title, build, bind(step, batch, size), phase == "decode", phase.startswith("symbolic")))
+        cases.append(ModelCase(phase, title, build, bind(step, batch, size)))
 
     def add_llamas(phase: str, layers: int, step: Any, sizes: list[tuple[int, int]]) -> None:
         add(phase, "transformers' Llama-3-8B", bind(_llama, layers), step, *sizes[0])

@@ -73,6 +73,7 @@ def wall_times(steps: Sequence[Step]) -> list[float]:
 def measure(case: ModelCase, phase: Any, turn: Any, at_once: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    torch.backends.cuda.enable_cudnn_sdp(case.phase != "symbolic decode")  # it would compile for each new length
     with torch.device("cuda"):
         model = case.build().bfloat16()
     steps, results = {}, {}
@@ -95,6 +96,8 @@ def measure(case: ModelCase, phase: Any, turn: Any, at_once: bool) -> dict[str, 
         errors = [((x - exact).norm() / exact.norm()).item() for x in results.values()]
         assert errors[1] <= 1.5 * errors[0], f"{case.name}: our error is {errors[1]:.2g}, and torch's {errors[0]:.2g}"
         timed = [steps[x] for x in BACKENDS]
+        for step in timed * 3:  # to warm up
+            step()
         figures = {
             "case": case.name,
             "report": ck_mlir.torch.report(),

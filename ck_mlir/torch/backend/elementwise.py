@@ -109,14 +109,14 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
 _TESTS: dict[str, Callable[..., Any]] = {"isnan": np.isnan, "isinf": np.isinf}
 _LOGIC = {f"logical_{name}": getattr(np, f"logical_{name}") for name in ("and", "or", "xor", "not")}
 _STEPWISE = ("floor", "ceil", "trunc", "round", "sign")  # a last bit of their operand can change them by a whole step
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 # Their value is one number, and this argument holds it.
 CONSTANTS = {aten.scalar_tensor.default: 0, aten.full.default: 1}
 
 
 def is_elementwise(node: Node) -> bool:
-    if node.target in (*_CASTS, *CONSTANTS, aten.where.self):
+    if node.target in (*CASTS, *CONSTANTS, aten.where.self):
         return True
     is_aten = getattr(node.target, "namespace", None) == "aten" and "out" not in node.target._overloadname
     return is_aten and any(node.target._opname in table for table in (_ARITHMETIC, _COMPARISONS, _TESTS, _LOGIC))
@@ -152,7 +152,7 @@ def compute(tape: Tape, node: Node, arguments: Sequence[Any], options: Mapping[s
     dtype = as_dtype(value_of(node).dtype)
     if node.target in CONSTANTS:
         return number(tape, arguments[CONSTANTS[node.target]], dtype)
-    if node.target in _CASTS:
+    if node.target in CASTS:
         return cast(arguments[0], dtype)
     if node.target is aten.where.self:
         return converted(epilogue.where(arguments[0], *(converted(x, dtype) for x in arguments[1:])), dtype)

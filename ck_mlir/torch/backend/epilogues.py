@@ -158,7 +158,7 @@ def _follows(node: Node, frames: Frames, product: ProductForm, sums: Node) -> bo
 
 def _can_be_extra(node: Node, frame: Node | None, shape: Sequence[int]) -> bool:
     if not is_tensor(node):
-        return isinstance(value_of(node), torch.SymFloat)
+        return isinstance(value_of(node), torch.SymFloat | float)
     if value_of(node).dtype in (*_FLOATS, torch.float64):
         with contextlib.suppress(RuntimeError, ValueError):
             _as_extra(example(node), example(frame).shape if frame else shape, shape, False, Tensor.view)

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from ck_mlir.torch import attention
 from ck_mlir.torch.backend import nodes
+from ck_mlir.torch.backend.elementwise import CASTS
 from ck_mlir.torch.backend.nodes import RESHAPES, aten, insert, layout_of, readers, shape_of, value_of
 
 _IN_PLACE = {
@@ -19,6 +20,7 @@ _IN_PLACE = {
     aten.index_add.default: aten.index_add_.default,
     aten.scatter.src: aten.scatter_.src,
 }
+_TAKE_NUMBERS = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
 def input_gradient(dy: Tensor, x: Tensor, w: Tensor, *geometry: Any) -> Tensor:
@@ -33,6 +35,7 @@ def rewrite(graph: Graph) -> None:
     for change in (
         _fix_sizes,
         functools.partial(_reuse, {}),
+        _pass_numbers,
         _multiply_outer,
         _split_gradients,
         _join_fewer,
@@ -82,6 +85,28 @@ def _reuse(earlier: dict[Any, Node], node: Node) -> None:
         key = node.target, repr((node.args, node.kwargs))  # which tells 0.0 from -0.0, and 1 from 1.0
         if earlier.setdefault(key, node) is not node:
             _replace(node, earlier[key])
+
+
+def number_in(x: Tensor) -> float:
+    return x.item()
+
+
+def _pass_numbers(node: Node) -> None:
+    """A real without axes on the host may meet a tensor on any device. torch makes one of each symbolic float."""
+    if node.target not in _TAKE_NUMBERS or not all(map(nodes.is_tensor, node.args)):
+        return
+    result = value_of(node)
+    for place, (x, other) in enumerate((node.args, node.args[::-1])):
+        is_narrowed = x.target in CASTS and value_of(x).dtype == torch.float32 and result.dtype != torch.float64
+        source = x.args[0] if is_narrowed and _is_host_real(x.args[0]) else x  # the kernel rounds it likewise
+        is_at_hand = result.device.type != "cpu" or (source.op == "placeholder" and result.ndim)
+        if _is_host_real(x) and is_at_hand and value_of(other).dtype == result.dtype and result.is_floating_point():
+            node.update_arg(place, insert(node, number_in, [source], 1.0))  # its value here is only an example
+            return
+
+
+def _is_host_real(node: Node) -> bool:
+    return (x := value_of(node)).device.type == "cpu" and x.ndim == 0 and x.is_floating_point()
 
 
 def _multiply_outer(node: Node) -> None:

@@ -78,9 +78,11 @@ def test_reals_that_were_equal_may_part(normal, device, replayed):
     assert replayed
 
 
-def test_the_values_of_a_sparse_tensor_are_read(normal, device):
-    def function(x):
-        return x.to_sparse().values().exp()
+def test_a_subclass_is_checked_on_every_call(normal, device, replayed):
+    class Weight(torch.nn.Parameter):
+        pass
 
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        assert_follows(function, [(normal(4, 4),) for _ in range(3)], device, fullgraph=False)
+    ours, w = compiled(torch.mm, device), Weight(normal(16, 8), requires_grad=False)
+    for x in (normal(4, 16) for _ in range(3)):
+        torch_support.assert_as_exact_as_torch(ours(x, w), x @ w, x.double() @ w.double())
+    assert not replayed
