@@ -62,21 +62,11 @@ def _miopen_batch_norm(
     return y, *(statistics if training else [weight.new_zeros(0), weight.new_zeros(0)])
 
 
-def _slice_backward(dy: Tensor, sizes: Any, axis: int, start: Any, end: Any, step: Any) -> Any:
-    if not all(isinstance(n, int) for n in (sizes[axis], start, end)) or step != 1:
-        return NotImplemented
-    kept = range(sizes[axis])[start:end]
-    return torch.nn.functional.pad(
-        dy, [0, 0] * (dy.ndim - 1 - axis % dy.ndim) + [kept.start, sizes[axis] - kept.start - len(kept)]
-    )
-
-
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     return {
         **get_decompositions([getattr(aten, name) for name in _BY_TORCH.split() if hasattr(aten, name)]),
         aten._native_batch_norm_legit_no_training.default: _batch_norm_inference,
-        aten.slice_backward.default: _slice_backward,
     }
 
 

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from ck_mlir.arguments import as_flag, refuse
 from ck_mlir.errors import OperandError
 from ck_mlir.torch.backend import decompositions
+from ck_mlir.torch.backend.layouts import Saved
 from ck_mlir.torch.backend.lowering import lower
 from ck_mlir.torch.backend.rewrites import drop_aliases
 
@@ -39,9 +40,11 @@ def backend(
     if not isinstance(device, str):
         refuse(device, "device", 'the name of a device, such as "emulator:gfx942"')
 
+    saved = Saved()
+
     def compile_graph(purpose: str, graph: GraphModule, _: Any) -> Any:
         with unset_fake_temporarily():
-            function, report = lower(graph, device, purpose)
+            function, report = lower(graph, device, purpose, saved)
         report.publish(is_printed)
         return function
 
@@ -49,7 +52,7 @@ def backend(
         inference_compiler=functools.partial(compile_graph, "inference"),
         fw_compiler=functools.partial(compile_graph, "forward"),
         bw_compiler=functools.partial(compile_graph, "backward"),
-        partition_fn=_partition,
+        partition_fn=functools.partial(_partition, saved),
         decompositions=decompositions.table(),
         keep_inference_input_mutations=True,
     )
@@ -58,7 +61,10 @@ def backend(
         return compiler(module, inputs)
 
 
-def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+def _partition(saved: Saved, joint: GraphModule, inputs: Any, **settings: Any) -> Any:
     """Into the forward and backward graphs, with what is cheap computed again and not saved."""
     drop_aliases(joint.graph)
-    return min_cut_rematerialization_partition(joint, inputs, **settings)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
+    outputs, visible = forward.graph.find_nodes(op="output")[0].args[0], settings["num_fwd_outputs"]
+    saved.names = {x.name for x in outputs[visible:] if x not in outputs[:visible]}
+    return forward, backward

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from ck_mlir.dlpack import device_of_torch
 from ck_mlir.errors import DeviceError, OperandError
 from ck_mlir.runtime import open_device
+from ck_mlir.signature import slowest_first
 from ck_mlir.targets import target_of
 from ck_mlir.torch import calls
 from ck_mlir.torch.backend import layouts, nodes, reports
@@ -23,10 +24,18 @@ from ck_mlir.torch.backend.regions import Region
 from ck_mlir.torch.backend.rewrites import rewrite
 
 
-def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[list[Any]], Any], reports.GraphReport]:
+def lower(
+    module: GraphModule, device: str, purpose: str, saved: layouts.Saved
+) -> tuple[Callable[[list[Any]], Any], reports.GraphReport]:
     """The function takes its arguments in a list, and empties that, so that each is freed after its last use."""
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))  # torch keeps the original
+    graph, copies = Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))  # torch keeps the original
+    handed = {copy: x.name for x, copy in copies.items() if purpose == "forward" and x.name in saved.names}
+    received = [
+        copies[x]
+        for x in module.graph.find_nodes(op="placeholder")
+        if purpose == "backward" and x.name in saved.channels_last
+    ]
     rewrite(graph)
     home = _home(graph)
     opened = open_device(device_of_torch(home) if device == "auto" else device)
@@ -41,7 +50,7 @@ def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[lis
     while True:
         division = Division(graph, home, apart, refused)
         regions = sorted(division.regions, key=lambda x: x.nodes[-1])
-        examples, launchers = layouts.choose(regions), []
+        examples, launchers = layouts.choose(regions, handed, received), []
         failures: dict[Region, BaseException] = {}
         for region in regions:
             try:
@@ -53,7 +62,9 @@ def lower(module: GraphModule, device: str, purpose: str) -> tuple[Callable[[lis
         for region, refusal in refusals.items():  # its nodes get another chance, each on its own
             own = [x for x in region.nodes if not (is_lazy(x) or nodes.is_item(x))]
             (refused if len(own) == 1 else apart).update(dict.fromkeys(own, reports.first_sentence(refusal)))
-    lowered, left = _assemble(graph, in_order(graph, regions, owns_inputs=purpose == "backward"), launchers)
+    saved.channels_last |= {name for x, name in handed.items() if examples.is_moved(x)}
+    steps = in_order(graph, regions, owns_inputs=purpose == "backward")
+    lowered, left = _assemble(graph, steps, launchers, [x for x in received if not examples.is_moved(x)])
     function = GraphModule(module, lowered).forward
     kernels = {x.region: x.kernels[0] for x in launchers}
     report = reports.GraphReport(purpose, opened.name, kernels, left, division.reasons, apart)
@@ -71,13 +82,20 @@ def _home(graph: Graph) -> torch.device:
     return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
 
 
-def _assemble(graph: Graph, steps: Sequence[Step], launchers: Sequence[Launcher]) -> tuple[Graph, list[Node]]:
-    """The new graph, and the nodes of the old one that torch still computes."""
+def _assemble(
+    graph: Graph, steps: Sequence[Step], launchers: Sequence[Launcher], misplaced: Sequence[Node]
+) -> tuple[Graph, list[Node]]:
+    """The new graph, and the nodes of the old one that torch still computes.
+
+    The inputs `misplaced` come in another layout than torch's, and are needed in that.
+    """
     lowered, left = Graph(), []
     arguments = lowered.placeholder("arguments")
     inputs = graph.find_nodes(op="placeholder")
     values = {x: lowered.call_function(operator.getitem, (arguments, i)) for i, x in enumerate(inputs)}
     lowered.call_method("clear", (arguments,))
+    for x in misplaced:
+        values[x] = lowered.call_function(layouts.restored, (values[x], slowest_first(nodes.example(x).stride())))
 
     def value(node: Node) -> Node:
         if node not in values:

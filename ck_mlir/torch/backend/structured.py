@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -55,6 +56,16 @@ def _pad(a: Application) -> Any:
     return np.pad(a.x[kept], np.maximum(sides, 0), constant_values=filler)
 
 
+def _slice_backward(a: Application) -> Any:
+    if a.step != 1:
+        raise OperandError("the gradient of a slice with a step has no kernel.")
+    axis = a.dim % a.grad_output.ndim
+    length = operator.index(a.input_sizes[axis])
+    kept = range(length)[a.start : a.end]
+    sides = [(kept.start, length - kept.start - len(kept)) if i == axis else (0, 0) for i in range(a.grad_output.ndim)]
+    return np.pad(a.grad_output, sides)
+
+
 def _filled(value: Callable[[Application], Any]) -> Rule:
     return lambda a: np.broadcast_to(number(a.tape, value(a), a.result_type), a.result_shape())
 
@@ -79,6 +90,7 @@ _add(_slice, "slice.Tensor")
 _add(lambda a: np.split(a.x, np.cumsum(a.split_sizes)[:-1].tolist(), a.dim), "split_with_sizes")
 _add(lambda a: np.concatenate([converted(x, a.result_type) for x in a.tensors], a.dim), "cat")
 _add(_pad, "constant_pad_nd")
+_add(_slice_backward, "slice_backward")
 _add(lambda a: np.flip(a.x, tuple(a.dims)) if a.x.ndim else a.x, "flip")
 _add(lambda a: np.tile(a.x, tuple(a.repeats)), "repeat")
 _add(lambda a: np.tril(a.x, a.diagonal), "tril")

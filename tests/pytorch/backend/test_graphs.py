@@ -29,6 +29,31 @@ def interpreted(monkeypatch):
     return "cpu"
 
 
+@pytest.fixture
+def written(monkeypatch):
+    """The results of interpreted kernels, in order."""
+    found, run = [], torch_support.Interpreted.__call__
+
+    def recording(self, inputs, outputs, *others, **options):
+        found.extend(filter(torch.is_tensor, outputs))
+        run(self, inputs, outputs, *others, **options)
+
+    monkeypatch.setattr(torch_support.Interpreted, "__call__", recording)
+    return found
+
+
+class Flattening(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(context, dy):
+        (x,) = context.saved_tensors
+        return dy * (x.view(-1) + dy.mean()).cumsum(0).view_as(x) / 100
+
+
 def repeated_heads(q, k, v):
     k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(q.shape) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
@@ -81,20 +106,52 @@ def test_a_product_that_is_also_returned_keeps_its_value(interpreted):
     check(lambda x, w: (y := x @ w, y.relu(), (y + 1).view(-1)), normal(5, 8), normal(8, 6), device=interpreted)
 
 
-def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpreted, monkeypatch):
+def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpreted, written):
     def network(x, w):
         return F.conv2d(F.max_pool2d(F.conv2d(x, w), 2), w), F.conv2d(x, w.flip(0)).flatten(1) + 1
 
-    strides, run = [], torch_support.Interpreted.__call__
-
-    def recording(self, inputs, outputs, *others, **options):
-        strides.extend(x.stride() for x in outputs if torch.is_tensor(x))
-        run(self, inputs, outputs, *others, **options)
-
-    monkeypatch.setattr(torch_support.Interpreted, "__call__", recording)
     tensors = normal(2, 4, 10, 10), normal(4, 4, 3, 3)
     check(network, *tensors, device=interpreted, dtype=torch.float32)
-    assert [x[1] == 1 for x in strides[:3]] == [True, True, False]
+    assert [x.stride(1) == 1 for x in written[:3]] == [True, True, False]
+
+
+def test_a_result_whose_channels_are_its_last_axis_keeps_its_layout(interpreted, written):
+    def network(x, w):
+        y = (F.conv2d(x, w) + x).relu()
+        return F.layer_norm((y * 2).permute(0, 2, 3, 1), (8,)) @ w[:, :, 0, 0], F.conv2d(y, w)
+
+    check(network, normal(2, 8, 5, 6), normal(8, 8, 1, 1), device=interpreted, dtype=torch.float32)
+    assert [x.is_contiguous() for x in written if x.shape == (2, 5, 6, 8)][:1] == [True]
+
+
+BETWEEN_CONVOLUTIONS = {
+    "only our kernels read it": lambda y: y.tanh(),
+    "torch reads it in the backward pass": lambda y: y.tanh().cumprod(-1),
+    "the backward pass flattens it": Flattening.apply,
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_CONVOLUTIONS)
+def test_saved_images_lie_channels_last_but_results_do_not(name, interpreted, written):
+    def network(x, w):
+        y = F.conv2d(BETWEEN_CONVOLUTIONS[name](F.conv2d(x, w, padding=1)), w, padding=1).exp()
+        return y, F.conv2d(y, w)
+
+    def outcome(function):
+        results = function(*tensors)
+        return *results, *torch.autograd.grad(results, tensors, [x.detach() for x in results])
+
+    tensors = [normal(2, 4, 5, 6, requires_grad=True), (normal(4, 4, 3, 3) / 20).requires_grad_()]
+    results, expected = outcome(compiled(network, interpreted)), outcome(network)
+    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4, check_stride=True)
+    assert name.startswith("torch") or written[0].stride(1) == 1
+
+
+def test_gradients_of_slices_are_fused_with_symbolic_sizes_too(interpreted):
+    x, cos, sin = normal(3, 5, 16, requires_grad=True), normal(5, 16), normal(5, 16)
+    ours = compiled(lambda x, cos, sin: rope(x.view(len(x), -1, 16), cos, sin), interpreted, dynamic=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x, cos, sin).square().sum(), x) for f in (ours, rope)))
+    assert not left_to_torch()
 
 
 def test_a_reshaped_product_may_feed_a_convolution(interpreted):
