@@ -68,6 +68,14 @@ def _classify(batch: int, order: torch.memory_format, model: Any, call: Callable
     return torch.no_grad()(lambda: call(images))
 
 
+def _train_classifier(batch: int, order: torch.memory_format, model: Any, call: Callable[..., Any]) -> Step:
+    """The gradient of the last layer is checked, since rounding flips ReLUs all the way back to the first."""
+    wanted = list(model.train().parameters())[::-1]
+    images = torch.randn(batch, 3, 224, 224).bfloat16().to(wanted[0], memory_format=order)
+    dy = torch.randn(batch, len(wanted[0])).bfloat16().to(wanted[0])
+    return lambda: torch.autograd.grad(call(images), wanted, dy)[1]
+
+
 def _train(batch: int, tokens: int, model: Any, call: Callable[..., Any]) -> Step:
     """Forward and backward. An optimiser would add the same time to both sides."""
     x, dy = (
@@ -113,4 +121,12 @@ def model_cases(seed: int) -> list[ModelCase]:
         add("classify", f"ResNet-50, {name}", bind(_resnet, order), _classify, 16 * draw(2, 12), order)
     add("symbolic prefill", "transformers' Llama-3-8B", bind(_llama, 2), _prefill, 1, draw(1000, 4000))
     add("symbolic decode", "transformers' Llama-3-8B", bind(_llama, 4), bind(_decode, grows=True), 1, draw(500, 4000))
+    add(
+        "train",
+        "ResNet-50, NCHW",
+        torchvision.models.resnet50,
+        _train_classifier,
+        16 * draw(2, 8),
+        torch.contiguous_format,
+    )
     return cases

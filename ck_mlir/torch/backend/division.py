@@ -117,7 +117,7 @@ class Division:
                 ):
                     group = joined
                 groups |= dict.fromkeys(group, group)
-            elif "pool" in nodes.name_of(node) and not is_item(node) and self._has_fixed_kernel(node):
+            elif _pools(node) and self._has_fixed_kernel(node):
                 del self.reasons[node]
                 self.regions.append(
                     formulas.FormulaRegion({node, *filter(is_item, node.users)}, _items(node), has_fixed_sizes=True)
@@ -138,6 +138,8 @@ class Division:
         both = producer | consumer
         others = [x for node in producer for x in nodes.readers(node) if x not in both]
         if any(x in self._apart for x in both) or any(self._last.get(x, x) < now for x in others):
+            return False
+        if _is_better_apart(producer, consumer):
             return False
         paths = [x for node in consumer for x in formulas.operands_of(node) if base_of(x) in producer]
         if not all(self._can_fuse(view) for x in paths for view in _views_to(x)):
@@ -171,6 +173,21 @@ def is_lazy(node: Node) -> bool:
 
 def _is_constant(node: Node) -> bool:
     return node.target in elementwise.CONSTANTS
+
+
+def _pools(node: Node) -> bool:
+    return "pool" in str(node.target)
+
+
+def _is_better_apart(producer: Collection[Node], consumer: Collection[Node]) -> bool:
+    """Windows overlap, so what goes into them is computed many times. A norm or a pooling's gradient is too much."""
+
+    def reduces(group: Collection[Node]) -> bool:
+        return any(not is_item(x) and nodes.elements(x) < _volume([x]) for x in group)
+
+    if poolings := list(filter(_pools, producer)):
+        return reduces(consumer) or any("backward" in str(x.target) for x in poolings)
+    return any(map(_pools, consumer)) and reduces(producer)
 
 
 def _items(node: Node) -> list[Node]:

@@ -18,6 +18,10 @@ from ck_mlir.errors import OperandError
 from ck_mlir.torch.backend.nodes import aten, example, value_of
 from ck_mlir.tracing import Tape, Traced, primitive, promotion
 
+# A minimax fit of log2(erfc(x / sqrt(2)) / 2), highest power first. The tail is within 4e-6 of itself up to x = 4.5,
+# and 3e-4 up to 6, where it is 1e-9. From there on the fit keeps falling.
+_LOG2_OF_TAIL = (-1.5980526e-6, 5.7511511e-5, -9.0291038e-4, 8.4152446e-3, -0.053798649, -0.45860323, -1.1512012, -1.0)
+
 
 def _times(alpha: Any, x: Any) -> Any:
     return x if isinstance(alpha, int | float) and alpha == 1 else alpha * x
@@ -54,9 +58,16 @@ def _sigmoid(x: Traced) -> Any:
     return epilogue.sigmoid(x) if x.nominal.bits <= 16 else 1 / (1 + np.exp(-x))
 
 
+def _normal_below(x: Traced) -> Any:
+    """The normal distribution, in half of erf's instructions. It too is far more exact than a 16-bit result."""
+    size = abs(x)
+    tail = primitive("fast_exp2", functools.reduce(lambda total, term: total * size + term, _LOG2_OF_TAIL))
+    return np.where(x > 0, 1 - tail, tail)
+
+
 def _gelu(x: Traced, approximate: str = "none") -> Any:
     if approximate == "none":
-        return epilogue.gelu(x)
+        return x * _normal_below(x) if x.nominal.bits <= 16 else epilogue.gelu(x)
     return x * _sigmoid((x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi)).typed(x.nominal))
 
 

@@ -95,12 +95,16 @@ def _pass_numbers(node: Node) -> None:
     """A real without axes on the host may meet a tensor on any device. torch makes one of each symbolic float."""
     if node.target not in _TAKE_NUMBERS or not all(map(nodes.is_tensor, node.args)):
         return
-    result = value_of(node)
+    if not (result := value_of(node)).is_floating_point():
+        return
     for place, (x, other) in enumerate((node.args, node.args[::-1])):
-        is_narrowed = x.target in CASTS and value_of(x).dtype == torch.float32 and result.dtype != torch.float64
-        source = x.args[0] if is_narrowed and _is_host_real(x.args[0]) else x  # the kernel rounds it likewise
+        source, working = x, torch.promote_types(result.dtype, torch.float32)
+        while (
+            source.target in CASTS and value_of(source).itemsize >= working.itemsize and _is_host_real(source.args[0])
+        ):
+            source = source.args[0]  # the kernel rounds it at least as much
         is_at_hand = result.device.type != "cpu" or (source.op == "placeholder" and result.ndim)
-        if _is_host_real(x) and is_at_hand and value_of(other).dtype == result.dtype and result.is_floating_point():
+        if _is_host_real(x) and is_at_hand and value_of(other).dtype == result.dtype:
             node.update_arg(place, insert(node, number_in, [source], 1.0))  # its value here is only an example
             return
 

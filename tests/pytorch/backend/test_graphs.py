@@ -102,6 +102,24 @@ def test_batch_norm_is_folded_into_a_convolution(device):
     assert len(check(folded_batch_norm, *tensors, device=device)) == 1 and not left_to_torch()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gelu_of_every_16_bit_number_is_rounded_right_or_nearly(dtype, device):
+    x, kind = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype), torch.finfo(dtype)
+    exact = x.double() * torch.erfc(-x.double() / 2**0.5) / 2
+    result = compiled(F.gelu, device)(x.to(torch_support.home(device))).cpu().double()
+    least = max(0.51 * kind.eps * kind.smallest_normal, 1e-11)
+    torch.testing.assert_close(result, exact, rtol=0.505 * kind.eps, atol=least, equal_nan=True)
+
+
+def test_a_pooling_is_fused_with_steps_but_not_with_totals(interpreted):
+    def function(x, y):
+        return F.max_pool2d(x.relu(), 2), F.max_pool2d(F.batch_norm(y, None, None, training=True), 2)
+
+    check(function, normal(2, 4, 6, 6), normal(2, 4, 6, 6), device=interpreted)
+    assert "fuse(relu, max_pool2d_with_indices)" in (report := ck.torch.report())
+    assert "fuse(max_pool2d_with_indices)" in report
+
+
 def test_a_product_that_is_also_returned_keeps_its_value(interpreted):
     check(lambda x, w: (y := x @ w, y.relu(), (y + 1).view(-1)), normal(5, 8), normal(8, 6), device=interpreted)
 
