@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -31,8 +30,8 @@ Scheduled = Schedule | str | None
 _NEARLY = 1.04  # a schedule that costs up to so many times the least is as good as the best
 _REMEMBERED_OPS = 4096
 
-_seen: collections.Counter[tuple[Op, Target, Schedule]] = collections.Counter()
-_compiled: collections.defaultdict[Hashable, dict[Schedule, Kernel]] = collections.defaultdict(dict)
+_seen = fingerprint.Memo[int](_REMEMBERED_OPS)  # for a general op, how many of its special cases have been compiled
+_compiled = fingerprint.Memo[dict[Schedule, Kernel]](_REMEMBERED_OPS)
 _chosen = fingerprint.Memo[Repeated](_REMEMBERED_OPS)  # for a call's fingerprint, its kernel on its device
 _with_some_epilogue = fingerprint.Memo[Product](_REMEMBERED_OPS)  # for the fingerprint of all else
 
@@ -115,11 +114,12 @@ def _for_op(op: Op, target: Target, schedule: Schedule) -> Kernel:
         pairs = zip(general._signature.tensors, op._signature.tensors, strict=True)
         if any(not x.tensor.is_static and y.tensor.span_at({}) * y.dtype.size > NEAR_BYTES for x, y in pairs):
             continue
-        if _seen[general, target, schedule] >= patience:
+        if _seen.get((general, target, schedule), 0) >= patience:
             return _for_sizes(general, target, schedule, _call_of(general, op))
         families.add((general, target, schedule))
     kernel = compile_for(op, target, schedule)
-    _seen.update(families)
+    for family in families:
+        _seen.remember(family, _seen.get(family, 0) + 1)
     return kernel
 
 
@@ -135,7 +135,8 @@ def _call_of(general: Op, op: Op) -> Expected:
 @functools.lru_cache(_REMEMBERED_OPS)
 def _for_sizes(op: Op, target: Target, schedule: Schedule, expected: Expected) -> Kernel:
     """A kernel with one schedule. A new one is compiled only if none so far is nearly the best for these sizes."""
-    compiled = _compiled[op, target, schedule, expected.is_aligned]
+    key = op, target, schedule, expected.is_aligned
+    compiled = _compiled.get(key) or _compiled.remember(key, {})
     good = _good_schedules(op, target, schedule, expected)
     if not (found := [compiled[x] for x in good if x in compiled]):
         found = [compiled.setdefault(good[0], compile_for(op, target, schedule, expected))]

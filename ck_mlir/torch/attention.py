@@ -44,9 +44,13 @@ def _backward(
     return list(fill(tuple(_empty_backward(do, q, k, v)), AttentionBackward, operands, causal=causal))
 
 
+def widening(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """That product, in f32 or wider."""
+    return lambda *factors: matmul(*(x.to(torch.promote_types(x.dtype, torch.float32)) for x in factors))
+
+
 def _product(matmul: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """In f32 or wider, with each head of `b` shared by a group of those of `a`."""
-    a, b = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (a, b))
+    """With each head of `b` shared by a group of those of `a`."""
     if a.ndim == 2 or a.shape[-3] == b.shape[-3]:
         return matmul(a, b)
     return matmul(a.unflatten(-3, (b.shape[-3], -1)), b.unsqueeze(-3)).flatten(-4, -3)
@@ -62,8 +66,8 @@ def _scores(
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
-    scores = _scores(torch.matmul, q, k, *options)
-    return [_product(torch.matmul, safely(torch.softmax, scores, -1), v).to(q.dtype), scores.detach().logsumexp(-1)]
+    scores = _scores(matmul := widening(torch.matmul), q, k, *options)
+    return [_product(matmul, safely(torch.softmax, scores, -1), v).to(q.dtype), scores.detach().logsumexp(-1)]
 
 
 def safely(softmax: Callable[..., Tensor], scores: Tensor, axis: int) -> Tensor:
@@ -101,7 +105,7 @@ def attend(
 ) -> Tensor:
     """torch's `scaled_dot_product_attention`. Where the fused kernel cannot serve, it is made of those two functions.
 
-    `softmax` gives zeros for a row that sees no key.
+    `matmul` gives scores in f32 or wider, and takes such weights. `softmax` gives zeros for a row that sees no key.
     """
     tensors = query, key, value
     if any(x.ndim < 2 + enable_gqa or x.dtype != query.dtype for x in tensors) or not query.is_floating_point():

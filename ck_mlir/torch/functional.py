@@ -73,7 +73,16 @@ def scaled_dot_product_attention(
     softmax = functools.partial(attention.safely, lambda x, axis: norms.softmax(x, axis)[0])
     q, k, v = map(_as_autocast_would, (query, key, value))
     return attention.attend(
-        _matmul, softmax, q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        attention.widening(_matmul),
+        softmax,
+        q,
+        k,
+        v,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
     )
 
 

@@ -62,6 +62,26 @@ def _miopen_batch_norm(
     return y, *(statistics if training else [weight.new_zeros(0), weight.new_zeros(0)])
 
 
+class _Scores(torch.autograd.Function):
+    """The f32 product of 16-bit factors. Its gradient is rounded to 16 bits, so the matrix units can take that too."""
+
+    @staticmethod
+    def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
+        context.save_for_backward(a, b)
+        return a.float() @ b.float()
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = context.saved_tensors
+        dy = dy.to(a.dtype)
+        return dy @ b.mT, a.mT @ dy
+
+
+def _in_attention(a: Tensor, b: Tensor) -> Tensor:
+    """One of the products of an attention that is not fused, rounded where the fused kernel rounds."""
+    return _Scores.apply(a, b) if a.itemsize == 2 else a.to(b.dtype) @ b
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     return {
@@ -76,7 +96,7 @@ def before_autograd() -> Iterator[None]:
     keys = torch._C.DispatchKey
     replacements = {
         aten.scaled_dot_product_attention.default: functools.partial(
-            attention.attend, torch.matmul, aten._safe_softmax
+            attention.attend, _in_attention, aten._safe_softmax
         ),
         aten.miopen_batch_norm.default: _miopen_batch_norm,
         **IN_TORCH,

@@ -20,7 +20,7 @@ from ck_mlir.ops.gated_gemm import GatedGemm
 from ck_mlir.ops.gemm import Gemm
 from ck_mlir.ops.quantized import scaled
 from ck_mlir.torch.backend.nodes import Length, aten, bound, shape_of, value_of, varies
-from ck_mlir.torch.backend.rewrites import input_gradient, weight_gradient
+from ck_mlir.torch.backend.rewrites import input_gradient, weight_gradient, wide_product
 
 _BLOCK = 128  # of torch's block scales
 
@@ -216,6 +216,7 @@ _READERS: dict[Any, Callable[[Node], ProductForm]] = {
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), _addmm),
     aten._scaled_mm.default: _scaled_mm,
     aten.convolution.default: _convolution,
+    wide_product: _matmul,
     input_gradient: _input_gradient,
     weight_gradient: _weight_gradient,
 }

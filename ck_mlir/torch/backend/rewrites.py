@@ -31,6 +31,10 @@ def weight_gradient(dy: Tensor, x: Tensor, w: Tensor, *geometry: Any) -> Tensor:
     return aten.convolution_backward(dy, x, w, None, *geometry, [False, True, False])[1]
 
 
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.float() @ b.float()
+
+
 def rewrite(graph: Graph) -> None:
     for change in (
         _fix_sizes,
@@ -40,6 +44,7 @@ def rewrite(graph: Graph) -> None:
         _split_gradients,
         _join_fewer,
         _keep_batch_axes,
+        _narrow_factors,
         _share_heads,
         _drop_copy,
         _update_in_place,
@@ -160,6 +165,15 @@ def _keep_batch_axes(node: Node) -> None:
     if shape[-2:] == shape_of(product)[1:] and all(full):
         new = insert(product, aten.matmul.default, factors, value_of(node))
         _replace(node, new)
+
+
+def _narrow_factors(node: Node) -> None:
+    """Products of 16-bit numbers are exact in f32, and the matrix units sum in f32, so those need not be widened."""
+    is_product = node.target in (aten.mm.default, aten.bmm.default, aten.matmul.default)
+    if is_product and value_of(node).dtype == torch.float32 and all(x.target in CASTS for x in node.args):
+        a, b = (value_of(x.args[0]) for x in node.args)
+        if a.dtype == b.dtype in (torch.float16, torch.bfloat16) and a.device == b.device == value_of(node).device:
+            node.target, node.args = wide_product, tuple(x.args[0] for x in node.args)
 
 
 def _share_heads(node: Node) -> None:

@@ -66,6 +66,14 @@ def _slice_backward(a: Application) -> Any:
     return np.pad(a.grad_output, sides)
 
 
+def _roll(a: Application) -> Any:
+    x = a.x if a.dims else a.x.reshape(-1)
+    for shift, axis in zip(a.shifts, a.dims or [0], strict=True):
+        if start := -shift % operator.index(x.lengths[axis]):
+            x = np.concatenate([_along(x, axis, slice(start, None)), _along(x, axis, slice(start))], axis)
+    return x.reshape(a.result_shape())
+
+
 def _filled(value: Callable[[Application], Any]) -> Rule:
     return lambda a: np.broadcast_to(number(a.tape, value(a), a.result_type), a.result_shape())
 
@@ -90,6 +98,7 @@ _add(_slice, "slice.Tensor")
 _add(lambda a: np.split(a.x, np.cumsum(a.split_sizes)[:-1].tolist(), a.dim), "split_with_sizes")
 _add(lambda a: np.concatenate([converted(x, a.result_type) for x in a.tensors], a.dim), "cat")
 _add(_pad, "constant_pad_nd")
+_add(_roll, "roll")
 _add(_slice_backward, "slice_backward")
 _add(lambda a: np.flip(a.x, tuple(a.dims)) if a.x.ndim else a.x, "flip")
 _add(lambda a: np.tile(a.x, tuple(a.repeats)), "repeat")

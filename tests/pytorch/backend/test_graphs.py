@@ -12,6 +12,8 @@ from ck_mlir import compiler
 torch = pytest.importorskip("torch")
 
 import torch_support  # noqa: E402
+from ck_mlir.api.kernel import compile_for  # noqa: E402
+from ck_mlir.torch.backend import launcher  # noqa: E402
 from torch_support import check, compiled, left_to_torch  # noqa: E402
 
 F, normal = torch.nn.functional, torch.randn
@@ -118,6 +120,30 @@ def test_a_pooling_is_fused_with_steps_but_not_with_totals(interpreted):
     check(function, normal(2, 4, 6, 6), normal(2, 4, 6, 6), device=interpreted)
     assert "fuse(relu, max_pool2d_with_indices)" in (report := ck.torch.report())
     assert "fuse(max_pool2d_with_indices)" in report
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_attention_that_is_not_fused_multiplies_16_bit_factors(dropout, device, monkeypatch):
+    def gradients(attend, dtype):
+        own = [x.to(torch_support.home(device), dtype).requires_grad_() for x in tensors]
+        torch.manual_seed(1)
+        return (result := attend(*own)), *torch.autograd.grad(result, own, own[0].detach())
+
+    def plain(q, k, v, bias):
+        """Dropout draws as many numbers of one type as ours does, and so the same ones."""
+        scores = q @ k.mT / 4 + bias
+        kept = F.dropout(torch.ones_like(scores, dtype=torch.float32), dropout)
+        return (scores.softmax(-1) * kept).to(v.dtype) @ v
+
+    def attend(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias, dropout, enable_gqa=True)
+
+    ops = []
+    monkeypatch.setattr(launcher, "compile_for", lambda op, *x, **y: ops.append(op) or compile_for(op, *x, **y))
+    tensors = [x.half() for x in (4 * normal(2, 2, 24, 16), normal(2, 1, 40, 16), normal(2, 1, 40, 16), normal(24, 40))]
+    results = gradients(compiled(attend, device), torch.float16)
+    torch_support.assert_as_exact_as_torch(results, *(gradients(plain, x) for x in (torch.float16, torch.float64)), 0.7)
+    assert [str(x._signature.inputs[0].dtype) for x in ops if isinstance(x, ck.Gemm)].count("f32") == 0 < len(ops)
 
 
 def test_a_product_that_is_also_returned_keeps_its_value(interpreted):

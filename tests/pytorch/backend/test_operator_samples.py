@@ -21,7 +21,7 @@ ROWS = """
     sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp softmax log_softmax
     linalg.vector_norm normalize layer_norm rms_norm group_norm instance_norm batch_norm
     max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool2d
-    cat stack constant_pad_nd flip repeat tril triu pixel_shuffle contiguous full_like
+    cat stack constant_pad_nd flip roll repeat tril triu pixel_shuffle contiguous full_like
 """
 ELEMENTWISE = """
     add sub rsub mul div floor_divide remainder fmod pow neg abs sign round floor ceil trunc reciprocal rsqrt sqrt
