@@ -161,11 +161,12 @@ def test_between_convolutions_channels_lie_last_and_results_as_in_torch(interpre
 
 def test_a_result_whose_channels_are_its_last_axis_keeps_its_layout(interpreted, written):
     def network(x, w):
-        y = (F.conv2d(x, w) + x).relu()
-        return F.layer_norm((y * 2).permute(0, 2, 3, 1), (8,)) @ w[:, :, 0, 0], F.conv2d(y, w)
+        y = F.conv2d(x, w)
+        normed = F.layer_norm((y * y.mean()).permute(0, 2, 3, 1), (8,))
+        return F.conv2d(normed.permute(0, 3, 1, 2), w)
 
     check(network, normal(2, 8, 5, 6), normal(8, 8, 1, 1), device=interpreted, dtype=torch.float32)
-    assert [x.is_contiguous() for x in written if x.shape == (2, 5, 6, 8)][:1] == [True]
+    assert {x.is_contiguous() for x in written if x.shape == (2, 5, 6, 8)} == {True}
 
 
 BETWEEN_CONVOLUTIONS = {
