@@ -69,7 +69,7 @@ class Launcher:
         """An integer may be a size, so its value counts."""
         try:
             return tuple([x if isinstance(x := sources[i], int) else fingerprint.of_argument(x) for i in self._unsure])
-        except fingerprint.Opaque:  # such as a sparse tensor, whose values are a view of it
+        except fingerprint.Opaque:  # a subclass, or a sparse tensor whose values are read
             return object()
 
     def _arguments(self, sources: Sequence[Any]) -> list[Any]:

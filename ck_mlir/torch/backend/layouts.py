@@ -45,7 +45,7 @@ class Examples(dict[Node, Any]):
 
     def is_moved(self, node: Node) -> bool:
         """Whether it has another layout than torch's."""
-        return nodes.is_tensor(node) and self[node].stride() != nodes.example(node).stride()
+        return isinstance(self.get(node), Tensor) and self[node].stride() != nodes.example(node).stride()
 
 
 def choose(regions: Sequence[Region], saved: Collection[Node], received: Collection[Node]) -> Examples:

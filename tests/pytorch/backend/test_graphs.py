@@ -376,6 +376,15 @@ def test_graph_breaks_and_sizes_that_depend_on_data(interpreted):
             check(function, normal(5, 8), normal(8, 6), device=interpreted, dtype=torch.float32, fullgraph=False)
 
 
+def test_a_saved_tensor_may_have_a_size_that_depends_on_data(interpreted):
+    def function(x):
+        return x.tanh()[x > 0].exp().sum()
+
+    x = normal(5, 8, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function, interpreted), function)))
+
+
 def test_symbolic_sizes_compile_once(device):
     def layer(x, w):
         y = F.layer_norm(F.linear(x, w).relu() + x, (16,))
