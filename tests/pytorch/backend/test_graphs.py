@@ -146,6 +146,13 @@ def test_attention_that_is_not_fused_multiplies_16_bit_factors(dropout, device, 
     assert [str(x._signature.inputs[0].dtype) for x in ops if isinstance(x, ck.Gemm)].count("f32") == 0 < len(ops)
 
 
+def test_attention_that_is_not_fused_may_be_transformed(interpreted):
+    def gradient(q, k, bias):
+        return torch.func.grad(lambda bias: F.scaled_dot_product_attention(q, k, k, bias).square().sum())(bias)
+
+    check(gradient, normal(1, 2, 6, 8), normal(1, 2, 7, 8), normal(6, 7), device=interpreted)
+
+
 def test_a_product_that_is_also_returned_keeps_its_value(interpreted):
     check(lambda x, w: (y := x @ w, y.relu(), (y + 1).view(-1)), normal(5, 8), normal(8, 6), device=interpreted)
 
