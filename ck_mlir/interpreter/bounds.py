@@ -93,7 +93,9 @@ def rearrange(move: Callable[..., Array], *sources: Bounds) -> Bounds:
         return move(*(np.broadcast_to(getattr(x, field), shape) for x, shape in zip(sources, shapes, strict=True)))
 
     def flags(field: str) -> Array:
-        return uniform(moved(field)) if any(np.any(getattr(x, field)) for x in sources) else _NO
+        """A small piece is quicker to move than the whole tensor is to search."""
+        given = [getattr(x, field) for x in sources]
+        return uniform(moved(field)) if any(np.size(x) > np.size(low) or np.any(x) for x in given) else _NO
 
     low = moved("low")
     high = low if all(x.low is x.high for x in sources) else moved("high")
