@@ -52,7 +52,7 @@ def numpy_kernels(monkeypatch):
                 torch.empty(p.tensor.shape, dtype=arguments[0].dtype) if x is None else x
                 for x, p in zip(outs, op._signature.outputs, strict=True)
             ]
-            torch_support.Interpreted(op)(arguments, outs, wait)
+            torch_support.Interpreted(op)(arguments, outs, "cpu", wait)
             return out
         a, b, *bias = arrays
         out.copy_(torch.tensor(op._product(a, b) + sum(map(op._against_output, bias))))
