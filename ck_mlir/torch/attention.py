@@ -49,6 +49,10 @@ def widening(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *factors: matmul(*(x.to(torch.promote_types(x.dtype, torch.float32)) for x in factors))
 
 
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    return widening(torch.matmul)(a, b)
+
+
 def _product(matmul: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
     """With each head of `b` shared by a group of those of `a`."""
     if a.ndim == 2 or a.shape[-3] == b.shape[-3]:
@@ -66,8 +70,8 @@ def _scores(
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> list[Tensor]:
-    scores = _scores(matmul := widening(torch.matmul), q, k, *options)
-    return [_product(matmul, safely(torch.softmax, scores, -1), v).to(q.dtype), scores.detach().logsumexp(-1)]
+    scores = _scores(wide_product, q, k, *options)
+    return [_product(wide_product, safely(torch.softmax, scores, -1), v).to(q.dtype), scores.detach().logsumexp(-1)]
 
 
 def safely(softmax: Callable[..., Tensor], scores: Tensor, axis: int) -> Tensor:

@@ -68,7 +68,7 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, a: Tensor, b: Tensor) -> Tensor:
         context.save_for_backward(a, b)
-        return a.float() @ b.float()
+        return attention.wide_product(a, b)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +80,7 @@ class _Scores(torch.autograd.Function):
 def _in_attention(a: Tensor, b: Tensor) -> Tensor:
     """One of the products of an attention that is not fused, rounded where the fused kernel rounds."""
     if torch._C._are_functorch_transforms_active():  # which cannot reach an autograd function from inside an operator
-        return attention.widening(torch.matmul)(a, b)
+        return attention.wide_product(a, b)
     return _Scores.apply(a, b) if a.itemsize == 2 else a.to(b.dtype) @ b
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from ck_mlir.torch.backend import nodes
 from ck_mlir.torch.backend.epilogues import ProductRegion
@@ -83,14 +83,12 @@ def _with_views(node: Node, tensor: Tensor, examples: Examples) -> dict[Node, An
     """The examples of a node and its views in a new layout. Empty if a view cannot be taken of that."""
     if nodes.is_read_as_memory(node):
         return {}
-    changed = {node: tensor}
-    for view in nodes.views(node):
-        arguments, options = map_arg((view.args, view.kwargs), lambda x: changed[x] if x in changed else examples[x])
-        try:
-            changed[view] = view.target(*arguments, **options)
-        except (RuntimeError, ValueError):
-            return {}
-    return changed
+    views = list(nodes.views(node))
+    known = {x: examples[x] for x in nodes.sources_of(views)} | {node: tensor}
+    try:
+        return {x: nodes.viewed(x, known) for x in (node, *views)}
+    except (RuntimeError, ValueError):
+        return {}
 
 
 def restored(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -19,8 +19,9 @@ from ck_mlir.ops.experts import RaggedGemm
 from ck_mlir.ops.gated_gemm import GatedGemm
 from ck_mlir.ops.gemm import Gemm
 from ck_mlir.ops.quantized import scaled
+from ck_mlir.torch.attention import wide_product
 from ck_mlir.torch.backend.nodes import Length, aten, bound, shape_of, value_of, varies
-from ck_mlir.torch.backend.rewrites import input_gradient, weight_gradient, wide_product
+from ck_mlir.torch.backend.rewrites import input_gradient, weight_gradient
 
 _BLOCK = 128  # of torch's block scales
 

@@ -31,10 +31,6 @@ def weight_gradient(dy: Tensor, x: Tensor, w: Tensor, *geometry: Any) -> Tensor:
     return aten.convolution_backward(dy, x, w, None, *geometry, [False, True, False])[1]
 
 
-def wide_product(a: Tensor, b: Tensor) -> Tensor:
-    return a.float() @ b.float()
-
-
 def rewrite(graph: Graph) -> None:
     for change in (
         _fix_sizes,
@@ -103,15 +99,18 @@ def _pass_numbers(node: Node) -> None:
     if not (result := value_of(node)).is_floating_point():
         return
     for place, (x, other) in enumerate((node.args, node.args[::-1])):
-        source, working = x, torch.promote_types(result.dtype, torch.float32)
-        while (
-            source.target in CASTS and value_of(source).itemsize >= working.itemsize and _is_host_real(source.args[0])
-        ):
-            source = source.args[0]  # the kernel rounds it at least as much
-        is_at_hand = result.device.type != "cpu" or (source.op == "placeholder" and result.ndim)
-        if _is_host_real(x) and is_at_hand and value_of(other).dtype == result.dtype:
-            node.update_arg(place, insert(node, number_in, [source], 1.0))  # its value here is only an example
-            return
+        if _is_host_real(x) and value_of(other).dtype == result.dtype:
+            source = _before_casts(x, torch.promote_types(result.dtype, torch.float32))
+            if result.device.type != "cpu" or (source.op == "placeholder" and result.ndim):
+                node.update_arg(place, insert(node, number_in, [source], 1.0))  # its value here is only an example
+                return
+
+
+def _before_casts(real: Node, working: torch.dtype) -> Node:
+    """Before those that round it no more than a kernel does that computes in `working`."""
+    while real.target in CASTS and value_of(real).itemsize >= working.itemsize and _is_host_real(real.args[0]):
+        real = real.args[0]
+    return real
 
 
 def _is_host_real(node: Node) -> bool:
@@ -173,7 +172,7 @@ def _narrow_factors(node: Node) -> None:
     if is_product and value_of(node).dtype == torch.float32 and all(x.target in CASTS for x in node.args):
         a, b = (value_of(x.args[0]) for x in node.args)
         if a.dtype == b.dtype in (torch.float16, torch.bfloat16) and a.device == b.device == value_of(node).device:
-            node.target, node.args = wide_product, tuple(x.args[0] for x in node.args)
+            node.target, node.args = attention.wide_product, tuple(x.args[0] for x in node.args)
 
 
 def _share_heads(node: Node) -> None:
