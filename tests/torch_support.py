@@ -15,6 +15,7 @@ from ck_mlir.dlpack import TensorView
 from ck_mlir.dtypes import as_dtype
 from ck_mlir.interpreter import interpret
 from ck_mlir.ops.operands import as_tensor
+from support import is_emulated
 
 
 def home(device):
@@ -60,7 +61,7 @@ def assert_as_exact_as_torch(results, own, exact, factor=2.0):
 
 def calls_on(device):
     """From the third call on, launches are replayed. The emulator's never are, since its tensors are the host's."""
-    return range(1 if device.startswith("emulator") else 3)
+    return range(1 if is_emulated(device) else 3)
 
 
 def check(function, *tensors, device, dtype=torch.float16, **options):

@@ -74,11 +74,6 @@ def assert_matches_torch(model, inputs, device, dtype=torch.float16):
     return launches
 
 
-@pytest.fixture(autouse=True)
-def _same_weights():
-    torch.manual_seed(0)
-
-
 def test_llama_takes_at_most_14_launches_a_layer(device):
     one, two = (len(assert_matches_torch(llama(layers), sentences(), device)) for layers in (1, 2))
     assert 0 < two - one <= 14

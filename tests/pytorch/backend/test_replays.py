@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 import torch_support  # noqa: E402
 from ck_mlir.torch.backend.replays import Replay  # noqa: E402
+from support import is_emulated  # noqa: E402
 from torch_support import compiled  # noqa: E402
 
 F = torch.nn.functional
@@ -13,9 +14,8 @@ F = torch.nn.functional
 
 @pytest.fixture
 def normal(device, monkeypatch):
-    if device.startswith("emulator"):
+    if is_emulated(device):
         torch_support.interpreting(monkeypatch)
-    torch.manual_seed(0)
     return lambda *shape: torch.randn(shape).to(torch_support.home(device), torch.float16)
 
 
